@@ -7,12 +7,14 @@ use std::{
     vec,
 };
 
+use proc_macro2::{Delimiter, Spacing, TokenStream, TokenTree};
+
 /// These may import each other, and nothing else of this crate.
 const CORE: &str = "manifest observed remembered plan rollout analysis routing render status model layout";
 
 /// From the bottom up. Each may import the core, and the modules before it.
 const AROUND_THE_CORE: [&str; 5] = [
-    "causes clock machine missing",
+    "causes clock machine missing serve statuses",
     "source store docker envoy probe webhook",
     "acme fleet discovery backend_api",
     "controller",
@@ -20,7 +22,7 @@ const AROUND_THE_CORE: [&str; 5] = [
 ];
 
 /// The dependencies that the core may use.
-const PURE_CRATES: &str = "anstyle base64 hex humantime ipnet minijinja regex_syntax saphyr_parser schemars \
+const PURE_CRATES: &str = "anstyle base64 hex humantime ipnet minijinja parking_lot regex_syntax saphyr_parser schemars \
                            serde serde_json serde_yaml sha2 shlex strsim thiserror unicode_width url";
 const IMPURE_STD: &str = "env fs io os process thread";
 /// The impure parts of `std::time`, `std::net`, `std::path`, `std::hash` and the prelude.
@@ -64,51 +66,43 @@ fn trespasses(place: &[String], source: &str) -> Vec<String> {
             if path[0] == "crate" { path.get(1) } else { path.get(place.len()).filter(|_| reaches_root) };
         module.is_some_and(|module| height(module) > own_height)
     };
-    let paths = paths(without_tests(tokens(source))).into_iter();
-    paths
+    paths(without_tests(&tokens(source)))
+        .into_iter()
         .filter(|path| points_up(path) || (own_height == 0 && is_impure(path)))
         .map(|path| path.join("::"))
         .collect()
 }
 
 /// Words, literals, `::` and single signs, without the comments.
-fn tokens(mut text: &str) -> Vec<&str> {
-    let mut tokens = Vec::new();
-    while let Some(first) = text.chars().next() {
-        let word = text.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(text.len());
-        let hashes = text[word..].chars().take_while(|c| *c == '#').count();
-        let through =
-            |from: usize, end: &str| text[from..].find(end).map_or(text.len(), |at| from + at + end.len());
-        let is_character =
-            first == '\'' && (text[1..].starts_with('\\') || text.chars().nth(2) == Some('\''));
-        let length = if text.starts_with("//") {
-            through(0, "\n")
-        } else if text.starts_with("/*") {
-            through(0, "*/")
-        } else if matches!(&text[..word], "r" | "br") && text[word + hashes..].starts_with('"') {
-            through(word + hashes + 1, &format!("\"{}", "#".repeat(hashes)))
-        } else if first == '"' || is_character {
-            let mut is_escaped = true;
-            let closes = |c: char| {
-                !std::mem::replace(&mut is_escaped, false) && {
-                    is_escaped = c == '\\';
-                    c == first
+fn tokens(source: &str) -> Vec<String> {
+    fn flatten(stream: TokenStream, tokens: &mut Vec<String>) {
+        let mut trees = stream.into_iter();
+        while let Some(tree) = trees.next() {
+            match tree {
+                TokenTree::Group(group) => {
+                    let [open, close] = match group.delimiter() {
+                        Delimiter::Brace => ["{", "}"],
+                        Delimiter::Bracket => ["[", "]"],
+                        Delimiter::Parenthesis | Delimiter::None => ["(", ")"],
+                    };
+                    tokens.push(open.to_owned());
+                    flatten(group.stream(), tokens);
+                    tokens.push(close.to_owned());
                 }
-            };
-            text.find(closes).unwrap() + 1
-        } else if text.starts_with("::") {
-            2
-        } else {
-            word.max(first.len_utf8())
-        };
-        let (token, rest) = text.split_at(length);
-        tokens.extend((!token.starts_with("//") && !token.starts_with("/*")).then_some(token));
-        text = rest.trim_start();
+                TokenTree::Punct(sign) if sign.as_char() == ':' && sign.spacing() == Spacing::Joint => {
+                    tokens.push(format!(":{}", trees.next().unwrap()));
+                }
+                other => tokens.push(other.to_string()),
+            }
+        }
     }
+    let mut tokens = Vec::new();
+    flatten(source.parse().unwrap(), &mut tokens);
     tokens
 }
 
-fn without_tests(tokens: Vec<&str>) -> Vec<&str> {
+fn without_tests(tokens: &[String]) -> Vec<&str> {
+    let tokens: Vec<_> = tokens.iter().map(String::as_str).collect();
     const MARKS: [&[&str]; 2] = [&["#", "[", "cfg", "(", "test", ")", "]"], &["#", "[", "test", "]"]];
     let (mut kept, mut depth_in_test) = (Vec::new(), None);
     for (index, token) in tokens.iter().copied().enumerate() {
@@ -155,7 +149,7 @@ fn paths(tokens: Vec<&str>) -> Vec<Vec<&str>> {
 /// The place and the file of each module under `file`.
 fn modules(place: &[String], file: &Path) -> Vec<(Vec<String>, PathBuf)> {
     let (source, mut found) = (fs::read_to_string(file).unwrap(), Vec::new());
-    for declaration in without_tests(tokens(&source)).windows(3) {
+    for declaration in without_tests(&tokens(&source)).windows(3) {
         let ["mod", name, ";"] = declaration else { continue };
         let place = [place, &[(*name).to_owned()]].concat();
         let stem = Path::new("src").join(place.join("/"));
