@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// The longest path that a Unix socket's address holds.
-const LONGEST_SOCKET: usize = 107;
+pub const LONGEST_SOCKET: usize = 107;
 
 #[derive(Clone, Debug)]
 pub struct Layout {

@@ -13,6 +13,10 @@ use super::Secret;
 
 /// Where an instance listens unless `socket` or `port` says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/cutover/app.sock";
+/// What cutover itself mounts into a container.
+pub const PRIVATE_MOUNT: &str = "/run/cutover";
+pub const SECRETS_MOUNT: &str = "/run/secrets";
+pub const EGRESS_MOUNT: &str = "/run/cutover-egress";
 
 /// The settings beside `spec` can change without replacing a container.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

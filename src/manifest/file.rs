@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use super::{
-    Draft, Finding, HostFacts, ObjectDraft, Problem,
+    Candidate, Draft, Finding, HostFacts, ObjectDraft, Outside, Problem, admit,
     check::{ObjectChecker, check},
     excerpt,
     finding::{Findings, Span, suggest},
@@ -87,6 +87,8 @@ impl ManifestFile {
         let is_whole = yaml::parse(text, &mut notes, |document, notes| {
             let before = std::mem::replace(&mut bulk, notes.bulk);
             documents.push(Document { line: document.at.line, bulk: bulk.since(before) });
+            // Now, or they would use up the room for real findings.
+            notes.findings.retain(|finding| !fitter.guessed.contains(&finding.at));
             let Some(document) = &fitter.fit(document, notes) else { return };
             match kind(document, notes) {
                 Some("Gateway") => {
@@ -127,6 +129,17 @@ impl ManifestFile {
 
     pub fn is_sound(&self) -> bool {
         self.notes.findings.is_empty()
+    }
+
+    pub fn candidate<'a>(&'a self, origin: &'a str) -> Candidate<'a> {
+        let Self { drafts, objects, guessed, .. } = self;
+        Candidate { origin, drafts, objects, guessed, is_sound: self.is_sound() }
+    }
+
+    /// What is wrong with it as a host's only manifest, leaving aside the files that it names.
+    pub fn problems_alone(&self, origin: &str) -> Vec<Problem> {
+        let rejected = admit(&[self.candidate(origin)], &[], &[], &Outside::Nothing);
+        self.problems(origin, rejected.into_values().flatten())
     }
 
     /// The file's own problems together with `more`, in the order of their lines.
@@ -179,13 +192,20 @@ fn kind(document: &Node, notes: &mut Notes) -> Option<&'static str> {
 pub fn services_from(text: &str) -> Result<Vec<super::Service>, Vec<Problem>> {
     let origin = "desired.yaml";
     let file = ManifestFile::parse(text.as_bytes(), origin, Path::new("/etc/cutover"));
-    let candidate =
-        super::Candidate { origin, drafts: &file.drafts, objects: &file.objects, is_sound: file.is_sound() };
-    let rejected = super::admit(&[candidate], &[], &[], &super::Outside::Nothing);
-    let problems = file.problems(origin, rejected.into_values().flatten());
+    let problems = file.problems_alone(origin);
     if problems.is_empty() {
         Ok(file.drafts.iter().map(|draft| (*draft.service).clone()).collect())
     } else {
         Err(problems)
     }
+}
+
+/// The gateways and the like of one sound file.
+#[cfg(test)]
+pub fn objects_from(
+    text: &str,
+) -> std::collections::BTreeMap<super::ObjectName, std::sync::Arc<super::Object>> {
+    let file = ManifestFile::parse(text.as_bytes(), "gateway.yaml", Path::new("/"));
+    assert!(file.is_sound(), "{text}");
+    file.objects.into_iter().map(|draft| (draft.object.name.clone(), draft.object)).collect()
 }

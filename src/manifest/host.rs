@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     finding::{Span, suggest},
     text::quote,
+    written::is_word,
     yaml::{Node, Notes},
 };
 
@@ -39,7 +40,7 @@ impl HostFacts {
     }
 
     pub fn parse_name(text: &str) -> Result<String, String> {
-        let is_name = is_word(text, "._-") && text.starts_with(|c: char| c.is_ascii_alphanumeric());
+        let is_name = is_word(text, "._-", LONGEST) && text.starts_with(|c: char| c.is_ascii_alphanumeric());
         is_name.then(|| text.to_owned()).ok_or_else(|| "a host's name is letters, digits and ._-".to_owned())
     }
 
@@ -70,13 +71,8 @@ impl HostFacts {
 
 const LONGEST: usize = 253;
 
-fn is_word(text: &str, others: &str) -> bool {
-    (1..=LONGEST).contains(&text.len())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
-}
-
 fn is_label(key: &str) -> bool {
-    is_word(key, "._-/")
+    is_word(key, "._-/", LONGEST)
 }
 
 /// Fits the documents of one file to a host.

@@ -42,7 +42,7 @@ pub use container::*;
 pub use env_file::parse_env_file;
 pub use file::ManifestFile;
 #[cfg(test)]
-pub use file::services_from;
+pub use file::{objects_from, services_from};
 pub use finding::Finding;
 pub use gateway::*;
 pub use host::{HostFacts, Labels};

@@ -102,6 +102,13 @@ pub enum Protocol {
     None,
 }
 
+impl Protocol {
+    /// Envoy routes its traffic request by request.
+    pub fn takes_requests(self) -> bool {
+        matches!(self, Self::Http | Self::Grpc)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Version {

@@ -13,6 +13,8 @@ use super::{
     writers::Writers,
 };
 
+const MOST_WALKS: usize = 4;
+
 pub struct FollowedFiles {
     watcher: Watcher,
     writers: Arc<Writers>,
@@ -30,7 +32,12 @@ impl FollowedFiles {
         paths: &BTreeSet<PathBuf>,
         largest: usize,
     ) -> BTreeMap<PathBuf, Result<Vec<u8>, String>> {
-        self.watcher.follow_trail(Trail::new(None, paths), &self.writers);
+        // A link that is swapped between the walk and the watch would go unheard.
+        for _ in 0..MOST_WALKS {
+            if !self.watcher.follow_trail(Trail::new(None, paths), &self.writers) {
+                break;
+            }
+        }
         let read = |path: &PathBuf| match disk::read(path, largest, &self.writers) {
             Err(ReadError::BeingWritten) => None,
             read => Some((path.clone(), read.map_err(|error| error.to_string()))),

@@ -25,7 +25,7 @@ use self::{
     references::Resolver,
     writers::Writers,
 };
-pub use self::{followed::FollowedFiles, watcher::Watcher};
+pub use self::{followed::FollowedFiles, layout::is_manifest_name, watcher::Watcher};
 use crate::manifest::{
     Candidate, Finding, HostFacts, ManifestFile, Object, Outside, Problem, Service, ServiceName, admit,
 };
@@ -193,10 +193,8 @@ impl Source {
         in_force: &[Arc<Service>],
     ) -> BTreeMap<String, Vec<Finding>> {
         let candidates = entries.iter().zip(files).map(|(entry, file)| Candidate {
-            origin: &entry.origin,
-            drafts: &file.manifest.drafts,
-            objects: &file.manifest.objects,
             is_sound: file.services.is_some(),
+            ..file.manifest.candidate(&entry.origin)
         });
         admit(&candidates.collect::<Vec<_>>(), in_force, &self.objects_in_force, &self.siblings())
     }

@@ -3,13 +3,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
 };
 
 use notify::{
     Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher as _,
     event::{AccessKind, AccessMode, ModifyKind},
 };
+use parking_lot::Mutex;
 
 use super::{
     Reading, Source,
@@ -39,17 +40,13 @@ struct Shared {
     replaced: BTreeSet<PathBuf>,
 }
 
-fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Watcher {
     /// `wake` is called on another thread, and must not block.
     pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Result<Self, WatchError> {
         let shared = Arc::new(Mutex::new(Shared::default()));
         let for_events = Arc::clone(&shared);
         let on_event = move |event: notify::Result<Event>| {
-            let matters = lock(&for_events).note(event.ok().filter(|event| !event.need_rescan()));
+            let matters = for_events.lock().note(event.ok().filter(|event| !event.need_rescan()));
             if matters {
                 wake();
             }
@@ -69,7 +66,7 @@ impl Watcher {
     pub(super) fn follow_trail(&mut self, trail: Trail, writers: &Arc<Writers>) -> bool {
         let trail = Arc::new(trail);
         let (before, replaced) = {
-            let mut shared = lock(&self.shared);
+            let mut shared = self.shared.lock();
             shared.writers = Arc::clone(writers);
             shared.writers.keep(|path| trail.concerns(path));
             (std::mem::replace(&mut shared.trail, Arc::clone(&trail)), std::mem::take(&mut shared.replaced))

@@ -25,6 +25,8 @@ pub struct Candidate<'a> {
     pub origin: &'a str,
     pub drafts: &'a [Draft],
     pub objects: &'a [ObjectDraft],
+    /// The values that were made up for a sample host, and so reject nothing.
+    pub guessed: &'a BTreeSet<Span>,
     /// False for a file that is already rejected, or is being written.
     pub is_sound: bool,
 }
@@ -56,6 +58,7 @@ pub fn admit(
             .flat_map(object_members)
             .map(|member| (&member.object.name, member.object))
             .collect(),
+        guessed: files.iter().map(|file| (file.origin, file.guessed)).collect(),
         outside,
         findings: BTreeMap::new(),
     };
@@ -114,10 +117,15 @@ struct Member<'a> {
 impl Member<'_> {
     fn describe(&self) -> String {
         let Service { name, origin, .. } = self.service;
-        match self.places {
-            Some(places) => format!("{} ({origin}:{})", quote(name.as_str()), places.name.line),
-            None => format!("{} (in force from {origin})", quote(name.as_str())),
-        }
+        describe(name.as_str(), origin, self.places.map(|places| places.name))
+    }
+}
+
+/// A definition that is held in force is `at` no place.
+fn describe(name: &str, origin: &str, at: Option<Span>) -> String {
+    match at {
+        Some(at) => format!("{} ({origin}:{})", quote(name), at.line),
+        None => format!("{} (in force from {origin})", quote(name)),
     }
 }
 
@@ -127,6 +135,7 @@ struct Judge<'a> {
     declared: HashMap<&'a ServiceName, &'a Service>,
     objects_in_force: HashMap<&'a ObjectName, &'a Object>,
     declared_objects: HashMap<&'a ObjectName, &'a Object>,
+    guessed: HashMap<&'a str, &'a BTreeSet<Span>>,
     outside: &'a Outside,
     findings: BTreeMap<&'a str, Findings>,
 }
@@ -157,11 +166,13 @@ impl<'a> Judge<'a> {
         hint: &str,
     ) {
         if let Some(places) = member.places {
-            self.findings.entry(&member.service.origin).or_default().add(
-                at(places).unwrap_or(places.name),
-                message,
-                hint,
-            );
+            self.reject(&member.service.origin, at(places).unwrap_or(places.name), message, hint);
+        }
+    }
+
+    fn reject(&mut self, origin: &'a str, at: Span, message: String, hint: &str) {
+        if !self.guessed.get(origin).is_some_and(|guessed| guessed.contains(&at)) {
+            self.findings.entry(origin).or_default().add(at, message, hint);
         }
     }
 }

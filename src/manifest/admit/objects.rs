@@ -22,10 +22,7 @@ type Objects<'a> = BTreeMap<&'a ObjectName, ObjectMember<'a>>;
 impl ObjectMember<'_> {
     pub(super) fn describe(&self) -> String {
         let Object { name, origin, .. } = self.object;
-        match self.places {
-            Some(places) => format!("{} ({origin}:{})", quote(name.as_str()), places.name.line),
-            None => format!("{} (in force from {origin})", quote(name.as_str())),
-        }
+        super::describe(name.as_str(), origin, self.places.map(|places| places.name))
     }
 }
 
@@ -41,7 +38,7 @@ fn misfit(object: &Object, service: &Service) -> Option<&'static str> {
         (true, _) => (service.protocol == Protocol::Tcp, "`protocol: tcp`"),
         (_, Some(tracing)) if tracing.grpc => (service.protocol == Protocol::Grpc, "`protocol: grpc`"),
         _ if authorizes || tracing.is_some() => (service.protocol == Protocol::Http, "`protocol: http`"),
-        _ => (matches!(service.protocol, Protocol::Http | Protocol::Grpc), "`protocol: http` or `grpc`"),
+        _ => (service.protocol.takes_requests(), "`protocol: http` or `grpc`"),
     };
     (!fits).then_some(need)
 }
@@ -99,8 +96,7 @@ impl<'a> Judge<'a> {
         hint: &str,
     ) {
         if let Some(places) = member.places {
-            let findings = self.findings.entry(&member.object.origin).or_default();
-            findings.add(at(places).unwrap_or(places.name), message, hint);
+            self.reject(&member.object.origin, at(places).unwrap_or(places.name), message, hint);
         }
     }
 
@@ -227,7 +223,7 @@ impl<'a> Judge<'a> {
         {
             let message = format!("the {what} is gone, but {} needs it", member.describe());
             let hint = "put it back, or first take it out of there";
-            self.findings.entry(origin).or_default().add(Span::default(), message, hint);
+            self.reject(origin, Span::default(), message, hint);
         } else if let Some(origin) = declared_in {
             self.blame_object(
                 member,

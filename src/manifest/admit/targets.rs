@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::{Judge, Member, Outside, Scope, claims::Named};
 use crate::manifest::{
-    Protocol, Service, ServiceName,
+    Service, ServiceName,
     check::Places,
     finding::{Findings, Span, closest},
     text::quote,
@@ -69,7 +69,7 @@ impl<'a> Judge<'a> {
     }
 
     fn callable(&mut self, caller: &Member<'a>, callee: &Member<'a>) {
-        if matches!(callee.service.protocol, Protocol::Http | Protocol::Grpc) {
+        if callee.service.protocol.takes_requests() {
             return;
         }
         let (name, hint) = (&callee.service.name, "`egress` reaches only http and grpc services");
@@ -96,7 +96,7 @@ impl<'a> Judge<'a> {
         if let Some(removed) = removed {
             let message = format!("the service {name} is gone, but {} needs it", member.describe());
             let hint = "put it back, or first take it out of that service's `dependsOn` and `egress`";
-            self.findings.entry(&removed.origin).or_default().add(Span::default(), message, hint);
+            self.reject(&removed.origin, Span::default(), message, hint);
         } else if let Some(declared) = self.declared.get(target) {
             let hint = format!("fix {} first", declared.origin);
             self.blame(

@@ -212,14 +212,7 @@ impl Checker<'_> {
         for (written::Mount((target, volume)), at) in pick!(layers.volumes).items() {
             let mut volume = volume.clone();
             if let VolumeSource::Bind(path) = &mut volume.source {
-                *path = normalise(&self.folder.join(&path));
-                if path.to_str().is_none() {
-                    self.findings.add(
-                        at,
-                        "the manifest's folder has a name that is not UTF-8",
-                        "write an absolute path",
-                    );
-                }
+                *path = normalise(&self.path(path, at));
             }
             if matches!(listens, Listens::Socket(socket) if [Some(&**socket), socket.parent()].contains(&Some(Path::new(target))))
             {

@@ -135,8 +135,21 @@ impl Checker<'_> {
         headers
     }
 
+    /// `path` from the manifest's folder. It is stored as JSON, which holds only UTF-8.
+    fn path(&mut self, path: &Path, at: Span) -> PathBuf {
+        let path: PathBuf = self.folder.join(path).components().collect();
+        if path.to_str().is_none() {
+            self.findings.add(
+                at,
+                "the manifest's folder has a name that is not UTF-8",
+                "write an absolute path",
+            );
+        }
+        path
+    }
+
     fn is_http(&self) -> bool {
-        matches!(self.protocol, Protocol::Http | Protocol::Grpc)
+        self.protocol.takes_requests()
     }
 }
 

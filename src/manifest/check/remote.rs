@@ -4,10 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use super::{Checker, protocol::TRAFFIC, value};
 use crate::manifest::{
-    BackendApi, Discover, Endpoint, Protocol, Version, VersionName,
-    finding::Span,
-    written::{self, HostPath},
-    yaml::ScalarOr,
+    BackendApi, Discover, Endpoint, Protocol, Version, VersionName, finding::Span, written, yaml::ScalarOr,
 };
 
 impl Checker<'_> {
@@ -41,7 +38,7 @@ impl Checker<'_> {
         }
         // `/web` must not take in `/web-admin`.
         let folder = |prefix: String| if prefix.ends_with('/') { prefix } else { prefix + "/" };
-        (file.get().map(|path| Discover::File(self.path(path))))
+        (file.located().map(|(path, at)| Discover::File(self.path(&path.0, at))))
             .or(value!(consul).map(Discover::Consul))
             .or(value!(etcd).map(folder).map(Discover::Etcd))
             .or(value!(fleet)
@@ -69,8 +66,10 @@ impl Checker<'_> {
         let folders = folders.into_iter().flat_map(|folders| folders.items());
         Some(BackendApi {
             listen,
-            token_file: keys.and_then(|keys| keys.token_file.get()).map(|path| self.path(path)),
-            socket_dirs: folders.map(|(path, _)| self.path(path)).collect(),
+            token_file: keys
+                .and_then(|keys| keys.token_file.located())
+                .map(|(path, at)| self.path(&path.0, at)),
+            socket_dirs: folders.map(|(path, at)| self.path(&path.0, at)).collect(),
             health_paths: BTreeMap::new(),
         })
     }
@@ -92,9 +91,5 @@ impl Checker<'_> {
             let hint = "remove one of them: with the API, a script starts the versions and picks the default";
             self.findings.add(at, format!("`{key}` has no meaning with `backendApi`"), hint);
         }
-    }
-
-    fn path(&self, path: &HostPath) -> PathBuf {
-        self.folder.join(&path.0).components().collect()
     }
 }

@@ -11,7 +11,7 @@ use crate::manifest::{
     finding::{Span, suggest},
     text::quote,
     written::{self, Amount, Name, OneOrMore, Percent},
-    yaml::{Entries, Field},
+    yaml::{Entries, Field, ScalarOr},
 };
 
 type Versions = BTreeMap<VersionName, Version>;
@@ -164,6 +164,10 @@ impl Checker<'_> {
             .filter(|(host, at)| places.insert(host.0.clone(), *at).is_none());
         let hosts: Vec<_> = distinct.map(|(host, _)| host.0.clone()).collect();
         self.at_most(10_000, hosts.len(), "hosts", written.hosts.at());
+        if matches!(written.hosts.get(), Some(ScalarOr::Other(list)) if list.is_empty()) {
+            let hint = "add a name, or remove the key to take every host that no other service has";
+            self.findings.add(written.hosts.at(), "`hosts` is empty", hint);
+        }
         if !hosts.is_empty() && !written.listen.is_set() && self.is_http() {
             let hint = "add `listen`; for the probe's host alone, use `health.host`";
             self.findings.add(written.hosts.at(), "`hosts` has no meaning without `listen`", hint);

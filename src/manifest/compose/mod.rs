@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use self::{draft::Draft, stack::Stack};
 use super::{
-    Candidate, HostFacts, ManifestFile, Outside, Problem, Secret, admit, text,
+    HostFacts, ManifestFile, Problem, Secret, text,
     yaml::{self, Node, Notes},
 };
 
@@ -132,8 +132,6 @@ fn without_what_is_refused(mut drafts: Vec<Draft>, notes: &mut Vec<Note>) -> Res
 /// What the reader has against a manifest, without looking at the files that it names.
 pub fn problems(manifest: &str) -> Vec<Problem> {
     let origin = "desired.yaml";
-    let file =
-        ManifestFile::parse_for(&HostFacts::default(), manifest.as_bytes(), origin, Path::new("/project"));
-    let candidate = Candidate { origin, drafts: &file.drafts, objects: &[], is_sound: file.is_sound() };
-    file.problems(origin, admit(&[candidate], &[], &[], &Outside::Nothing).into_values().flatten())
+    ManifestFile::parse_for(&HostFacts::default(), manifest.as_bytes(), origin, Path::new("/project"))
+        .problems_alone(origin)
 }

@@ -2,7 +2,7 @@
 
 use super::{
     draft::{Form, Level, scalar},
-    service::{Converter, entries, items},
+    service::{Converter, entries, flag, items},
 };
 use crate::manifest::{written::normalise, yaml::Node};
 
@@ -10,7 +10,7 @@ impl<'a> Converter<'a> {
     pub fn env_files(&mut self, value: &'a Node<'a>) {
         for item in items(value) {
             let Some(path) = self.text(item.get("path").unwrap_or(item)) else { continue };
-            if item.get("required").and_then(Node::text) == Some("false") && !(self.project.has_file)(&path) {
+            if flag(item.get("required")) == Some(false) && !(self.project.has_file)(&path) {
                 self.note(format!("left out {path}: it does not exist, and an `envFile` must"));
             } else {
                 self.set("envFile", Form::Item(scalar(&self.path(&path))));
@@ -44,7 +44,7 @@ impl<'a> Converter<'a> {
         let known = ["type", "source", "target", "read_only"];
         let mut options: Vec<_> =
             entries(volume).map(|(key, _)| key).filter(|key| !known.contains(key)).collect();
-        options.push(if volume.get("read_only").and_then(Node::text) == Some("true") { "ro" } else { "rw" });
+        options.push(if flag(volume.get("read_only")) == Some(true) { "ro" } else { "rw" });
         let source = match (volume.get("type").and_then(Node::text), volume.get("source")) {
             (Some("tmpfs"), _) => String::new(),
             (_, None) => return Some(target),

@@ -57,6 +57,11 @@ pub fn convert<'a>(
     converter.draft
 }
 
+/// In any of YAML's spellings.
+pub fn flag(node: Option<&Node>) -> Option<bool> {
+    crate::manifest::yaml::boolean(node?.text()?)
+}
+
 /// Without those that are unset, or only a place for anchors.
 pub fn entries<'a>(node: &'a Node<'a>) -> impl Iterator<Item = (&'a str, &'a Node<'a>)> {
     let named = node.entries().iter().filter_map(|(key, value)| Some((key.text()?, value)));
@@ -264,7 +269,7 @@ impl<'a> Converter<'a> {
         let own_name = declared.and_then(|declared| declared.get("name").or_else(|| external?.get("name")));
         match own_name.and_then(|own_name| self.text(own_name)) {
             Some(own_name) => own_name,
-            None if external.and_then(Node::text) == Some("true") => name.to_owned(),
+            None if flag(external) == Some(true) => name.to_owned(),
             None => format!("{}_{name}", self.project_name()),
         }
     }

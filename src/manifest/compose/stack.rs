@@ -69,9 +69,9 @@ pub fn networks<'a>(keys: &'a Node<'a>) -> Vec<(&'a str, Option<&'a Node<'a>>)> 
 }
 
 /// Whether the file gives a network a flag such as `external`.
-pub fn is_marked(file: &Node, network: &str, flag: &str) -> bool {
-    let value = file.get("networks").and_then(|networks| networks.get(network)?.get(flag));
-    value.is_some_and(|value| value.text() != Some("false"))
+pub fn is_marked(file: &Node, network: &str, key: &str) -> bool {
+    let value = file.get("networks").and_then(|networks| networks.get(network)?.get(key));
+    value.is_some() && super::service::flag(value) != Some(false)
 }
 
 /// A service on two networks must go on reaching both. An external one has strangers on it, and

@@ -70,6 +70,23 @@ fn paths_still_lead_to_the_same_files_from_another_folder() {
 }
 
 #[test]
+fn a_flag_means_the_same_in_every_spelling() {
+    let manifest = |yes: &str, no: &str| {
+        let compose = format!(
+            "services: {{a: {{image: a, networks: [back], env_file: [{{path: a.env, required: {no}}}],
+               volumes: [{{type: volume, source: data, target: /data, read_only: {yes}}}]}},
+               b: {{image: b, networks: [back, front]}}}}
+volumes: {{data: {{external: {yes}}}}}
+networks: {{back: {{external: {no}}}, front: }}"
+        );
+        converted(&compose).unwrap().manifest
+    };
+    let plain = manifest("true", "false");
+    assert!(plain.contains("data:/data:ro") && !plain.contains("_data"), "{plain}");
+    assert_eq!([manifest("True", "FALSE"), manifest("yes", "no")], [&*plain; 2]);
+}
+
+#[test]
 fn a_service_that_cannot_run_is_left_out_and_so_is_waiting_for_it() {
     let Conversion { manifest, notes } =
         converted("services: {a: {image: 'Not An Image'}, b: {image: b, depends_on: [a]}}").unwrap();

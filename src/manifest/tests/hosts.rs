@@ -60,6 +60,20 @@ fn a_missing_label_is_an_error_on_a_host_and_is_not_judged_for_a_sample() {
 }
 
 #[test]
+fn made_up_values_neither_reject_a_file_nor_hide_its_errors() {
+    let named = |name: &str, keys: &str| {
+        format!("---\n{}{keys}\n", WEB.replace("name: web", &format!("name: {name}")))
+    };
+    let text = named("db-${node.name}", "") + &named("web", "dependsOn: db-${node.name}");
+    let file = ManifestFile::parse(text.as_bytes(), "a.yaml", Path::new("/"));
+    assert!(admit(&[file.candidate("a.yaml")], &[], &[], &Outside::Nothing).is_empty());
+
+    let many: String =
+        (0..300).map(|n| named(&format!("s{n}"), "timeout: ${node.labels.patience}")).collect();
+    refused(&(many + &named("last", "warmup: soon")), "`soon`");
+}
+
+#[test]
 fn a_view_changes_with_what_the_host_reads_whatever_the_kind() {
     let host = host(&[("role", "web")]);
     let digests = |text| view(&host, text).digests;

@@ -173,3 +173,18 @@ fn a_bad_env_file_line_is_named_but_not_shown() {
     assert_eq!(findings.iter().map(|finding| finding.at.line).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
     assert!(!format!("{findings:?}").contains("hunter2"));
 }
+
+#[test]
+fn a_path_that_could_not_be_stored_is_refused() {
+    use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+    let folder = std::path::Path::new(OsStr::from_bytes(b"/etc/\xff"));
+    for keys in [
+        "versions: {v1: {discover: {file: list}}}",
+        "versions: {v1: {image: a, volumes: ['./a:/a:ro']}}",
+        "listen: 80\nbackendApi: {listen: '127.0.0.1:1', tokenFile: token}",
+    ] {
+        let file =
+            ManifestFile::parse(format!("kind: Service\nname: web\n{keys}").as_bytes(), "a.yaml", folder);
+        assert!(file.problems_alone("a.yaml")[0].message.contains("not UTF-8"), "{keys}");
+    }
+}

@@ -91,6 +91,9 @@ fn a_bad_setting_gets_one_error_that_names_it() {
     let cases = [
         ("hosts: [a.example]", "without `listen`"),
         ("listen: 80\nhosts: [a.example:80]", "not a host name"),
+        ("listen: 80\nhosts: []", "`hosts` is empty"),
+        ("listen: 80\nhosts:", "a value is missing"),
+        ("listen: 80\nversionHeader: {from: []}", "`from` is empty"),
         ("listen: 080", "leading zero"),
         ("canary: {v1: 5}", "is the default"),
         ("  v2: {image: a}", "no `default`"),

@@ -49,12 +49,15 @@ fn a_flow_that_envoy_cannot_run_is_refused() {
         "cannot run the step `b`",
     );
     steps_refused(&[&first("timeout: b, unavailable: c"), &proxy("b", ""), &proxy("c", "")], "two other");
+    steps_refused(&["proxy: {service: web, candidates: [{service: web, headers: {}}]} # here"], "is empty");
     steps_refused(&[&first("timeout: b"), &proxy("b", "timeout: c"), &proxy("c", "")], "a third");
     for (step, words) in [
         ("rateLimit: {requests: 1, per: 10ms}", "shorter than 50ms"),
         ("validate: {basicAuth: {users: {ada: '$2y$05$abc'}}}", "hashed password"),
         ("headers: {request: {set: {x-cutover-host: x}}}", "the proxy's own"),
+        ("authorize: {service: web, opa: ''}", "an OPA rule"),
         ("access: {allow: []}", "`allow` is empty"),
+        ("access: {allow: [{path: /a, query: {}}]}", "every request would match"),
         ("access: {allow: [{}]}", "tests nothing"),
         ("access: {deny: [{path: {regex: '(?=x)'}}]}", "look-around"),
         ("access: {deny: [{path: {regex: '[a&&b]'}}]}", "intersected"),
@@ -80,6 +83,7 @@ fn what_a_gateway_names_must_be_there_and_fit() {
         ("routes: [{service: broker}]", "wrong protocol"),
         ("protocol: tcp\nroutes: [{service: broker, prefix: /}]", "no meaning with `protocol: tcp`"),
         (r"routes: [{regex: '/(a)', rewrite: '/\2', service: web}]", "a group that there is not"),
+        ("routes: [{headers: {}, service: web}]", "every request would match"),
         ("routes: [{hosts: [], service: web}]", "this list is empty"),
         ("routes: [{service: web}]\ntls: {acme: {hosts: '*.shop.test'}}", "cannot prove"),
         ("routes: [{service: web}]\ntls: {acme: {hosts: shop.test, httpListen: 1883}}", "taken by `broker`"),

@@ -2,14 +2,14 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::{LONGEST_SOCKET_PATH, Numeric, accept, host_path, is_host_name, is_line, is_word};
+use super::{Numeric, accept, host_path, is_host_name, is_line, is_word};
+use crate::layout::LONGEST_SOCKET;
 use crate::manifest::{
-    Volume, VolumeSource,
+    EGRESS_MOUNT, PRIVATE_MOUNT, SECRETS_MOUNT, Volume, VolumeSource,
     finding::{Refusal, suggest},
 };
 
-const SOCKET_FOLDER: &str = "/run/cutover";
-const OWN_FOLDERS: [&str; 3] = [SOCKET_FOLDER, "/run/cutover-egress", "/run/secrets"];
+const OWN_FOLDERS: [&str; 3] = [PRIVATE_MOUNT, EGRESS_MOUNT, SECRETS_MOUNT];
 
 const CAPABILITIES: &str = "ALL AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN \
     DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE MAC_ADMIN \
@@ -65,11 +65,11 @@ fn check_mount(folder: &Path) -> Result<(), Refusal> {
 
 fn socket(text: &str) -> Result<PathBuf, Refusal> {
     let path = PathBuf::from(container_path(text)?);
-    if text.ends_with('/') || path.as_os_str().len() > LONGEST_SOCKET_PATH {
+    if text.ends_with('/') || path.as_os_str().len() > LONGEST_SOCKET {
         return Err(Refusal::not(text, "the path of a socket", "name a file, in at most 107 bytes"));
     }
     let folder = path.parent().unwrap_or(&path);
-    if folder != Path::new(SOCKET_FOLDER) {
+    if folder != Path::new(PRIVATE_MOUNT) {
         check_mount(folder)?;
     }
     Ok(path)

@@ -85,7 +85,7 @@ impl<T: Scalar> Typed<T> {
 type Numeric = ScalarOr<f64, String>;
 
 /// Whether `text` is 1 to `longest` ASCII letters, digits and characters of `others`.
-fn is_word(text: &str, others: &str, longest: usize) -> bool {
+pub fn is_word(text: &str, others: &str, longest: usize) -> bool {
     (1..=longest).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
 }

@@ -5,10 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use super::{Numeric, accept, is_line, is_word, whole};
+use crate::layout::LONGEST_SOCKET;
 use crate::manifest::{Endpoint, Secret, finding::Refusal, text::is_unprintable, yaml::Hidden};
-
-/// What `sockaddr_un` holds, less the final NUL.
-pub const LONGEST_SOCKET_PATH: usize = 107;
 
 const CONNECTION_HEADERS: [&str; 13] = [
     "connection",
@@ -50,7 +48,7 @@ fn listen(text: &str) -> Result<SocketAddr, Refusal> {
 fn endpoint(text: &str) -> Option<Endpoint> {
     if let Some(path) = text.strip_prefix("unix:") {
         let path = path.strip_prefix("//").unwrap_or(path);
-        let is_valid = path.starts_with('/') && !path.ends_with('/') && is_line(path, LONGEST_SOCKET_PATH);
+        let is_valid = path.starts_with('/') && !path.ends_with('/') && is_line(path, LONGEST_SOCKET);
         return is_valid.then(|| Endpoint::Unix(path.into()));
     }
     let (host, port) = text.rsplit_once(':')?;

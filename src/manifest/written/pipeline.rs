@@ -170,7 +170,7 @@ pub struct Authorize {
     /// Where it gets a GET with the request's headers (`/`). 2xx allows.
     pub path: Field<RequestPath>,
     /// In place of `path`: the OPA rule that must be true, like `shop/allow`.
-    pub opa: Field<GrpcService>,
+    pub opa: Field<OpaRule>,
     /// No answer within this time denies (1s).
     pub timeout: Field<Timeout>,
     /// Headers of its answer that are put on the request.

@@ -40,6 +40,9 @@ pub fn variable_value(value: String) -> Result<Secret, Refusal> {
 scalar!(Name(String) from String as Hidden, |text| {
     accept(is_line(&text, 200), text, "a usable name", "use 1 to 200 bytes of printable text, with no space at either end")
 });
+scalar!(OpaRule(String) from String as String, |text| {
+    accept(is_word(&text, "._-/", 255), text, "an OPA rule", "write it like `shop/allow`")
+});
 scalar!(Text(String) from String as Hidden, |text| bounded(text, 64 * 1024));
 scalar!(Body(String) from String as Hidden, |text| bounded(text, Maintenance::LARGEST_BODY));
 scalar!(VariableName(String) from Hidden as String, |Hidden(text)| variable_name(text));

@@ -95,7 +95,7 @@ fn limit_flow_items(text: &str, notes: &mut Notes) {
     }
 }
 
-const ONE_EACH: &str = "a document is one service; put `---` between services";
+const ONE_EACH: &str = "a document is one service, gateway or pipeline; put `---` between them";
 const SPLIT: &str = "split it into several files in a directory";
 
 pub fn too_deep(at: Span) -> Finding {
@@ -263,7 +263,7 @@ impl<'a> Builder<'a, '_> {
             } else if let Some(line) = lines.insert(name, key.at.line) {
                 let message =
                     format!("the key {} is repeated", key.as_key_of(value).unwrap_or("here".into()));
-                let separator = if name == "kind" { "; put `---` between services" } else { "" };
+                let separator = if name == "kind" { "; put `---` between documents" } else { "" };
                 self.notes.findings.add(key.at, message, format!("it is also on line {line}{separator}"));
             } else {
                 entries.push((key.clone(), value.clone()));

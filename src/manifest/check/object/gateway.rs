@@ -135,6 +135,7 @@ impl ObjectChecker<'_> {
         self.one_of(&targets, true, at);
         self.not_empty(&route.hosts);
         self.not_empty(&route.methods);
+        self.has_tests(&route.headers);
 
         let mut headers = self.header_tests(&route.headers);
         let methods: Vec<String> = values!(route.methods);

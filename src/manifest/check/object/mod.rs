@@ -17,7 +17,7 @@ use crate::manifest::{
     path_literal, regex_literal,
     text::quote,
     written::{self, Flag, TextTest},
-    yaml::{Field, ListOr, ScalarOr},
+    yaml::{Entries, Field, ListOr, ScalarOr},
 };
 
 /// A gateway or pipeline as its manifest gives it, before the files that it names have been read.
@@ -84,12 +84,19 @@ impl<'a> ObjectChecker<'a> {
         }
     }
 
+    fn has_tests<K, V>(&mut self, field: &Field<Entries<K, V>>) {
+        if field.get().is_some_and(|entries| entries.0.is_empty()) {
+            self.refuse(
+                field.at(),
+                "this is empty, so every request would match",
+                "add a test, or remove the key",
+            );
+        }
+    }
+
     fn file(&mut self, field: &Field<written::HostPath>, kind: FileKind) -> Option<PathBuf> {
         let (path, at) = field.located()?;
-        let path: PathBuf = self.base.folder.join(&path.0).components().collect();
-        if path.to_str().is_none() {
-            self.refuse(at, "the manifest's folder has a name that is not UTF-8", "write an absolute path");
-        }
+        let path = self.base.path(&path.0, at);
         self.files.push((path.clone(), kind, at));
         Some(path)
     }

@@ -205,6 +205,8 @@ impl ObjectChecker<'_> {
 
     fn access_rule(&mut self, written: &written::AccessRule, at: Span) -> AccessRule {
         self.not_empty(&written.from);
+        self.has_tests(&written.query);
+        self.has_tests(&written.headers);
         let query = written.query.entries();
         let rule = AccessRule {
             from: values!(written.from),
@@ -216,8 +218,8 @@ impl ObjectChecker<'_> {
         };
         if !(written.from.is_set()
             || written.path.is_set()
-            || has_entries(&written.query)
-            || has_entries(&written.headers))
+            || written.query.is_set()
+            || written.headers.is_set())
         {
             self.refuse(at, "this rule tests nothing", "give it `from`, `path`, `query` or `headers`");
         }
@@ -339,6 +341,7 @@ impl ObjectChecker<'_> {
 
     fn candidate(&mut self, candidate: &written::ProxyCandidate, at: Span) -> Option<ProxyCandidate> {
         self.one_of(&[("headers", candidate.headers.place()), ("share", candidate.share.place())], true, at);
+        self.has_tests(&candidate.headers);
         Some(ProxyCandidate {
             headers: self.header_tests(&candidate.headers),
             share: value!(candidate.share),
