@@ -64,7 +64,8 @@ pub fn judge(analysis: &Analysis, evidence: &Evidence) -> Verdict {
     missing.unwrap_or_else(|| Verdict::Pass(passed.join("; ")))
 }
 
-fn crashes(restarts: u32) -> Option<Verdict> {
+/// These count even where there is no analysis.
+pub fn crashes(restarts: u32) -> Option<Verdict> {
     match restarts {
         0 => None,
         1 => Some(Verdict::Fail("the new revision crashed once".into())),

@@ -12,5 +12,5 @@ mod tests;
 
 pub use counts::Counts;
 pub use histogram::{Histogram, LATENCY_BUCKETS_MS};
-pub use judge::{CheckResult, Evidence, Verdict, judge};
+pub use judge::{CheckResult, Evidence, Verdict, crashes, judge};
 pub use reading::Reading;

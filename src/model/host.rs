@@ -71,8 +71,7 @@ impl Host {
 
     fn pull(&mut self, reference: &str) -> Outcome {
         let is_new = !self.images.contains_key(reference);
-        let placeholder = || ImageId::from(format!("sha256:{}", digest(reference, 64)).as_str());
-        let id = self.images.entry(reference.to_owned()).or_insert_with(placeholder).clone();
+        let id = self.images.entry(reference.to_owned()).or_insert_with(|| made_up_id(reference)).clone();
         Outcome::Pulled { id, is_new }
     }
 
@@ -136,4 +135,8 @@ impl Host {
             }
         })
     }
+}
+
+pub fn made_up_id(reference: &str) -> ImageId {
+    format!("sha256:{}", digest(reference, 64)).as_str().into()
 }

@@ -6,7 +6,7 @@ use super::{envoy::Envoy, host::Host};
 use crate::{
     observed::{
         Certificate, Condition, ContainerJob, ContainerState, EnvoyProcess, ImageId, Jobs, Moment, Observed,
-        Order, OwnHealth, SeenEnvoy, digest,
+        Order, OwnHealth, SeenEnvoy,
     },
     plan::{Desired, Job, Plan, Probe, Step, plan},
     remembered::{Remembered, Update},
@@ -47,8 +47,7 @@ pub fn preview(
 
 /// The first release on an empty host that has every image. The result depends on `desired` alone.
 pub fn from_nothing(desired: &Desired, link_dir: &Path) -> Preview {
-    let made_up =
-        |reference: &String| (reference.clone(), format!("sha256:{}", digest(reference, 64)).as_str().into());
+    let made_up = |reference: &String| (reference.clone(), super::host::made_up_id(reference));
     let images = desired.images().into_iter().map(made_up).collect();
     let envoy = SeenEnvoy { process: EnvoyProcess::Absent, ..SeenEnvoy::default() };
     let observed = Observed { containers: Some(Arc::default()), envoy, ..Observed::default() };

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use super::{Preview, preview::Forecast};
 use crate::{
-    manifest::{ManifestFile, services_from},
+    manifest::{objects_from, services_from},
     observed::{EnvoyProcess, Moment, Observed},
-    plan::{Desired, plan_switch},
+    plan::{Desired, changed_fields, plan_switch},
     remembered::Remembered,
     rollout::{Command, steer},
 };
@@ -103,8 +103,7 @@ fn a_new_default_is_not_written_ahead_of_a_rule_that_was_saved_with_it() {
         let mut desired = web(&format!("{TWO}\ndefault: {default}"));
         let text =
             format!("{{kind: Gateway, name: public, listen: 8443, routes: [{routes}{{service: web}}]}}");
-        let drafts = ManifestFile::parse(text.as_bytes(), "gateway.yaml", Path::new("/")).objects;
-        desired.objects = drafts.into_iter().map(|draft| (draft.object.name.clone(), draft.object)).collect();
+        desired.objects = objects_from(&text);
         desired
     };
     let mut host = empty_host();
@@ -282,4 +281,29 @@ fn a_failed_service_does_not_make_rollback_all_go_further_back() {
     let mut host = host_with(ONE);
     (2..=4).for_each(|tag| assert!(!host.run(&release(tag)).is_converged));
     assert!(steered(&mut host, &release(4), Command::RollbackAll).unwrap().contains("default (v4 -> v3)"));
+}
+
+#[test]
+fn a_retry_of_one_service_ends_both_kinds_of_rollback() {
+    let release = |tag| web(&format!("versions: {{v{tag}: {{image: web:{tag}}}}}"));
+    let mut host = host_with(ONE);
+    (2..=3).for_each(|tag| drop(steps(&host.run(&release(tag)))));
+    steered(&mut host, &release(3), Command::RollbackAll).unwrap();
+    host.run(&release(3));
+    steered(&mut host, &release(3), rollback()).unwrap();
+    steered(&mut host, &release(3), Command::Retry("web".into())).unwrap();
+    assert!(host.remembered.host.overrides.is_empty());
+    assert!(host.remembered.services.values().all(|memory| memory.pin.is_none()));
+}
+
+#[test]
+fn a_version_of_another_kind_is_named_by_its_new_key() {
+    let kinds = ["image: a", "endpoints: ['a:1']", "discover: {dns: 'a:1'}"];
+    let service = |keys: &str| web(&format!("versions: {{v1: {{{keys}}}}}")).services.pop_first().unwrap().1;
+    for (old, new) in
+        kinds.iter().flat_map(|old| kinds.map(|new| (*old, new))).filter(|(old, new)| old != new)
+    {
+        let key = new.split(':').next().unwrap();
+        assert_eq!(changed_fields(&service(old), &service(new)), [format!("versions.v1.{key}")]);
+    }
 }

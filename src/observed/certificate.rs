@@ -32,6 +32,7 @@ pub struct OrderState {
     pub trouble: Option<String>,
     /// A digest of the order at that try.
     pub tried: String,
+    /// Challenges that have failed in a row.
     pub failures: u32,
     pub next_try: Moment,
 }

@@ -52,7 +52,7 @@ impl Jobs {
             (Ok(outcome), _) => Ended::Done { outcome, began, at: now },
             (Err(error), last) => {
                 let earlier = if let Some(Ended::Failed { failures, .. }) = last { *failures } else { 0 };
-                let pause = FIRST_RETRY.saturating_mul(1 << earlier.min(16)).min(longest);
+                let pause = super::doubled(FIRST_RETRY, earlier, longest);
                 Ended::Failed {
                     error,
                     failures: earlier.saturating_add(1),

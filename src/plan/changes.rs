@@ -73,7 +73,8 @@ fn version_changes(old: &Version, new: &Version) -> Vec<String> {
         }
         _ if old == new => Vec::new(),
         (_, Version::Discovered(_)) => vec!["discover".to_owned()],
-        _ => vec!["endpoints".to_owned()],
+        (_, Version::Endpoints(_)) => vec!["endpoints".to_owned()],
+        (_, Version::Container(_)) => vec!["image".to_owned()],
     }
 }
 

@@ -51,10 +51,7 @@ pub struct Choice {
 impl<'a> Definitions<'a> {
     pub fn new(desired: &'a Desired, remembered: &'a Remembered) -> Self {
         let mut host = HostMemory::clone(&remembered.host);
-        host.overrides.retain(|name, pin| match desired.services.get(name) {
-            Some(service) => pin.refused.as_ref() == Some(service),
-            None => pin.refused.is_none() || !desired.is_whole,
-        });
+        host.overrides.retain(|name, pin| pin.holds(desired.services.get(name), desired.is_whole));
         Self { desired, remembered, host, progress: BTreeMap::new() }
     }
 

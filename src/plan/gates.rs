@@ -92,8 +92,7 @@ fn make_way<'a>(service: &mut ServicePass<'a>, fronts: &Fronts, pass: &Pass<'a>)
 
 /// Gives a service a door on each site whose rules lead to it.
 fn lead_to<'a>(service: &mut ServicePass<'a>, sites: &[&Site], blocked: &Blocked, pass: &Pass<'a>) {
-    let definition =
-        service.in_force().filter(|service| matches!(service.protocol, Protocol::Http | Protocol::Grpc));
+    let definition = service.in_force().filter(|service| service.protocol.takes_requests());
     for site in sites {
         service.has_tcp_gateway |= site.listener.tcp_service().is_some();
         service.listeners.push(site.listener.clone());
@@ -184,8 +183,7 @@ fn propose<'a>(
         }
         service.listeners.extend(listeners);
     }
-    if let Some(callers) = callers.filter(|_| matches!(definition.protocol, Protocol::Http | Protocol::Grpc))
-    {
+    if let Some(callers) = callers.filter(|_| definition.protocol.takes_requests()) {
         let hosts = vec![HostMatch::Exact(service.name.as_str().to_lowercase())];
         service.doors.push(Door {
             gates: callers.into_iter().collect(),

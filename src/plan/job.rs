@@ -111,7 +111,7 @@ pub struct Probe {
     pub place: Place,
     pub protocol: Protocol,
     pub health: Arc<Health>,
-    /// Where Envoy already sends it traffic.
+    /// Where Envoy already sends it traffic. The prober reads it only when it first sees the instance.
     pub serving: Option<Address>,
 }
 

@@ -62,6 +62,11 @@ impl Desired {
         });
         images.collect()
     }
+
+    pub fn needs_envoy(&self) -> bool {
+        self.services.values().any(|service| service.needs_envoy())
+            || self.objects.values().any(|object| object.gateway().is_some())
+    }
 }
 
 #[derive(Debug, Default)]

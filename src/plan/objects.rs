@@ -24,10 +24,7 @@ pub struct InForce {
 pub type Objects = BTreeMap<ObjectName, InForce>;
 
 pub fn choose(desired: &Desired, host: &mut HostMemory, pass: &mut Pass<'_>) -> Objects {
-    host.objects.overrides.retain(|name, pin| match desired.objects.get(name) {
-        Some(object) => pin.refused.as_ref() == Some(object),
-        None => pin.refused.is_none() || !desired.is_whole,
-    });
+    host.objects.overrides.retain(|name, pin| pin.holds(desired.objects.get(name), desired.is_whole));
     let memory = &host.objects;
     // Gateways sort first, so each pipeline knows whether one still needs it.
     let names: BTreeSet<_> =

@@ -9,7 +9,7 @@ use super::{
     Desired, Plan, definitions::Definitions, pass::Pass, route_steps::describe_routes, service::ServicePass,
 };
 use crate::{
-    manifest::{Protocol, Service},
+    manifest::Service,
     observed::{Moment, Observed},
     remembered::Remembered,
     routing::{Door, File},
@@ -79,6 +79,6 @@ fn sole_edit<'a>(
 /// The edit claims nothing that another service may hold, and waits for none.
 fn stands_alone(old: &Service, new: &Service) -> bool {
     (old.listen, &old.hosts, old.protocol) == (new.listen, &new.hosts, new.protocol)
-        && matches!(new.protocol, Protocol::Http | Protocol::Grpc)
+        && new.protocol.takes_requests()
         && new.depends_on.is_empty()
 }

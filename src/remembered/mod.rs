@@ -95,3 +95,10 @@ pub struct Override<T = Service> {
     pub refused: Option<Arc<T>>,
     pub restored: Option<Arc<T>>,
 }
+
+impl<T: PartialEq> Override<T> {
+    /// That the source lacks a definition means nothing unless it `is_whole`.
+    pub fn holds(&self, asked: Option<&Arc<T>>, is_whole: bool) -> bool {
+        self.refused.as_ref() == asked || (asked.is_none() && !is_whole)
+    }
+}

@@ -60,6 +60,11 @@ impl ServiceMemory {
         self.default_lane.iter().chain(self.lanes.values().flatten()).chain(standby)
     }
 
+    /// Whether any version asks for it.
+    pub fn asks_for(&self, id: &RevisionId) -> bool {
+        self.asks.values().any(|ask| ask.revision.as_ref() == Some(id))
+    }
+
     pub fn default_ask(&self) -> Option<&Ask> {
         self.asks.get(&self.definition.as_ref()?.default)
     }

@@ -24,7 +24,7 @@ pub enum Ruling {
     },
 }
 
-/// `verdict` is `None` for a rollout without analysis.
+/// `verdict` is `None` for a rollout without analysis whose revision is up.
 pub fn rule(
     progress: &Progress,
     step: &Step,

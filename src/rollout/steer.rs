@@ -54,6 +54,8 @@ pub struct Steered {
     pub message: String,
 }
 
+const RETRYING: &str = "trying what the manifest asks for again";
+
 /// Why a command cannot be carried out.
 type Refusal = String;
 type Asked = BTreeMap<ServiceName, Arc<Service>>;
@@ -67,10 +69,10 @@ pub fn steer(
 ) -> Result<Steered, Refusal> {
     let mut host = HostMemory::clone(&remembered.host);
     let mut steered = match (command, command.service()) {
-        (Command::Retry(name), _) if host.overrides.remove(name).is_some() => Steered {
-            message: format!("{name}: trying what the manifest asks for again"),
-            ..Steered::default()
-        },
+        (Command::Retry(name), _) if host.overrides.remove(name).is_some() => {
+            let own = remembered.services.get(name).map(|memory| steer_service(command, name, memory, now));
+            Steered { message: format!("{name}: {RETRYING}"), ..own.transpose()?.unwrap_or_default() }
+        }
         (_, Some(name)) => {
             let memory =
                 remembered.services.get(name).ok_or_else(|| format!("there is no service named {name}"))?;
@@ -110,7 +112,14 @@ fn steer_service(
     let (kind, message) = match command {
         Command::Promote { full, .. } => (NoticeKind::Steered, promote(&mut memory, *full)?),
         Command::Pause(_) => {
+            let steps = step_count(&memory);
             let progress = under_way(&mut memory)?;
+            if progress.step >= steps {
+                return Err(format!(
+                    "{} has passed its last step; `cutover abort` turns it back",
+                    progress.candidate
+                ));
+            }
             progress.paused_at.get_or_insert(now);
             (
                 NoticeKind::Steered,
@@ -152,9 +161,13 @@ fn under_way(memory: &mut ServiceMemory) -> Result<&mut Progress, Refusal> {
     }
 }
 
-fn promote(memory: &mut ServiceMemory, full: bool) -> Result<String, Refusal> {
+fn step_count(memory: &ServiceMemory) -> usize {
     let rollout = memory.definition.as_ref().and_then(|service| service.rollout.as_ref());
-    let steps = rollout.map_or(0, |rollout| rollout.steps.len());
+    rollout.map_or(0, |rollout| rollout.steps.len())
+}
+
+fn promote(memory: &mut ServiceMemory, full: bool) -> Result<String, Refusal> {
+    let steps = step_count(memory);
     let candidate = under_way(memory)?.candidate.clone();
     if !full && memory.revisions.get(&candidate).is_none_or(|revision| revision.run.proven == 0) {
         return Err(format!(
@@ -182,7 +195,8 @@ fn abort(memory: &mut ServiceMemory) -> Result<String, Refusal> {
     else {
         return Err("no rollout is under way; `cutover rollback` returns to the previous revision".to_owned());
     };
-    let message = format!("{} was turned back: aborted by command", service.default);
+    let what = ask.revision.as_ref().map_or(service.default.as_str(), RevisionId::as_str);
+    let message = format!("{what} was turned back: aborted by command");
     memory.failure = Some(Failure { ask, message: message.clone() });
     memory.rollout = None;
     Ok(message)
@@ -203,8 +217,7 @@ fn retry(memory: &mut ServiceMemory, now: Moment) -> String {
         // The tag is looked up again, in case the image has been built anew.
         (ask.revision, ask.since, is_retried) = (None, now, true);
     }
-    if is_retried { "trying what the manifest asks for again" } else { "nothing has failed or is pinned" }
-        .to_owned()
+    if is_retried { RETRYING } else { "nothing has failed or is pinned" }.to_owned()
 }
 
 fn roll_back(memory: &mut ServiceMemory, to: Option<&str>) -> Result<String, Refusal> {

@@ -5,8 +5,14 @@ use std::{sync::Arc, time::Duration};
 use super::{
     faults::{Fault, Harm},
     scene::{host_with, service, web},
+    world::World,
 };
-use crate::{observed::Moment, plan::Job, rollout::Command, routing::FileId};
+use crate::{
+    observed::Moment,
+    plan::Job,
+    rollout::{Command, steer},
+    routing::FileId,
+};
 
 const ONE: &str = "versions: {v1: {image: good:1}}";
 const PAIR: &str = "versions: {v1: {image: good:1, replicas: 2}}";
@@ -336,4 +342,51 @@ fn max_surge_holds_while_a_restarted_controller_cannot_ask_envoy() {
     world.crash();
     world.settle();
     assert_eq!(world.ledger.created.len(), 4);
+}
+
+#[test]
+fn an_abort_in_mid_pull_is_tied_to_the_image_that_comes() {
+    let mut world = host_with(&web(&[ONE]));
+    world.stalled = |job| matches!(job, Job::Pull(_));
+    world.apply(&web(&[NEXT]));
+    world.run_for(MINUTE / 12);
+    world.command(&Command::Abort("web".into()));
+    world.stalled = |_| false;
+    world.run_for(MINUTE / 6);
+    let memory = world.controller.remembered.services.values().next().unwrap();
+    assert!(memory.failure.as_ref().unwrap().ask.revision.is_some());
+}
+
+#[test]
+fn a_rollout_with_no_analysis_promotes_no_candidate_that_is_down() {
+    for (harm, is_turned_back) in [(Harm::Killed, true), (Harm::Sick, false)] {
+        let keys = |tag| {
+            format!(
+                "rollout: {{steps: [{{weight: 50, hold: 5s}}]}}\nversions: {{v{tag}: {{image: good:{tag}}}}}"
+            )
+        };
+        let mut world = host_with(&service("db", &[TCP, &keys(1)]));
+        let memory = |world: &World| world.controller.remembered.services.values().next().unwrap().clone();
+        world.apply(&service("db", &[TCP, &keys(2)]));
+        world.run_until(|world| {
+            memory(world).rollout.as_ref().is_some_and(|progress| progress.hold.is_some())
+        });
+        world.stalled = |job| matches!(job, Job::Start(_));
+        world.harm(&world.instance_of("v2"), harm);
+        world.run_for(MINUTE / 6);
+        assert_eq!(memory(&world).failure.is_some(), is_turned_back);
+        assert!(memory(&world).rollout.as_ref().is_none_or(|progress| progress.step == 0));
+    }
+}
+
+#[test]
+fn a_rollout_that_is_past_its_last_step_cannot_be_paused() {
+    let keys = "maxSurge: 1\nrollout: {steps: [{weight: 5, hold: 1s}], analysis: false}";
+    let mut world = host_with(&web(&[PAIR, keys]));
+    world.apply(&web(&[&PAIR.replace("good:1", "good:2"), keys]));
+    world.run_until(|world| {
+        world.saved.services.values().any(|it| it.rollout.as_ref().is_some_and(|it| it.step == 1))
+    });
+    let refusal = steer(&Command::Pause("web".into()), &world.saved, &world.desired.services, world.now);
+    assert!(refusal.unwrap_err().contains("has passed its last step"));
 }

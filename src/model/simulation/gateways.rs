@@ -1,9 +1,7 @@
 //! Services that are reached only through a gateway, under the same checks as any other.
 
-use std::path::Path;
-
 use super::{scene::service, source::Source, world::World};
-use crate::{manifest::ManifestFile, routing::Listener};
+use crate::{manifest::objects_from, routing::Listener};
 
 /// The service has a `listen` so that the checks know where to find it, and the planner sees none.
 fn source(name: &str, image: u8, steps: &str) -> Source {
@@ -13,11 +11,8 @@ fn source(name: &str, image: u8, steps: &str) -> Source {
          {{kind: Pipeline, name: api, steps: {}}}",
         steps.replace("SERVICE", name)
     );
-    let file = ManifestFile::parse(text.as_bytes(), "gateway.yaml", Path::new("/"));
-    assert!(file.is_sound());
     let mut source = Source::written(&service(name, &["listen: 8080\nhosts: [web.test]", &versions]));
-    source.objects =
-        file.objects.into_iter().map(|draft| (draft.object.name.clone(), draft.object)).collect();
+    source.objects = objects_from(&text);
     source
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Instance, ServicePass, instances::State};
 use crate::{
     manifest::Service,
-    observed::{InstanceId, Moment, Outcome, RevisionId, SeenContainer},
+    observed::{InstanceId, Moment, Outcome, RevisionId, SeenContainer, doubled},
     plan::{Job, NoticeKind, last_words::last_words, pass::Pass},
     remembered::Crash,
 };
@@ -17,6 +17,10 @@ const STEADY_AFTER: Duration = Duration::from_secs(30);
 /// After this many losses in a row, nothing waits for the service to come up.
 const HOPELESS_STREAK: u32 = 4;
 
+pub(super) fn exit_account(code: i64, out_of_memory: bool) -> String {
+    format!("exited with code {code}{}", if out_of_memory { ", out of memory" } else { "" })
+}
+
 impl<'a> ServicePass<'a> {
     /// Records each ended instance once, with its last words, and marks it for removal.
     pub(super) fn note_crashes(&mut self, service: &Service, pass: &mut Pass<'a>) {
@@ -27,13 +31,13 @@ impl<'a> ServicePass<'a> {
                     (instance.state, instance.container())
                     && self.is_in_play(id)
                 {
-                    ended.push((id.clone(), seen, code, if out_of_memory { ", out of memory" } else { "" }));
+                    ended.push((id.clone(), seen, exit_account(code, out_of_memory)));
                 }
             }
         }
-        for (id, seen, code, cause) in ended {
+        for (id, seen, exit) in ended {
             let Some(output) = self.last_lines(&id, &seen.id, pass) else { continue };
-            let account = format!("exited with code {code}{cause}{output}");
+            let account = exit + &output;
             self.notice(
                 pass,
                 NoticeKind::Crashed,
@@ -95,7 +99,7 @@ impl<'a> ServicePass<'a> {
             return true;
         };
         let Some(doublings) = crash.streak.checked_sub(2) else { return true };
-        let pause = FIRST_BACKOFF.saturating_mul(1 << doublings.min(16)).min(LONGEST_BACKOFF);
+        let pause = doubled(FIRST_BACKOFF, doublings, LONGEST_BACKOFF);
         // A container's id is as good as a random number, and keeps the planner pure.
         let jitter = crash.instance.as_str().bytes().map(u32::from).sum::<u32>() % 32;
         pass.has_come(crash.at + pause * (96 + jitter) / 128)

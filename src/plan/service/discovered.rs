@@ -111,7 +111,7 @@ impl<'a> ServicePass<'a> {
             pass.plan.lookups.insert(servers.source.clone());
             let (what, source, kept) =
                 (self.label(id), servers.source.clone(), self.count(id, Instance::is_live));
-            let is_asked_for = self.memory.asks.values().any(|ask| ask.revision.as_ref() == Some(id));
+            let is_asked_for = self.memory.asks_for(id);
             waits.push(match pass.observed.lookups.get(&source) {
                 None => Wait::Lookup { what, source },
                 Some(Err(error)) => Wait::LookupFailed { what, source, error: error.clone(), kept },

@@ -3,7 +3,7 @@
 
 use humantime::format_duration;
 
-use super::ServicePass;
+use super::{ServicePass, crashes::exit_account};
 use crate::{
     manifest::{Hook, Service},
     observed::{ContainerJob, ContainerState, FleetHook, RevisionId, SeenContainer, Turn},
@@ -140,7 +140,7 @@ impl<'a> ServicePass<'a> {
             ContainerState::Created if is_starting => return self.wait(Wait::Hook { what: self.label(id) }),
             ContainerState::Created => return self.memory.stopping.extend([seen.id.clone()]),
             ContainerState::Exited { code: 0, .. } => None,
-            ContainerState::Exited { code, .. } => Some(format!("exited with code {code}")),
+            ContainerState::Exited { code, out_of_memory } => Some(exit_account(code, out_of_memory)),
             _ if pass.has_come(seen.since + timeout) => {
                 Some(format!("timed out after {}", format_duration(timeout)))
             }

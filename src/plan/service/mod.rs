@@ -4,6 +4,7 @@
 mod clusters;
 mod crashes;
 mod discovered;
+mod gateway;
 mod hook;
 mod images;
 mod instances;

@@ -93,6 +93,11 @@ impl<'a> ServicePass<'a> {
         }
     }
 
+    /// By `rollback`, with or without `--all`.
+    pub(super) fn is_pinned(&self) -> bool {
+        self.memory.pin.is_some() || self.choice.is_restored
+    }
+
     /// The manifest's default, unless a pin or a failure says otherwise.
     fn default_target(&mut self, pass: &mut Pass<'a>) -> Option<RevisionId> {
         let ask = self.memory.default_ask()?.clone();
@@ -108,7 +113,9 @@ impl<'a> ServicePass<'a> {
             self.waits.retain(|wait| !matches!(wait, Wait::Image { .. } | Wait::CannotPull { .. }));
             return Some(pin.to.clone());
         }
-        let Some(failure) = &self.memory.failure else { return ask.revision };
+        let Some(failure) = &mut self.memory.failure else { return ask.revision };
+        // After an abort in mid-pull, the failure would otherwise stand for every image of the tag.
+        failure.ask.revision = ask.revision.or(failure.ask.revision.take());
         self.waits.push(Wait::TurnedBack(failure.message.clone()));
         self.memory.stable().cloned()
     }
@@ -131,8 +138,8 @@ impl<'a> ServicePass<'a> {
             Some((live.filter_map(Instance::container).map(|seen| seen.since).min()?, id))
         });
         // Of two that are both asked for, the manifest's default is the likelier to have served.
-        let is_listed = |id| self.memory.asks.values().any(|ask| ask.revision.as_ref() == Some(id));
-        let oldest = running.min_by_key(|(since, id)| (is_listed(*id) && Some(*id) != asked, *since));
+        let oldest =
+            running.min_by_key(|(since, id)| (self.memory.asks_for(id) && Some(*id) != asked, *since));
         let found = favoured.map(|(id, _)| id).or(oldest.map(|(_, id)| id)).cloned();
         self.memory.default_lane.extend(found);
     }
@@ -162,20 +169,24 @@ impl<'a> ServicePass<'a> {
     fn complete_release(&mut self, former: Option<RevisionId>, service: &Service, pass: &mut Pass<'a>) {
         let Some(stable) = self.memory.stable().cloned() else { return };
         let was_standby = self.memory.standby.take().is_some_and(|standby| standby.revision == stable);
-        let is_forced = self.memory.pin.is_some() || self.choice.is_restored;
+        let is_forced = self.is_pinned();
         self.memory.rollout = None;
         self.memory.was_reverted = was_standby && !is_forced;
         self.memory.history.retain(|id| *id != stable);
-        let what = self.label(&stable);
         let Some(former) = former else {
-            return self.notice(pass, NoticeKind::Released, Some(&stable), format!("{what} is the default"));
+            return self.notice(
+                pass,
+                NoticeKind::Released,
+                Some(&stable),
+                format!("{stable} is the default"),
+            );
         };
         let kind = match (was_standby || is_forced, &service.rollout) {
             (true, _) => NoticeKind::RolledBack,
             (false, Some(_)) => NoticeKind::RolloutPassed,
             (false, None) => NoticeKind::Released,
         };
-        self.notice(pass, kind, Some(&stable), format!("{what} is the default, in place of {former}"));
+        self.notice(pass, kind, Some(&stable), format!("{stable} is the default, in place of {former}"));
 
         // What a rollback has left is no place to return to.
         if !is_forced && self.memory.revisions.get(&former).is_some_and(|revision| !revision.is_adopted()) {

@@ -46,7 +46,7 @@ impl<'a> ServicePass<'a> {
                     let is_routed = self.routed.contains(&id);
                     let earlier = earlier.filter(|_| !(is_routed && is_member));
                     let is_unrouted = self.routes_are_in_force && !is_routed;
-                    let gets_nothing_new = is_unrouted || self.is_unreachable(&instance.id, pass);
+                    let gets_nothing_new = is_unrouted || self.has_left_envoy(&instance.id, pass);
                     let since = earlier.or(gets_nothing_new.then_some(pass.now));
                     let leaves_pool = self.clusters.member(&instance.id).is_none();
                     has_begun |= earlier.is_none() && is_member && (is_unrouted || leaves_pool);
@@ -84,9 +84,9 @@ impl<'a> ServicePass<'a> {
     fn retire(&mut self, id: &RevisionId, instance: &Instance<'a>, pass: &mut Pass<'a>) -> bool {
         let is_worker =
             self.memory.revisions.get(id).is_some_and(|revision| revision.protocol == Protocol::None);
-        let is_unreachable = self.is_unreachable(&instance.id, pass);
+        let has_left_envoy = self.has_left_envoy(&instance.id, pass);
         let may_stop = instance.container().is_none() || pass.observed.docker_trouble.is_none();
-        if may_stop && (is_worker || (is_unreachable && self.is_drained(&instance.id, pass))) {
+        if may_stop && (is_worker || (has_left_envoy && self.is_drained(&instance.id, pass))) {
             if instance.container().is_some() {
                 self.stop(id, instance, pass);
             }
@@ -100,7 +100,7 @@ impl<'a> ServicePass<'a> {
     }
 
     /// Envoy has confirmed clusters that lack the instance.
-    fn is_unreachable(&self, instance: &InstanceId, pass: &Pass<'a>) -> bool {
+    fn has_left_envoy(&self, instance: &InstanceId, pass: &Pass<'a>) -> bool {
         self.published.member(instance).is_none()
             && self.clusters.member(instance).is_none()
             && !pass.routes_are_unknown()

@@ -6,7 +6,7 @@ use humantime::format_duration;
 
 use super::{Instance, ServicePass, warming::WARM};
 use crate::{
-    analysis::{Counts, Evidence, Verdict, judge},
+    analysis::{Counts, Evidence, Verdict, crashes, judge},
     manifest::{Analysis, Protocol, Rollout, Service, Share, Step, Strategy},
     observed::{Moment, Outcome, RevisionId},
     plan::{Action, CheckSubject, Job, NoticeKind, Wait, pass::Pass},
@@ -29,8 +29,7 @@ impl<'a> ServicePass<'a> {
         pass: &mut Pass<'a>,
     ) -> Option<Share> {
         let memory = &self.memory;
-        let is_return = memory.pin.is_some()
-            || self.choice.is_restored
+        let is_return = self.is_pinned()
             || memory.standby.as_ref().is_some_and(|standby| Some(&standby.revision) == incoming);
         let replaces = memory.stable().is_some_and(|stable| Some(stable) != incoming);
         let steps = service.rollout.as_ref().map(|rollout| rollout.steps.as_slice()).unwrap_or_default();
@@ -42,7 +41,7 @@ impl<'a> ServicePass<'a> {
         if self.memory.rollout.as_ref().is_none_or(|progress| progress.candidate != *candidate) {
             self.memory.rollout = Some(Progress::new(candidate.clone()));
             let weights: Vec<_> = steps.iter().map(|step| step.weight.to_string()).collect();
-            let message = format!("rolling out {} by way of {}", self.label(candidate), weights.join(", "));
+            let message = format!("rolling out {candidate} by way of {}", weights.join(", "));
             self.notice(pass, NoticeKind::RolloutStarted, Some(candidate), message);
         }
         steps.get(self.memory.rollout.as_ref()?.step).map(|step| step.weight)
@@ -113,7 +112,7 @@ impl<'a> ServicePass<'a> {
 
     fn turn_back(&mut self, id: &RevisionId, cause: &str, pass: &mut Pass<'a>) {
         let Some(ask) = self.memory.default_ask().cloned() else { return };
-        let message = format!("{} ({id}) was turned back: {cause}", self.label(id));
+        let message = format!("{id} was turned back: {cause}");
         self.notice(pass, NoticeKind::RolloutFailed, Some(id), message.clone());
         self.wait(Wait::TakingOver {
             what: self.memory.stable().map(|id| self.label(id)).unwrap_or_default(),
@@ -151,10 +150,16 @@ impl<'a> ServicePass<'a> {
             self.counts = None;
             self.step(pass, Action::Hold, describe(step, number, rollout, &what));
         }
-        let verdict = rollout
-            .analysis
-            .as_ref()
-            .map(|analysis| self.weigh(analysis, &mut progress, step, service, pass));
+        let weighed = match &rollout.analysis {
+            Some(analysis) => Some(self.weigh(analysis, &mut progress, step, service, pass)),
+            None => crashes(progress.restarts),
+        };
+        let verdict = match weighed {
+            None | Some(Verdict::Pass(_)) if progress.hold.is_some() && !self.is_able(&id, pass) => {
+                Some(Verdict::TooLittleData("it has no ready instance".to_owned()))
+            }
+            verdict => verdict,
+        };
         let (state, wait) = match rule(&progress, step, rollout.deadline, verdict.as_ref(), pass.now) {
             Ruling::TurnBack(cause) => {
                 return self.turn_back(&id, &format!("at step {number} of {steps}, {cause}"), pass);
@@ -164,7 +169,7 @@ impl<'a> ServicePass<'a> {
                     pass,
                     NoticeKind::StepPassed,
                     Some(&id),
-                    format!("{what} passed step {number} of {steps}{numbers}"),
+                    format!("{id} passed step {number} of {steps}{numbers}"),
                 );
                 progress.advance();
                 (RolloutState::Holding, Wait::TakingOver { what })
@@ -235,12 +240,10 @@ impl<'a> ServicePass<'a> {
                 }
             }
         }
-        let lacking = |what: &str| Verdict::TooLittleData(what.to_owned());
         match judge(analysis, &Evidence { candidate, serving, restarts: progress.restarts, checks: &checks })
         {
-            Verdict::Pass(_) if self.counts.is_none() => lacking("Envoy's counters have not been read"),
-            Verdict::Pass(_) if !self.is_able(&progress.candidate, pass) => {
-                lacking("it has no ready instance")
+            Verdict::Pass(_) if self.counts.is_none() => {
+                Verdict::TooLittleData("Envoy's counters have not been read".to_owned())
             }
             verdict => verdict,
         }

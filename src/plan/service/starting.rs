@@ -236,7 +236,7 @@ impl<'a> ServicePass<'a> {
         // Time in which Docker does not answer is not held against a container.
         let is_fair = pass.observed.docker_trouble.is_none() || self.image_of(id).is_none();
         let (what, wanted, within) = (self.label(id), want.size, service.health.start_timeout);
-        let is_asked_for = self.memory.asks.values().any(|ask| ask.revision.as_ref() == Some(id));
+        let is_asked_for = self.memory.asks_for(id);
         let Some(run) = self.memory.revisions.get_mut(id).map(|revision| &mut revision.run) else { return };
         if ready > run.proven || ready == wanted || !is_fair {
             run.starting_since = None;

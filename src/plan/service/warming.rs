@@ -15,8 +15,9 @@ pub const WARM: u32 = 10;
 impl<'a> ServicePass<'a> {
     /// Starts the clock of each instance that joins others that already serve.
     pub(super) fn track_warming(&mut self, service: &Service, pass: &mut Pass<'a>) {
-        let is_return = self.memory.pin.is_some() || self.choice.is_restored;
-        let Some(warmup) = service.warmup.filter(|_| !is_return) else { return self.memory.warming.clear() };
+        let Some(warmup) = service.warmup.filter(|_| !self.is_pinned()) else {
+            return self.memory.warming.clear();
+        };
         let has_company = self.routed.iter().any(|id| self.is_able(id, pass));
         let mut warming = BTreeMap::new();
         let mut waits = Vec::new();
