@@ -18,6 +18,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 
 use crate::analysis::{Counts, Histogram, Reading};
+use crate::routing::ENTRY_STAT_PREFIX;
 
 pub const PIPELINES_QUERY: &str = "/stats?usedonly&format=json&type=Counters&filter=%5Ecutover.pipelines";
 
@@ -45,7 +46,7 @@ pub fn queries(keys: &[&str]) -> Vec<String> {
     keys.sort_unstable();
     keys.dedup();
     let paths = keys.chunks(KEYS_PER_QUERY).flat_map(|keys| {
-        let entry = format!("entry_(?:{})", keys.join("|"));
+        let entry = format!("{ENTRY_STAT_PREFIX}(?:{})", keys.join("|"));
         let counters = format!(
             r"^(?:cutover\.requests\.entry|cluster)\.{entry}\.(?:outcome\.|internal\.upstream_rq_(?:completed|5xx)$)"
         );
@@ -65,7 +66,7 @@ pub fn queries(keys: &[&str]) -> Vec<String> {
 pub fn parse(bodies: &[Bytes]) -> Result<BTreeMap<String, Reading>, Error> {
     let mut by_key = BTreeMap::<String, Reading>::new();
     let mut add = |entry: &str, stat: &str, counts: Counts| {
-        if let Some(key) = entry.strip_prefix("entry_") {
+        if let Some(key) = entry.strip_prefix(ENTRY_STAT_PREFIX) {
             by_key.entry(key.to_owned()).or_default().insert(stat, counts);
         }
     };

@@ -7,7 +7,8 @@ use crate::{
     manifest::{CircuitBreaker, Protocol, ServiceName, Upstream, VersionName},
     observed::{Address, RevisionId},
     routing::{
-        ClustersFile, Member, Pool, TcpSplit, entry_name, member_stat_name, pool_name, tcp_split_name,
+        ClustersFile, ENTRY_STAT_PREFIX, Member, Pool, TcpSplit, entry_name, member_stat_name, pool_name,
+        tcp_split_name,
     },
 };
 
@@ -74,7 +75,7 @@ pub fn of(file: &ClustersFile) -> View<'_> {
             EntryView {
                 name: entry_name(service, &entry.path),
                 // Shared, so that a revision has one set of counters whatever stands in for it.
-                stat_name: format!("entry_{}", entry.path.first.key()),
+                stat_name: format!("{ENTRY_STAT_PREFIX}{}", entry.path.first.key()),
                 attempts: entry.attempts.iter().map(|revision| pool_name(service, revision)).collect(),
                 version_header: (entry.attempts.iter().find(|revision| **revision != entry.path.first))
                     .and_then(|stand_in| clusters.pools.get(stand_in)?.version_header.clone()),

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use serde::Serialize;
 
-use super::{Peers, peers, relay_cluster, scripts, seconds};
+use super::{IDEMPOTENT, Peers, peers, relay_cluster, scripts, seconds};
 use crate::{
     layout::Layout,
     manifest::{Guard, VersionName},
@@ -17,6 +17,8 @@ pub struct View<'a> {
     access_log: String,
     pipelines_file: String,
     body_limit_script: &'static str,
+    /// In CEL.
+    is_idempotent: String,
     listeners: Vec<ListenerView<'a>>,
 }
 
@@ -66,6 +68,7 @@ pub fn of<'a>(file: &'a ListenersFile, layout: &Layout) -> View<'a> {
         serial: file.serial.0.to_string(),
         access_log: layout.access_log().to_string_lossy().into_owned(),
         pipelines_file: path(FileId::Pipelines, layout),
+        is_idempotent: is_idempotent(),
         body_limit_script: scripts::BODY_LIMIT,
         listeners: file.listeners.iter().map(|listener| listener_view(listener, layout)).collect(),
     }
@@ -131,4 +134,10 @@ fn listener_view<'a>(listener: &'a Listener, layout: &Layout) -> ListenerView<'a
         }
     }
     view
+}
+
+/// The commonest method is tried alone, for speed.
+fn is_idempotent() -> String {
+    let [first, others @ ..] = IDEMPOTENT;
+    format!("request.method == '{first}' || request.method in ['{}']", others.join("', '"))
 }

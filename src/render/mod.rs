@@ -3,28 +3,29 @@
 //! Each `*_view` lays one file out for its template. A template sees plain values, all of which
 //! are written as JSON, and an undefined name is an error.
 
+mod bootstrap_view;
 mod clusters_view;
 mod listeners_view;
 mod pipelines_view;
 mod routes_view;
 mod scripts;
+mod secret_view;
 #[cfg(test)]
 mod tests;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Mutex, PoisonError},
     time::Duration,
 };
 
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value, syntax::SyntaxConfig, value::Serde};
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use self::{pipelines_view::Secrets, routes_view::VirtualHost};
 use crate::{
-    analysis::LATENCY_BUCKETS_MS,
     layout::Layout,
-    routing::{File, FileId, Pem, Published, RoutesFile, TableId},
+    routing::{File, Published, RoutesFile, TableId},
 };
 
 const BOOTSTRAP: &str = "bootstrap.json.j2";
@@ -36,6 +37,8 @@ const VIRTUAL_HOST: &str = "virtual_host.json.j2";
 const SECRET: &str = "secret.json.j2";
 
 const ACME_CLUSTER: &str = "acme";
+/// The methods that may be sent again once an instance could have seen them. The commonest is first.
+const IDEMPOTENT: [&str; 5] = ["GET", "HEAD", "OPTIONS", "PUT", "DELETE"];
 
 pub const EMBEDDED: [(&str, &str); 7] = [
     (BOOTSTRAP, include_str!("../../templates/bootstrap.json.j2")),
@@ -93,31 +96,14 @@ impl Renderer {
     }
 
     pub fn bootstrap(&self) -> Result<String, Error> {
-        let cluster = |name: &str, socket: std::path::PathBuf, http2: bool| serde_json::json!({"name": name, "socket": socket.to_string_lossy(), "http2": http2});
-        let relays = TableId::public()
-            .map(|table| cluster(&relay_cluster(table), self.layout.relay_socket(table), true));
-        let view = serde_json::json!({
-            "own_clusters": Vec::from_iter(relays.chain([cluster(ACME_CLUSTER, self.layout.acme_socket(), false)])),
-            "admin_socket": self.layout.admin_socket().to_string_lossy(),
-            "probe_socket": self.layout.probe_socket().to_string_lossy(),
-            "clusters_file": self.layout.envoy_file(FileId::Clusters).to_string_lossy(),
-            "listeners_file": self.layout.envoy_file(FileId::Listeners).to_string_lossy(),
-            "latency_buckets": LATENCY_BUCKETS_MS,
-        });
-        self.fill(BOOTSTRAP, view)
+        self.fill(BOOTSTRAP, bootstrap_view::of(&self.layout))
     }
 
     pub fn file(&self, file: &File) -> Result<String, Error> {
         match file {
             File::Clusters(file) => self.fill(CLUSTERS, clusters_view::of(file)),
             File::Secret(id, file) => {
-                let (pair, authorities) = match &file.content {
-                    Some(Pem::Own(pair) | Pem::Issued(pair)) => (Some(pair), None),
-                    Some(Pem::Authorities(authorities)) => (None, Some(authorities)),
-                    None => return Ok(String::new()),
-                };
-                let (serial, name) = (file.serial.0.to_string(), id.to_string());
-                self.fill(SECRET, serde_json::json!({"serial": serial, "name": name, "pair": pair, "authorities": authorities}))
+                secret_view::of(*id, file).map_or(Ok(String::new()), |view| self.fill(SECRET, view))
             }
             File::Pipelines(file) => self.fill(PIPELINES, pipelines_view::of(file, Secrets::Written)),
             File::Routes(table, file) => {
@@ -144,7 +130,7 @@ impl Renderer {
     }
 
     fn virtual_hosts(&self, table: TableId, file: &RoutesFile) -> Result<String, Error> {
-        let mut tables = self.virtual_hosts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tables = self.virtual_hosts.lock();
         let texts = tables.entry(table).or_default();
         let mut earlier = std::mem::replace(texts, HashMap::with_capacity(texts.len()));
         let mut joined = String::new();

@@ -20,7 +20,7 @@ use crate::{
     envoy::Admin,
     manifest::arbitrary,
     model::from_nothing,
-    routing::{Listener, egress_key},
+    routing::{FileId, Listener, egress_key},
 };
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -68,9 +68,12 @@ async fn envoy_loads_without_a_warning(envoy: &Path, manifest: &Path) -> bool {
         _ => None,
     });
     egress.chain([layout.envoy_dir(), layout.logs()]).for_each(|folder| fs::create_dir_all(folder).unwrap());
-    for (name, text) in files(&published, &layout) {
-        let text = if name == FileId::Listeners.to_string() { on_any_free_port(&text) } else { text };
-        fs::write(layout.envoy_dir().join(name), text).unwrap();
+    let renderer = Renderer::new(layout.clone(), Overrides::new()).unwrap();
+    fs::write(layout.bootstrap(), renderer.bootstrap().unwrap()).unwrap();
+    for file in published.files() {
+        let text = renderer.file(&file).unwrap();
+        let text = if file.id() == FileId::Listeners { on_any_free_port(&text) } else { text };
+        fs::write(layout.envoy_file(file.id()), text).unwrap();
     }
 
     let log = layout.logs().join("envoy.log");
@@ -146,7 +149,7 @@ async fn a_real_envoy_loads_each_golden_file_with_no_warning() {
 }
 
 #[tokio::test]
-async fn a_real_envoy_loads_whatever_the_reader_accepts() {
+async fn a_real_envoy_loads_any_service_that_the_reader_accepts() {
     let Some(envoy) = real_envoy() else { return };
     let cases: usize = env::var("PROPTEST_CASES").map_or(32, |cases| cases.parse().unwrap());
     let (folder, mut runner) = (tempfile::tempdir().unwrap(), TestRunner::deterministic());
@@ -176,6 +179,12 @@ fn what_was_rendered_before_leaves_no_trace() {
         let published = published(&manifest, &layout).unwrap();
         assert_eq!(renderer.all(&published).unwrap(), files(&published, &layout), "{keys}");
     }
+}
+
+#[test]
+fn an_override_may_use_all_of_the_template_language() {
+    let overrides = Overrides::from([(BOOTSTRAP, "{% block all %}{}{% endblock %}".to_owned())]);
+    assert_eq!(Renderer::new(Layout::new("/state".into()), overrides).unwrap().bootstrap().unwrap(), "{}");
 }
 
 #[test]

@@ -133,6 +133,9 @@ pub fn tcp_split_name(service: &ServiceName) -> String {
     format!("{}/tcp-{}", slug(service.as_str()), digest(service.as_str(), 12))
 }
 
+/// Followed by a revision's key, it names the statistics of the requests that try that revision first.
+pub const ENTRY_STAT_PREFIX: &str = "entry_";
+
 /// The name of a cluster's statistics lists its members. Envoy keeps them for as long as a request
 /// uses the cluster, even one since replaced, so they tell which instances may still be busy.
 pub fn member_stat_name<'a>(key: &str, members: impl Iterator<Item = &'a InstanceId>) -> String {

@@ -2,8 +2,10 @@
 //!
 //! A request passes a [`Listener`], a [`Rule`] and any [`Program`]s, a [`Door`] in a route table, an
 //! entry cluster that says which revision gets each attempt, and a [`Pool`] of instances.
-//! These types are stored beside the
-//! rendered files, so a new field needs `#[serde(default)]`.
+//! A [`Gate`] is where HTTP comes in, an [`Edge`] what its port does before any route, a [`Site`] one
+//! port of a gateway with its rules, and a [`Relay`] a second pass through Envoy.
+//!
+//! These types are stored beside the rendered files, so a new field needs `#[serde(default)]`.
 
 mod clusters;
 mod compile;

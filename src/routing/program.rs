@@ -1,8 +1,8 @@
 //! A pipeline as Envoy runs it.
 //!
 //! A request carries a label. It passes the stages in order, and each that has its label runs a
-//! filter and then sets the next label. What the label is at the end picks
-//! an [`Exit`](super::Exit). Any slip leaves a label that no exit has.
+//! filter and then sets the next label. What the label is at the end picks an [`Exit`](super::Exit).
+//! Any slip leaves a label that no exit has.
 
 use std::collections::{BTreeMap, BTreeSet};
 

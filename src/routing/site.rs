@@ -125,7 +125,7 @@ pub struct Forward {
     /// These two replace the service's own.
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<ResultRule>,
 }
 
 impl Forward {
@@ -150,7 +150,7 @@ pub struct Choice {
 /// How a service's answer becomes the result of a `proxy` step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Verdict {
+pub struct ResultRule {
     /// `PIPELINE/STEP`.
     pub step: String,
     pub failure_codes: BTreeSet<(u16, u16)>,

@@ -56,7 +56,9 @@ function envoy_on_request(handle)
   if not (answer[":status"]:find("^2") and (answer["x-cutover-outcome"] or ""):find(":ok$")) then return end
   -- OPA answers 200 for a rule that is false or undefined too. Only a result at the top counts.
   if settings.opa == "true" then
-    local top = (text or ""):sub(2):gsub("%b{}", "0"):gsub("%b[]", "0")
+    -- Strings go first, as a brace in one would upset the count.
+    local bare = (text or ""):gsub("\\.", "_"):gsub('"[^"]*"', function(word) return word == '"result"' and word or '""' end)
+    local top = bare:sub(2):gsub("%b{}", "0"):gsub("%b[]", "0")
     if not ("," .. top):find(',%s*"result"%s*:%s*true%s*[,}]') then return end
   end
 

@@ -18,11 +18,11 @@ if own_response then
     if has_run then return end
     handle:logErr(tostring(why))
     local headers, names = handle:headers(), {}
-    local pipeline = (headers:get("x-cutover-outcome") or ""):match("^[^/:]+")
     for name in pairs(headers) do names[#names + 1] = name end
     for _, name in ipairs(names) do headers:remove(name) end
     headers:add(":status", "500")
-    if pipeline then headers:add("x-cutover-outcome", pipeline .. ":stopped") end
+    local stopped = handle:streamInfo():filterState():get("cutover.stopped")
+    if stopped then headers:add("x-cutover-outcome", stopped) end
     handle:body(true):setBytes("")
   end
 end

@@ -103,6 +103,8 @@ pub struct PassageView {
     pub onward: String,
     /// The virtual host that has the exits.
     pub exits: String,
+    /// The outcome if a script fails on the answer.
+    pub stopped: String,
 }
 
 #[derive(Clone, PartialEq, Serialize)]

@@ -10,11 +10,10 @@ use crate::{
     manifest::{
         FAILURE_CODE, Match, NO_RESULT, PathMatch, TIMEOUT, UNAVAILABLE, path_literal, regex_literal,
     },
-    render::{ACME_CLUSTER, relay_cluster},
-    routing::{Ending, Forward, Gate, Handling, Hop, Passage, Relay, Rule, Site, TableId, Verdict},
+    render::{ACME_CLUSTER, IDEMPOTENT, relay_cluster},
+    routing::{Ending, Forward, Gate, Handling, Hop, Passage, Relay, ResultRule, Rule, Site, TableId},
 };
 
-const IDEMPOTENT: &str = "GET|HEAD|OPTIONS|PUT|DELETE";
 const ATTEMPT_HEADER: &str = "x-envoy-attempt-count";
 const DICE_HEADERS: [&str; 2] = ["x-cutover-dice-0", "x-cutover-dice-1"];
 /// What a request carries from a gateway to its relay.
@@ -61,7 +60,8 @@ impl Rules<'_> {
             Handling::Direct(ending) => self.ending(&base, ending),
             Handling::Piped(passage) => {
                 let (start, onward) = (passage.start.clone(), passage.onward.clone());
-                let view = PassageView { start, onward, exits: exits.to_owned() };
+                let view =
+                    PassageView { start, onward, exits: exits.to_owned(), stopped: passage.stopped.clone() };
                 vec![RouteView { passage: Some(view), ..stopped(base, passage) }]
             }
         }
@@ -112,7 +112,7 @@ impl Rules<'_> {
                 let mut routes = vec![relayed(again_on.clone())];
                 if !resend && !again_on.is_empty() {
                     routes.iter_mut().for_each(|route| {
-                        route.headers.push(HeaderTest::new(":method", "regex", IDEMPOTENT))
+                        route.headers.push(HeaderTest::new(":method", "regex", IDEMPOTENT.join("|")))
                     });
                     routes.push(relayed(Vec::new()));
                 }
@@ -189,7 +189,7 @@ fn host_test(hosts: &[String]) -> Option<HeaderTest> {
 }
 
 /// An answer of Envoy's own has its details by the time that a route adds headers, and a service's has not.
-fn outcome(Verdict { step, failure_codes, .. }: &Verdict) -> String {
+fn outcome(ResultRule { step, failure_codes, .. }: &ResultRule) -> String {
     let range = |(first, last): &(u16, u16)| format!("response.code >= {first} && response.code <= {last}");
     let is_failure = failure_codes.iter().map(range).collect::<Vec<_>>().join(" || ");
     let is_own = "has(response.code_details) && response.code_details != 'via_upstream'";

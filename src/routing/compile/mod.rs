@@ -98,7 +98,8 @@ pub fn challenge_site(name: &ObjectName, acme: &Acme, secure: SocketAddr) -> Sit
     let scheme = Some("https".to_owned());
     let redirect = Redirect {
         scheme,
-        port: Some(secure.port()).filter(|port| *port != 443),
+        // Envoy drops a port from the request's host only if it is 80.
+        port: Some(secure.port()).filter(|port| (*port, acme.http_listen.port()) != (443, 80)),
         status: 308,
         ..Redirect::default()
     };
@@ -111,4 +112,24 @@ pub fn challenge_site(name: &ObjectName, acme: &Acme, secure: SocketAddr) -> Sit
         ],
         relays: BTreeMap::new(),
     }
+}
+
+#[test]
+fn the_redirect_to_tls_leaves_its_port_out_only_where_the_request_has_none() {
+    let port = |(plain, secure): (u16, u16)| {
+        let at = |port| SocketAddr::from(([0, 0, 0, 0], port));
+        let acme = Acme {
+            email: None,
+            hosts: [].into(),
+            http_listen: at(plain),
+            directory: String::new(),
+            ca: None,
+        };
+        match challenge_site(&ObjectName::gateway("public"), &acme, at(secure)).rules.pop().unwrap().handling
+        {
+            Handling::Direct(Ending::Redirect(redirect)) => redirect.port,
+            other => panic!("{other:?}"),
+        }
+    };
+    assert_eq!([(80, 443), (8080, 443), (80, 8443)].map(port), [None, Some(443), Some(8443)]);
 }

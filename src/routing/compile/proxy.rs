@@ -3,7 +3,7 @@
 use super::stages::Compiler;
 use crate::{
     manifest::{NO_RESULT, PipelineStep, ProxyStep, StepAction},
-    routing::{Choice, Ending, Filter, Forward, Hop, Verdict},
+    routing::{Choice, Ending, Filter, Forward, Hop, ResultRule},
 };
 
 impl Compiler<'_> {
@@ -50,7 +50,7 @@ impl Compiler<'_> {
             let StepAction::Respond(response) = &target.action else { return None };
             Some((self.outcome(step, result), (self.outcome(target, NO_RESULT), response.clone())))
         });
-        let verdict = Verdict {
+        let verdict = ResultRule {
             step: self.place(step),
             failure_codes: proxy.failure_codes.clone(),
             answers: answers.collect(),

@@ -19,7 +19,7 @@ use crate::{
     observed::digest,
     routing::{
         Ending, Exit, Filter, Forward, Gate, LIMITED_HEADER, Label, Next, Outcome, Program, ProgramId,
-        RESULT_HEADER, Relay, RelayKey, Stage, TableId, Test, Verdict,
+        RESULT_HEADER, Relay, RelayKey, ResultRule, Stage, TableId, Test,
     },
 };
 
@@ -117,7 +117,7 @@ impl Compiler<'_> {
             StepAction::Authorize(question) => {
                 // The verdict tells the authorizer's own 2xx from that of its `maintenance`.
                 let failure_codes = [(300, 599)].into();
-                let verdict = Verdict { step: self.place(step), failure_codes, answers: BTreeMap::new() };
+                let verdict = ResultRule { step: self.place(step), failure_codes, answers: BTreeMap::new() };
                 let forward = Forward { verdict: Some(verdict), ..Forward::to(&question.service) };
                 let relay = self.relay(self.label(), vec![forward]);
                 let filter = Filter::Ask { relay, table: self.table, question: question.clone() };

@@ -87,7 +87,7 @@ fn opa_decides_and_its_absence_denies() {
     let policy = r#"package shop
 allow if { input.method == "GET"; input.path == "/open"; input.client == "127.0.0.1" }
 allow if input.headers["x-role"] == `"admin"\`
-allow := {"result": true} if input.path == "/nested""#;
+allow := {"a": "}", "result": true} if input.path == "/nested""#;
     host.write_file("shop.rego", policy);
     let address = format!("127.0.0.1:{}", host.other_port);
     let mut opa = Command::new(need!(tool("opa/opa")));

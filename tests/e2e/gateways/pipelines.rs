@@ -109,6 +109,21 @@ fn no_jump_lets_a_client_fill_in_a_header_that_a_step_vouches_for() {
 }
 
 #[test]
+fn a_token_is_checked_against_the_keys_in_a_jwks_file() {
+    let host = need!(Host::without_docker());
+    // `a2V5` is `key` in base64.
+    host.write_file("keys.json", json!({"keys": [{"kty": "oct", "alg": "HS256", "k": "a2V5"}]}));
+    host.deploy(
+        gateway(ROUTE) + &pipeline("api", "[{validate: {jwt: {jwksFile: keys.json}}}, {respond: {}}]"),
+    );
+    let status = |key| {
+        let token = model::token(key, json!({"sub": "ada"}));
+        host.send(get("/").header("authorization", &format!("Bearer {token}"))).status
+    };
+    assert_eq!(["key", "other"].map(status), [200, 401]);
+}
+
+#[test]
 fn an_authorizer_in_maintenance_denies_whatever_its_status() {
     let host = need!(Host::without_docker());
     let steps = "[{authorize: {service: judge, timeout: 60s}}, {respond: {}}]";
@@ -128,14 +143,15 @@ fn a_script_that_fails_on_the_answer_lets_none_of_it_out() {
         assert(status == '200')
     end";
     let steps = json!([{"lua": {"source": source}}, {"proxy": {"service": "a"}}]);
-    host.deploy(gateway(ROUTE) + &pipeline("api", steps) + &Backend::start("a").service());
+    let pipelines = pipeline("common", "[{cors: {origins: '*'}}]") + &pipeline("api", steps);
+    host.deploy(gateway(format!("before: common\n{ROUTE}")) + &pipelines + &Backend::start("a").service());
     let seen = ["200", "201", "202"].map(|status| {
         let answer = host.send(get("/").header("x-a", status));
         format!("{}|{}|{}", answer.status, answer.header("x-user"), answer.body)
     });
     assert_eq!(seen, ["200|from-a|edited", "500||", "500||"]);
     until("the failures are in the access log", || {
-        access_log(&host).iter().filter(|line| line["pipeline"] == "api:stopped").count() == 2
+        access_log(&host).iter().filter(|line| line["pipeline"] == "common+api:stopped").count() == 2
     });
 }
 
