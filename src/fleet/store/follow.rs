@@ -1,13 +1,10 @@
 //! Keeps a copy of a prefix up to date, through every kind of failure.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
-};
+use tokio::{sync::watch, time::Instant};
 
-use super::{Backend, Listing, Store};
+use super::{Backend, Backoff, Listing, Store};
 
 /// What is known of a prefix.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -68,36 +65,5 @@ async fn keep_up(backend: &Backend, prefix: &str, mirror: &Mirror) {
             mirror.fail(error.to_string());
         }
         backoff.wait().await;
-    }
-}
-
-/// Growing, random pauses, so that hosts which lost the store together do not return together.
-pub struct Backoff {
-    failures: u32,
-    longest: Duration,
-}
-
-impl Default for Backoff {
-    fn default() -> Self {
-        Self::within(Self::LONGEST)
-    }
-}
-
-impl Backoff {
-    const FIRST: Duration = Duration::from_millis(200);
-    const LONGEST: Duration = Duration::from_secs(5);
-
-    pub fn within(longest: Duration) -> Self {
-        Self { failures: 0, longest }
-    }
-
-    pub fn reset(&mut self) {
-        self.failures = 0;
-    }
-
-    pub async fn wait(&mut self) {
-        let limit = self.longest.min(Self::FIRST * (1 << self.failures.min(8)));
-        self.failures = self.failures.saturating_add(1);
-        sleep(limit.mul_f64(0.25 + 0.75 * fastrand::f64())).await;
     }
 }

@@ -3,6 +3,7 @@
 //! Every read is linearizable, so an answer is never older than an earlier one. Both stores are
 //! spoken to in JSON over HTTP.
 
+mod backoff;
 mod consul;
 mod etcd;
 mod follow;
@@ -13,10 +14,11 @@ mod url;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+pub use backoff::Backoff;
 use bytes::Bytes;
 pub use consul::Consul;
 use etcd::Etcd;
-pub use follow::{Backoff, Seen};
+pub use follow::Seen;
 pub use url::{Kind, StoreUrl};
 
 /// Consul takes 64 operations in a transaction, and a write may need two.

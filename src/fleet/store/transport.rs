@@ -1,11 +1,9 @@
 //! HTTP to whichever of a store's endpoints answers.
 
-use std::{
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use reqwest::{
     Certificate, Client, Identity, RequestBuilder, Response, StatusCode, Url, header::HeaderMap, redirect,
 };
@@ -65,7 +63,7 @@ impl Transport {
 
     pub fn attempt(&self) -> Result<Attempt<'_>, Error> {
         let turn = *self.turn.borrow();
-        let mut client = self.client.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut client = self.client.lock();
         let client = match &*client {
             Some(client) => client.clone(),
             None => client.insert(self.build()?).clone(),
@@ -176,7 +174,7 @@ impl Attempt<'_> {
             }
             is_current
         });
-        self.transport.client.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.transport.client.lock().take();
         self.transport.endpoint(self.turn).to_owned()
     }
 }

@@ -146,7 +146,10 @@ impl StoreUrl {
             (None, None) => None,
             _ => return Err("cert= and key= go together".into()),
         };
-        let uses_tls = match option("tls").as_deref() {
+        // A variable must not turn off what the URL asks for, or the token would go in plain text.
+        let is_typed = |name: &str| given.iter().any(|(given, _)| given == name);
+        let tls = option("tls").filter(|_| is_typed("tls") || !(is_typed("ca") || is_typed("cert")));
+        let uses_tls = match tls.as_deref() {
             Some("true" | "1") => true,
             Some("false" | "0") => false,
             Some(_) => return Err("tls= is true or false".into()),
@@ -203,6 +206,17 @@ mod tests {
         assert_eq!(url.to_string(), "etcd://a:2379,[::1]:80/shop/prod");
         assert_eq!(url.tls.unwrap().ca.unwrap(), Path::new("/ca.pem"));
         assert!(StoreUrl::parse("consul://a/shop?dc=eu", variable).unwrap().tls.is_none());
+    }
+
+    #[test]
+    fn a_variable_does_not_turn_off_the_tls_that_the_url_asks_for() {
+        let variable = |name: &str| (name == "CONSUL_HTTP_SSL").then(|| "false".to_owned());
+        let uses_tls =
+            |query| StoreUrl::parse(&format!("consul://a/b?{query}"), variable).unwrap().tls.is_some();
+        assert_eq!(
+            ["ca=c", "cert=c&key=k", "dc=eu", "ca=c&tls=false"].map(uses_tls),
+            [true, true, false, false]
+        );
     }
 
     #[test]
