@@ -1,22 +1,19 @@
 //! The answers to HTTP-01 challenges, which Envoy fetches from the controller.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    fs, io,
-    path::Path,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashMap, fs, io, path::Path, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, Uri},
+};
 use futures_util::future::BoxFuture;
-use http_body_util::Full;
-use hyper::{Request, Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use tokio::{net::UnixListener, task::JoinHandle, time::sleep};
+use parking_lot::Mutex;
+use tokio::{net::UnixListener, task::JoinHandle};
 
 use crate::routing::CHALLENGE_PREFIX;
+
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where answers are kept. An authority may ask any host behind a name, so hosts that share a name
 /// must share this.
@@ -35,7 +32,7 @@ pub struct LocalChallenges(Mutex<HashMap<String, String>>);
 
 impl LocalChallenges {
     fn with<T>(&self, change: impl FnOnce(&mut HashMap<String, String>) -> T) -> T {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.0.lock())
     }
 }
 
@@ -57,30 +54,14 @@ impl Challenges for LocalChallenges {
 pub fn serve(socket: &Path, challenges: Arc<dyn Challenges>) -> io::Result<JoinHandle<()>> {
     let _ = fs::remove_file(socket);
     let listener = UnixListener::bind(socket)?;
-    Ok(tokio::spawn(async move {
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                // Such as being out of descriptors, which trying again at once would not mend.
-                sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let challenges = challenges.clone();
-            let service = service_fn(move |request| answer(request, challenges.clone()));
-            tokio::spawn(
-                http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service),
-            );
-        }
-    }))
+    Ok(tokio::spawn(crate::serve::serve(
+        listener,
+        Router::new().fallback(answer).with_state(challenges),
+        PATIENCE,
+    )))
 }
 
-async fn answer(
-    request: Request<Incoming>,
-    challenges: Arc<dyn Challenges>,
-) -> Result<Response<Full<Bytes>>, Infallible> {
-    let token = request.uri().path().strip_prefix(CHALLENGE_PREFIX).unwrap_or_default().to_owned();
-    let found = challenges.look_up(&token).await;
-    let status = if found.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
-    let mut response = Response::new(Full::from(found.unwrap_or_default()));
-    *response.status_mut() = status;
-    Ok(response)
+async fn answer(State(challenges): State<Arc<dyn Challenges>>, uri: Uri) -> Result<String, StatusCode> {
+    let token = uri.path().strip_prefix(CHALLENGE_PREFIX).unwrap_or_default();
+    challenges.look_up(token).await.ok_or(StatusCode::NOT_FOUND)
 }

@@ -15,7 +15,7 @@ pub use self::challenges::{Challenges, LocalChallenges};
 use crate::{
     clock,
     layout::Layout,
-    observed::{Order, OrderState, digest},
+    observed::{Order, OrderState, digest, doubled},
     status::printable,
     store,
 };
@@ -95,6 +95,7 @@ impl Desk {
         if state.trouble.is_some() && state.tried != settings {
             (state.failures, state.next_try) = (0, clock::now());
         }
+        let mut uncounted = 0;
         loop {
             while let left @ 1.. = state.next_try.since(clock::now()).as_millis() {
                 sleep(LOOK_AT_CLOCK_EVERY.min(Duration::from_millis(left.try_into().unwrap_or(u64::MAX))))
@@ -112,14 +113,14 @@ impl Desk {
                     );
                     let next_try = renew_at.max(clock::now() + FIRST_SHORT_PAUSE);
                     state = OrderState { certificate: Some(certificate), next_try, ..OrderState::default() };
+                    uncounted = 0;
                 }
                 Err(error) => {
-                    let pause = pause(state.failures, was_challenged, fastrand::u32(..));
+                    let pause = pause(&mut state.failures, &mut uncounted, was_challenged, fastrand::u32(..));
                     let trouble = format!("{error:#}; trying again in {}", humantime::format_duration(pause));
                     tracing::warn!("cannot get a certificate for {hosts}: {}", printable(&trouble));
                     (state.trouble, state.next_try) = (Some(trouble), clock::now() + pause);
                     state.tried.clone_from(&settings);
-                    state.failures = state.failures.saturating_add(1);
                 }
             }
             if let Err(error) = store::save_order(&self.layout, &key, &state) {
@@ -131,10 +132,13 @@ impl Desk {
     }
 }
 
-/// `jitter` is any random number. It spreads out the hosts that failed together.
-fn pause(earlier_failures: u32, was_challenged: bool, jitter: u32) -> Duration {
-    let first = if was_challenged { FIRST_PAUSE } else { FIRST_SHORT_PAUSE };
-    let pause = first.saturating_mul(1 << earlier_failures.min(16)).min(LONGEST_PAUSE);
+/// Counts a failure among those of its kind, so that an outage does not lengthen the pause after a
+/// challenge. `jitter` is any random number. It spreads out the hosts that failed together.
+fn pause(challenges: &mut u32, others: &mut u32, was_challenged: bool, jitter: u32) -> Duration {
+    let (first, failures) =
+        if was_challenged { (FIRST_PAUSE, challenges) } else { (FIRST_SHORT_PAUSE, others) };
+    let pause = doubled(first, *failures, LONGEST_PAUSE);
+    *failures = failures.saturating_add(1);
     Duration::from_secs((pause + pause * (jitter % 64) / 256).as_secs())
 }
 
@@ -144,8 +148,18 @@ mod tests {
 
     #[test]
     fn challenges_fail_at_most_five_times_in_the_first_hour_and_tries_never_end() {
-        let sixth_try: Duration = (0..5).map(|failures| pause(failures, true, 0)).sum();
+        let mut failures = 0;
+        let sixth_try: Duration = (0..5).map(|_| pause(&mut failures, &mut 0, true, 0)).sum();
         assert!(sixth_try > Duration::from_secs(3600));
-        assert!(pause(u32::MAX, true, u32::MAX) < 2 * LONGEST_PAUSE);
+        failures = u32::MAX;
+        assert!(pause(&mut failures, &mut 0, true, u32::MAX) < 2 * LONGEST_PAUSE);
+    }
+
+    #[test]
+    fn an_outage_does_not_lengthen_the_pause_after_a_challenge() {
+        let (mut challenges, mut others) = (0, 0);
+        let pauses =
+            [false, false, false, true].map(|it| pause(&mut challenges, &mut others, it, 0).as_secs());
+        assert_eq!(pauses, [2, 4, 8, 120]);
     }
 }

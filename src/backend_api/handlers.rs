@@ -4,7 +4,8 @@ use std::{collections::HashMap, path::Path, time::Duration};
 
 use axum::{
     Form, Router,
-    extract::{DefaultBodyLimit, Request, State},
+    body::to_bytes,
+    extract::{Request, State},
     http::StatusCode,
     middleware::{self, Next},
     response::Response,
@@ -21,6 +22,7 @@ use crate::{
 };
 
 const LARGEST_BODY: usize = 64 * 1024;
+const BODY_PATIENCE: Duration = Duration::from_secs(5);
 /// Beyond the time that the service itself allows for a start and a drain.
 const MARGIN: Duration = Duration::from_secs(5);
 
@@ -35,7 +37,6 @@ pub fn router(api: Api) -> Router {
         .route("/backend/remove", post(remove))
         .fallback(async || unknown(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(async || unknown(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(LARGEST_BODY))
         .layer(middleware::from_fn_with_state(api.clone(), guard))
         .with_state(api)
 }
@@ -47,7 +48,17 @@ fn unknown(status: StatusCode) -> Refusal {
 
 async fn guard(State(api): State<Api>, request: Request, next: Next) -> Result<Response, Refusal> {
     caller::admit(request.headers(), &api.definition()?.1)?;
-    Ok(next.run(request).await)
+    // A client that stalls must not keep its place.
+    let (head, body) = request.into_parts();
+    let body = match timeout(BODY_PATIENCE, to_bytes(body, LARGEST_BODY)).await {
+        Ok(Ok(body)) => body,
+        Ok(Err(_)) => {
+            let why = format!("the body is cut short, or is over {LARGEST_BODY} bytes");
+            return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, why));
+        }
+        Err(_) => return Err(Refusal(StatusCode::REQUEST_TIMEOUT, "the body did not come".to_owned())),
+    };
+    Ok(next.run(Request::from_parts(head, body.into())).await)
 }
 
 async fn list(State(api): State<Api>) -> Result<String, Refusal> {

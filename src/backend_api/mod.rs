@@ -6,7 +6,7 @@ mod caller;
 mod handlers;
 mod socket;
 
-use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
     http::StatusCode,
@@ -21,6 +21,7 @@ use crate::{
     layout::Layout,
     manifest::{BackendApi, Service, ServiceName, VersionName},
     remembered::{Backends, Edit, EditError},
+    serve::serve,
 };
 
 const BACKLOG: u32 = 128;
@@ -98,7 +99,10 @@ impl Servers {
     }
 
     /// Serves the API of each of these that has one, and no other. Says why any cannot be served.
-    pub fn follow<'a>(&mut self, services: impl Iterator<Item = &'a Arc<Service>>) -> Vec<String> {
+    pub fn follow<'a>(
+        &mut self,
+        services: impl Iterator<Item = &'a Arc<Service>>,
+    ) -> Vec<(ServiceName, String)> {
         let mut before = std::mem::take(&mut self.open);
         let mut troubles = Vec::new();
         for (service, settings) in
@@ -110,9 +114,10 @@ impl Servers {
                     server.send_replace(service.clone());
                     self.open.insert(key, server);
                 }
-                Err(error) => {
-                    troubles.push(format!("the backend API of {} is closed: {error}", service.name))
-                }
+                Err(error) => troubles.push((
+                    service.name.clone(),
+                    format!("the backend API of {} is closed: {error}", service.name),
+                )),
             }
         }
         troubles
@@ -129,10 +134,13 @@ impl Servers {
         let (server, mut service) = watch::channel(service.clone());
         let api =
             Api { service: service.clone(), layout: self.layout.clone(), errands: self.errands.clone() };
-        let closed = async move { while service.changed().await.is_ok() {} };
-        tokio::spawn(
-            axum::serve(listener, handlers::router(api)).with_graceful_shutdown(closed).into_future(),
-        );
+        tokio::spawn(async move {
+            tokio::select! {
+                // How long an edit may take is for the service to say, and its handler to enforce.
+                () = serve(listener, handlers::router(api), Duration::MAX) => {}
+                () = async { while service.changed().await.is_ok() {} } => {}
+            }
+        });
         Ok(server)
     }
 }

@@ -117,12 +117,10 @@ async fn is_watched(layout: &Layout, file: &Path) -> bool {
         path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
     };
     let source = store::load(layout).ok().and_then(|stored| real(stored.remembered.host.source.as_ref()?));
-    let is_yaml = file
-        .extension()
-        .is_some_and(|kind| ["yaml", "yml"].iter().any(|yaml| kind.eq_ignore_ascii_case(yaml)));
-    let is_read = source
-        .zip(real(file))
-        .is_some_and(|(source, file)| file == source || (file.parent() == Some(source.as_path()) && is_yaml));
+    let is_manifest = file.file_name().is_some_and(crate::source::is_manifest_name);
+    let is_read = source.zip(real(file)).is_some_and(|(source, file)| {
+        file == source || (file.parent() == Some(source.as_path()) && is_manifest)
+    });
     is_read && matches!(Connection::open(layout, &Request::Follow).await, Ok(Some(_)))
 }
 

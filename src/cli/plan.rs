@@ -11,7 +11,7 @@ use crate::{
     clock,
     controller::{Survey, drift_step, renderer},
     layout::Layout,
-    manifest::{Object, ServiceName},
+    manifest::{Object, Service, ServiceName},
     model::{self, Preview},
     observed::EnvoyProcess,
     plan::{Action, Desired, Step, changed_fields, changed_keys},
@@ -44,12 +44,15 @@ struct Change {
     fields: Vec<String>,
 }
 
+/// A definition, how it differs, and in which fields.
+type Difference<'a, T> = (&'a T, ChangeKind, Vec<String>);
+
 impl Change {
-    fn of_service(name: &ServiceName, change: ChangeKind, fields: Vec<String>) -> Self {
+    fn of_service((Service { name, .. }, change, fields): Difference<'_, Service>) -> Self {
         Self { title: name.to_string(), kind: "Service", name: name.to_string(), change, fields }
     }
 
-    fn of_object(object: &Object, change: ChangeKind, fields: Vec<String>) -> Self {
+    fn of_object((object, change, fields): Difference<'_, Object>) -> Self {
         let (title, name) = (object.name.to_string(), object.name.short().to_owned());
         Self { title, kind: object.kind(), name, change, fields }
     }
@@ -107,30 +110,36 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
 }
 
 fn changes(desired: &Desired, remembered: &Remembered) -> Vec<Change> {
-    let mut in_force: BTreeMap<_, _> =
-        remembered.definitions().into_iter().map(|service| (service.name.clone(), service)).collect();
-    let mut changes = Vec::new();
-    for (name, new) in &desired.services {
-        let (change, fields) = match in_force.remove(name).map(|old| changed_fields(&old, new)) {
-            None => (ChangeKind::Added, Vec::new()),
-            Some(fields) if fields.is_empty() => continue,
-            Some(fields) => (ChangeKind::Changed, fields),
-        };
-        changes.push(Change::of_service(name, change, fields));
+    let in_force = remembered.definitions();
+    let services = differences(
+        in_force.iter().map(|service| (&service.name, service)).collect(),
+        &desired.services,
+        changed_fields,
+    );
+    let objects = differences(
+        remembered.host.objects.kept.iter().map(|(name, kept)| (name, &kept.definition)).collect(),
+        &desired.objects,
+        changed_keys,
+    );
+    services.into_iter().map(Change::of_service).chain(objects.into_iter().map(Change::of_object)).collect()
+}
+
+/// What is added or changed, and then what is removed.
+fn differences<'a, Name: Ord, T>(
+    mut old: BTreeMap<&Name, &'a Arc<T>>,
+    new: &'a BTreeMap<Name, Arc<T>>,
+    changed: fn(&T, &T) -> Vec<String>,
+) -> Vec<Difference<'a, T>> {
+    let mut differences = Vec::new();
+    for (name, new) in new {
+        match old.remove(name).map(|old| changed(old, new)) {
+            None => differences.push((&**new, ChangeKind::Added, Vec::new())),
+            Some(fields) if fields.is_empty() => {}
+            Some(fields) => differences.push((&**new, ChangeKind::Changed, fields)),
+        }
     }
-    changes.extend(in_force.keys().map(|name| Change::of_service(name, ChangeKind::Removed, Vec::new())));
-    let mut kept = remembered.host.objects.kept.clone();
-    for (name, new) in &desired.objects {
-        let (change, fields) = match kept.remove(name).map(|old| changed_keys(&old.definition, new)) {
-            None => (ChangeKind::Added, Vec::new()),
-            Some(fields) if fields.is_empty() => continue,
-            Some(fields) => (ChangeKind::Changed, fields),
-        };
-        changes.push(Change::of_object(new, change, fields));
-    }
-    changes
-        .extend(kept.values().map(|old| Change::of_object(&old.definition, ChangeKind::Removed, Vec::new())));
-    changes
+    differences.extend(old.into_values().map(|old| (&**old, ChangeKind::Removed, Vec::new())));
+    differences
 }
 
 fn repairs(layout: &Layout, renderer: &Renderer, published: &Published) -> Vec<Step> {

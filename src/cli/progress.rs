@@ -3,23 +3,22 @@
 use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
-    sync::{Arc, LazyLock},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 
 use super::output;
 use crate::status::{Phase, Status, printable};
+use crate::statuses::Statuses;
 
 /// A plain line that differs from the last only in its numbers is printed no more often.
 const COUNTS_EVERY: Duration = Duration::from_secs(5);
 pub const FRAME: Duration = Duration::from_millis(100);
 pub const SPINNER: &str = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏ ";
 const MOST_LIVE_LINES: usize = 12;
-/// The host says this after every step, and it is no news.
-const SAVING: &str = "saving the state";
 const NO_CONTROLLER: &str = "waiting for a controller to start";
 
 /// There is one, as there is one stderr. It is hidden unless that is a terminal.
@@ -57,7 +56,7 @@ impl Progress {
     }
 
     /// For a command that logs its own steps. Off a terminal it adds to that log only what takes long.
-    pub async fn follow(mut self, statuses: watch::Receiver<Option<Arc<Status>>>) -> Infallible {
+    pub async fn follow(mut self, statuses: Statuses) -> Infallible {
         loop {
             sleep(if SCREEN.is_hidden() { COUNTS_EVERY } else { FRAME }).await;
             let Some(status) = statuses.borrow().clone() else { continue };
@@ -124,7 +123,7 @@ fn awaited(status: &Status, names: &[String]) -> Vec<Line> {
         .collect();
     if !status.controller.running {
         lines.extend(Line::new("host", NO_CONTROLLER));
-    } else if lines.is_empty() && status.message != SAVING {
+    } else if lines.is_empty() && status.message != Status::SAVING {
         lines.extend(Line::new("host", &status.message));
     }
     lines

@@ -1,11 +1,10 @@
 //! `cutover run`.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Context;
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::watch,
     time::{Instant, sleep, timeout_at},
 };
 
@@ -20,7 +19,10 @@ use super::{
 use crate::{
     controller::{Controller, Manifests, Settings, Survey},
     layout::Layout,
-    status::{Phase, Role, Status},
+    manifest::Health,
+    plan::Desired,
+    status::{Phase, Role},
+    statuses::Statuses,
 };
 
 pub async fn run(layout: Layout, args: &Run) -> Outcome {
@@ -50,7 +52,7 @@ pub async fn run(layout: Layout, args: &Run) -> Outcome {
     }
     drop((survey, in_force));
 
-    let patience = manifests.desired().services.values().map(|service| service.health.start_timeout).max();
+    let patience = patience(manifests.desired());
     let stop = stop_signal().context("cannot catch signals")?;
     let mut controller = Controller::new(settings, manifests)?;
     let server = args.http.bind(&args.source.file).await?;
@@ -78,7 +80,7 @@ pub async fn run(layout: Layout, args: &Run) -> Outcome {
     let conclusion = tokio::select! {
         never = controller.run() => match never {},
         never = Progress::default().follow(statuses.clone()) => match never {},
-        conclusion = comes_to_rest(statuses.clone(), patience.unwrap_or_default()) => conclusion,
+        conclusion = comes_to_rest(statuses.clone(), patience) => conclusion,
         () = sleep(args.timeout.unwrap_or(Duration::MAX)) => Conclusion::TimedOut,
         () = stop => Conclusion::Interrupted,
     };
@@ -103,6 +105,12 @@ fn is_hopeless(manifests: &mut Manifests) -> bool {
         && manifests.problems().iter().any(|problem| problem.line.is_some())
 }
 
+/// How long `--once` gives a trouble to heal.
+fn patience(desired: &Desired) -> Duration {
+    let longest = desired.services.values().map(|service| service.health.start_timeout).max();
+    longest.unwrap_or(Health::default().start_timeout)
+}
+
 fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
@@ -115,7 +123,7 @@ fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
 
 /// Unlike `wait`, it lets the other services finish after one has failed, since nobody else will.
 /// A trouble gets `patience` to heal.
-async fn comes_to_rest(mut statuses: watch::Receiver<Option<Arc<Status>>>, patience: Duration) -> Conclusion {
+async fn comes_to_rest(mut statuses: Statuses, patience: Duration) -> Conclusion {
     let mut gives_up_at = None;
     loop {
         let status = statuses.borrow_and_update().clone();
@@ -144,4 +152,9 @@ async fn comes_to_rest(mut statuses: watch::Receiver<Option<Arc<Status>>>, patie
             return Conclusion::Failed;
         }
     }
+}
+
+#[test]
+fn a_host_with_only_gateways_has_patience_too() {
+    assert_eq!(patience(&Desired::default()), Duration::from_secs(60));
 }

@@ -3,17 +3,14 @@
 use std::{convert::Infallible, env, sync::Arc, time::Duration};
 
 use sd_notify::NotifyState;
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 
-use crate::{
-    controller::Vitals,
-    status::{Status, summary},
-};
+use crate::{controller::Vitals, status::summary, statuses::Statuses};
 
 /// Statuses can follow each other within milliseconds.
 const SUMMARY_EVERY: Duration = Duration::from_millis(250);
 
-pub fn start(statuses: watch::Receiver<Option<Arc<Status>>>, vitals: Arc<Vitals>) {
+pub fn start(statuses: Statuses, vitals: Arc<Vitals>) {
     if env::var_os("NOTIFY_SOCKET").is_some() {
         tokio::spawn(report(statuses));
     }
@@ -28,7 +25,7 @@ pub fn stopping() {
 
 /// Ready means that the first pass is over and commands are answered. It does not mean converged: a
 /// bad image must not fail the unit that would repair it.
-async fn report(mut statuses: watch::Receiver<Option<Arc<Status>>>) {
+async fn report(mut statuses: Statuses) {
     let mut told = None;
     loop {
         let line = statuses.borrow_and_update().as_deref().map(summary);

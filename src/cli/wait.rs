@@ -16,7 +16,7 @@ use crate::{
     },
     layout::Layout,
     manifest::ServiceName,
-    status::{Asked, Phase, Status, printable},
+    status::{Asked, Phase, Status, Trouble, printable},
 };
 
 const CONNECT_EVERY: Duration = Duration::from_millis(20);
@@ -147,12 +147,17 @@ pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
         || names.iter().any(|name| !exists(status, name))
         || services.iter().any(|service| service.stale)
         || objects.iter().any(|(_, object)| object.stale);
+    // A service's own phase shows whether it misses Docker.
+    let is_elsewhere = |trouble: &Trouble| match &trouble.service {
+        Some(name) => services.iter().all(|service| service.name != *name),
+        None => trouble.rejected || trouble.source == Trouble::DOCKER,
+    };
     let is_converged = if names.is_empty() {
         status.converged
     } else {
         services.iter().all(|service| service.phase == Phase::Converged)
             && objects.iter().all(|(_, object)| object.phase == Phase::Converged)
-            && status.errors.iter().all(|trouble| trouble.rejected || trouble.source == "docker")
+            && status.errors.iter().all(is_elsewhere)
     };
     if is_affected && status.errors.iter().any(|trouble| trouble.rejected) {
         Some(Conclusion::Rejected)

@@ -11,7 +11,7 @@ use crate::{
     manifest::{ServiceName, VersionName},
     plan::Desired,
     remembered::{Edit, EditError, HostMemory, Remembered, Update},
-    status::{ServiceStatus, Status},
+    status::{ServiceStatus, Status, Trouble},
 };
 
 /// An edit whose caller is waiting.
@@ -65,7 +65,7 @@ impl Controller {
     }
 
     /// Opens and closes the APIs as the definitions in force say, and gives what keeps any closed.
-    pub(super) fn serve_backend_apis(&mut self) -> Option<String> {
+    pub(super) fn serve_backend_apis(&mut self) -> Vec<Trouble> {
         let (desired, remembered) = (self.manifests.desired(), &self.remembered);
         let is_orphan = |name: &ServiceName| {
             let last_good = remembered.services.get(name).and_then(|memory| memory.definition.as_ref());
@@ -78,8 +78,11 @@ impl Controller {
             self.remember(vec![Update::Host(Arc::new(host))]);
         }
         let in_force = self.remembered.services.values().filter_map(|memory| memory.definition.as_ref());
-        let troubles = self.backend_apis.follow(in_force);
-        (!troubles.is_empty()).then(|| troubles.join("; "))
+        let trouble = |(service, message)| Trouble {
+            service: Some(service),
+            ..Trouble::new(Trouble::BACKEND_API, message)
+        };
+        self.backend_apis.follow(in_force).into_iter().map(trouble).collect()
     }
 
     /// Tells the callers whose edits `status` shows to be in force.

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines},
     net::{UnixListener, UnixStream},
-    sync::{mpsc, watch},
+    sync::mpsc,
     time::{sleep, timeout},
 };
 
-use crate::{layout::Layout, rollout::Command, status::Status};
+use crate::{layout::Layout, rollout::Command, status::Status, statuses::Statuses};
 
 const LONGEST_REQUEST: u64 = 64 * 1024;
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
@@ -86,7 +86,7 @@ async fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<(
 }
 
 impl Call {
-    pub fn report(mut self, mut statuses: watch::Receiver<Option<Arc<Status>>>) {
+    pub fn report(mut self, mut statuses: Statuses) {
         tokio::spawn(async move {
             let mut ignored = [0];
             loop {

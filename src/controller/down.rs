@@ -11,12 +11,12 @@ use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
-use super::{Survey, files::Files, renderer};
+use super::{Survey, files::Files, templates::Templates};
 use crate::{
     clock,
     docker::Engine,
     envoy::{
-        Admin,
+        Admin, AdminError,
         process::{Launcher, Life, Supervisor},
     },
     layout::Layout,
@@ -24,7 +24,7 @@ use crate::{
     observed::SeenContainer,
     plan::Desired,
     remembered::Remembered,
-    routing::{File, FileId, ListenersFile, Published, Shared},
+    routing::{File, FileId, ListenersFile, Published, Serial, Shared},
     store,
 };
 
@@ -55,7 +55,7 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
     };
 
     let admin = Admin::new(layout.admin_socket());
-    let mut files = Files::new(layout.clone(), None, renderer(layout, None)?)?;
+    let mut files = Files::new(layout.clone(), Templates::open(layout, None)?);
     let published = &mut survey.observed.published;
     if admin.pid().await.is_some() {
         let definitions = survey.remembered.definitions();
@@ -66,7 +66,7 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
     supervisor.stop().await.or_else(|error| {
         match &containers {
             // With no Docker there is no container of Envoy's to remove.
-            None if matches!(error, crate::envoy::process::Error::Docker { .. }) => Ok(()),
+            None if matches!(error, crate::envoy::process::Error::Docker(_)) => Ok(()),
             _ => Err(error),
         }
     })?;
@@ -96,17 +96,22 @@ async fn drain(admin: &Admin, files: &mut Files, published: &mut Published, pati
         published.all_listeners().filter(|listener| listener.address().is_none()).cloned().collect();
     let serial = published.next_serial(clock::now());
     let is_closing = files.publish(File::Listeners(Arc::new(ListenersFile { serial, listeners })), published);
+    falls_idle(admin, is_closing.then_some(serial), patience).await;
+}
+
+/// `closing` is the write that closes the listeners. An Envoy that cannot be asked may be busy.
+async fn falls_idle(admin: &Admin, closing: Option<Serial>, patience: Duration) {
     let deadline = Instant::now() + patience;
     while Instant::now() < deadline {
-        let Ok(loaded) = admin.loaded(None).await else { return };
-        let is_closed = !is_closing || loaded.files.get(&FileId::Listeners) == Some(&serial);
-        if is_closed && admin.in_flight().await.is_ok_and(|requests| requests.is_empty()) {
-            // What an instance has answered may still be on its way to a slow client.
-            if !admin.has_requests().await.unwrap_or(false) {
-                return;
-            }
+        let is_idle = async {
+            let held = admin.loaded(None).await?.files.get(&FileId::Listeners).copied();
+            Ok::<_, AdminError>((closing.is_none() || held == closing) && !admin.is_busy().await?)
+        };
+        match is_idle.await {
+            Ok(true) => return,
+            Err(error) if error.is_absent() => return,
+            Ok(false) | Err(_) => sleep(ASK_EVERY).await,
         }
-        sleep(ASK_EVERY).await;
     }
 }
 
@@ -159,4 +164,23 @@ async fn remove_containers(
         stream::iter(wave).map(remove).buffer_unordered(STOPS_AT_ONCE).try_collect::<()>().await?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_answer_that_fails_does_not_end_the_drain() {
+        static LOOKS: AtomicU32 = AtomicU32::new(0);
+        let (admin, _folder) = Admin::answering(|query| match query {
+            _ if !query.contains("downstream") => Some("{}"),
+            _ => [None, Some("http.cutover.downstream_rq_active: 1"), None, Some("")]
+                [LOOKS.fetch_add(1, Ordering::Relaxed) as usize],
+        });
+        falls_idle(&admin, None, Duration::from_secs(60)).await;
+        assert_eq!(LOOKS.load(Ordering::Relaxed), 4);
+    }
 }

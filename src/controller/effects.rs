@@ -179,9 +179,7 @@ impl Effects {
     pub async fn check_envoy(&self) -> process::Result<()> {
         match self.supervisor.check().await {
             Err(
-                process::Error::ImageMissing(_)
-                | process::Error::Docker { .. }
-                | process::Error::Deadline { .. },
+                process::Error::ImageMissing(_) | process::Error::Docker(_) | process::Error::Deadline { .. },
             ) => Ok(()),
             checked => checked,
         }

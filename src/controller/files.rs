@@ -10,32 +10,26 @@ use std::{
 
 use anyhow::Context;
 
+use super::templates::Templates;
 use crate::{
     layout::Layout,
     observed::digest,
     plan::{Action, Step},
-    render::{EMBEDDED, Overrides, Renderer},
     routing::{File, FileId, Listener, Published, egress_key},
+    status::Trouble,
     store::{self, Durability},
 };
 
 pub struct Files {
     layout: Layout,
-    templates: Option<PathBuf>,
-    renderer: Renderer,
-    bootstrap: String,
-    /// The overrides with which Envoy last held every file.
-    proven: Option<Overrides>,
-    /// Newer ones, which are left aside until an Envoy runs again.
-    unproven: Option<Overrides>,
+    templates: Templates,
     /// How each file looked when its content was last known to be right.
     stamps: BTreeMap<PathBuf, Stamp>,
     /// Files whose record is newer than what is on disk.
     unwritten: BTreeSet<FileId>,
-    template_trouble: Option<String>,
     bootstrap_trouble: Option<String>,
     /// Why the last file could not be published, and whether a template is to blame.
-    write_trouble: Option<(&'static str, String)>,
+    write_trouble: Option<Trouble>,
 }
 
 /// Inode, size and the time of the last change, which cannot be set back.
@@ -43,36 +37,6 @@ type Stamp = (u64, u64, i64, i64);
 
 fn stamp(path: &Path) -> Option<Stamp> {
     fs::symlink_metadata(path).ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
-}
-
-/// A renderer with the templates in `templates` over the embedded ones.
-pub fn renderer(layout: &Layout, templates: Option<&Path>) -> anyhow::Result<Renderer> {
-    Ok(Renderer::new(layout.clone(), read_overrides(templates)?)?)
-}
-
-fn read_overrides(templates: Option<&Path>) -> anyhow::Result<Overrides> {
-    let mut overrides = Overrides::new();
-    let Some(folder) = templates else { return Ok(overrides) };
-    let context = || format!("cannot read the templates in {}", folder.display());
-    for entry in fs::read_dir(folder).with_context(context)? {
-        let path = entry.with_context(context)?.path();
-        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        match EMBEDDED.iter().find(|(known, _)| *known == name) {
-            Some((known, _)) => drop(overrides.insert(
-                known,
-                fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?,
-            )),
-            None if name.ends_with(".j2") && !name.starts_with('.') => {
-                anyhow::bail!(
-                    "{} overrides nothing: the templates are {}",
-                    path.display(),
-                    EMBEDDED.map(|(name, _)| name).join(", ")
-                );
-            }
-            None => {}
-        }
-    }
-    Ok(overrides)
 }
 
 pub fn drift_step(file: FileId) -> Step {
@@ -85,24 +49,19 @@ pub fn drift_step(file: FileId) -> Step {
 }
 
 impl Files {
-    pub fn new(layout: Layout, templates: Option<PathBuf>, renderer: Renderer) -> anyhow::Result<Self> {
-        Ok(Self {
-            bootstrap: renderer.bootstrap()?,
-            proven: None,
-            unproven: None,
-            stamps: BTreeMap::new(),
-            unwritten: BTreeSet::new(),
-            template_trouble: None,
-            bootstrap_trouble: None,
-            write_trouble: None,
+    pub fn new(layout: Layout, templates: Templates) -> Self {
+        Self {
             layout,
             templates,
-            renderer,
-        })
+            stamps: BTreeMap::new(),
+            unwritten: BTreeSet::new(),
+            bootstrap_trouble: None,
+            write_trouble: None,
+        }
     }
 
     pub fn bootstrap_digest(&self) -> String {
-        digest(&self.bootstrap, 16)
+        digest(self.templates.bootstrap(), 16)
     }
 
     /// Says whether the file is on disk. If only its record is, `published` has it all the same,
@@ -110,9 +69,10 @@ impl Files {
     pub fn publish(&mut self, file: File, published: &mut Published) -> bool {
         let path = self.layout.envoy_file(file.id());
         let written = self
-            .renderer
+            .templates
+            .renderer()
             .file(&file)
-            .map_err(|error| ("templates", anyhow::Error::from(error)))
+            .map_err(|error| (Trouble::TEMPLATES, anyhow::Error::from(error)))
             .and_then(|text| {
                 let mut write = || {
                     if file.is_deletion() {
@@ -130,10 +90,10 @@ impl Files {
                     self.unwritten.remove(&file.id());
                     anyhow::Ok(())
                 };
-                write().map_err(|error| ("state", error))
+                write().map_err(|error| (Trouble::STATE, error))
             });
         self.stamps.extend(stamp(&path).filter(|_| written.is_ok()).map(|stamp| (path, stamp)));
-        self.write_trouble = written.err().map(|(source, error)| (source, format!("{error:#}")));
+        self.write_trouble = written.err().map(|(source, error)| Trouble::new(source, format!("{error:#}")));
         self.write_trouble.is_none()
     }
 
@@ -143,7 +103,7 @@ impl Files {
             if self.unwritten.contains(&file.id()) {
                 store::replace_file(
                     &self.layout.envoy_file(file.id()),
-                    self.renderer.file(&file)?.as_bytes(),
+                    self.templates.renderer().file(&file)?.as_bytes(),
                     Durability::Process,
                 )?;
                 self.unwritten.remove(&file.id());
@@ -175,10 +135,13 @@ impl Files {
     /// Takes up changed templates and keeps the bootstrap on disk. Says whether that is a new one.
     pub fn refresh(&mut self) -> bool {
         let before = self.bootstrap_digest();
-        self.template_trouble = self.reload().err().map(|error| format!("{error:#}"));
+        if self.templates.reload() {
+            self.stamps.clear();
+        }
         let path = self.layout.bootstrap();
-        if !self.is_on_disk(&path, |files| Some(files.bootstrap.clone())) {
-            let written = store::replace_file(&path, self.bootstrap.as_bytes(), Durability::Process);
+        if !self.is_on_disk(&path, |files| Some(files.templates.bootstrap().to_owned())) {
+            let written =
+                store::replace_file(&path, self.templates.bootstrap().as_bytes(), Durability::Process);
             self.bootstrap_trouble = written.err().map(|error| crate::causes::causes(&error));
         } else {
             self.bootstrap_trouble = None;
@@ -186,41 +149,22 @@ impl Files {
         before != self.bootstrap_digest()
     }
 
-    /// Templates that do not work leave the last good ones in force.
-    fn reload(&mut self) -> anyhow::Result<()> {
-        let overrides = read_overrides(self.templates.as_deref())?;
-        if self.unproven.as_ref() == Some(&overrides) { Ok(()) } else { self.adopt(overrides) }
-    }
-
-    /// Envoy runs on the bootstrap, and has confirmed every file.
     pub fn note_proven(&mut self) {
-        if self.proven.as_ref() != Some(self.renderer.overrides()) {
-            (self.proven, self.unproven) = (Some(self.renderer.overrides().clone()), None);
-        }
+        self.templates.note_proven();
     }
 
-    /// A cold start has no older Envoy to go on serving, so it is no time to try new templates.
     pub fn prefer_proven(&mut self) {
-        if let Some(proven) = self.proven.take_if(|proven| proven != self.renderer.overrides()) {
-            self.unproven = Some(self.renderer.overrides().clone());
-            self.template_trouble = self.adopt(proven).err().map(|error| format!("{error:#}"));
-        }
-    }
-
-    fn adopt(&mut self, overrides: Overrides) -> anyhow::Result<()> {
-        if overrides != *self.renderer.overrides() {
-            let renderer = Renderer::new(self.layout.clone(), overrides)?;
-            self.bootstrap = renderer.bootstrap()?;
-            self.renderer = renderer;
+        if self.templates.prefer_proven() {
             self.stamps.clear();
         }
-        Ok(())
     }
 
     pub fn drifted(&mut self, published: &Published) -> Vec<File> {
         let mut drifted = Vec::new();
         for file in published.files() {
-            if self.is_on_disk(&self.layout.envoy_file(file.id()), |files| files.renderer.file(&file).ok()) {
+            if self.is_on_disk(&self.layout.envoy_file(file.id()), |files| {
+                files.templates.renderer().file(&file).ok()
+            }) {
                 self.unwritten.remove(&file.id());
             } else {
                 self.unwritten.insert(file.id());
@@ -245,10 +189,9 @@ impl Files {
         !self.troubles().is_empty()
     }
 
-    /// By their source.
-    pub fn troubles(&self) -> Vec<(&'static str, String)> {
-        let templates = self.template_trouble.clone().map(|message| ("templates", message));
-        let bootstrap = self.bootstrap_trouble.clone().map(|message| ("state", message));
+    pub fn troubles(&self) -> Vec<Trouble> {
+        let templates = self.templates.trouble().map(|message| Trouble::new(Trouble::TEMPLATES, message));
+        let bootstrap = self.bootstrap_trouble.clone().map(|message| Trouble::new(Trouble::STATE, message));
         templates.into_iter().chain(self.write_trouble.clone()).chain(bootstrap).collect()
     }
 }

@@ -82,12 +82,11 @@ impl Journal {
     }
 
     pub fn status_changed(&mut self, earlier: Option<&Status>, status: &Status) {
-        let was_troubled = |source: &str| {
-            earlier.is_some_and(|earlier| earlier.errors.iter().any(|trouble| trouble.source == source))
+        let was_troubled = |new: &crate::status::Trouble| {
+            let mut before = earlier.iter().flat_map(|earlier| &earlier.errors);
+            before.any(|old| old.source == new.source && old.service == new.service)
         };
-        for trouble in
-            status.errors.iter().filter(|trouble| !trouble.rejected && !was_troubled(&trouble.source))
-        {
+        for trouble in status.errors.iter().filter(|trouble| !trouble.rejected && !was_troubled(trouble)) {
             self.trouble("trouble", format!("{}: {}", trouble.source, trouble.message));
         }
         let degraded = |status: &Status| -> BTreeMap<_, _> {

@@ -15,6 +15,7 @@ mod pass;
 mod report;
 mod spares;
 mod survey;
+mod templates;
 mod vitals;
 
 use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -22,9 +23,10 @@ use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::Du
 use anyhow::Context;
 pub use down::down;
 pub use effects::launch;
-pub use files::{drift_step, renderer};
+pub use files::drift_step;
 pub use manifests::Manifests;
 pub use survey::Survey;
+pub use templates::renderer;
 use tokio::{
     sync::{Notify, mpsc, watch},
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
@@ -36,6 +38,7 @@ use self::{
     effects::{Effects, Report},
     files::Files,
     journal::Journal,
+    templates::Templates,
 };
 use crate::{
     acme::{Certifier, LocalChallenges},
@@ -56,6 +59,7 @@ use crate::{
     remembered::{HostMemory, Remembered, Update},
     source::Watcher,
     status::Status,
+    statuses::Statuses,
     store::{self, Lock, Saver},
     webhook::Client,
 };
@@ -112,7 +116,7 @@ impl Controller {
     /// Takes the state directory. It changes nothing that serves until it is run.
     pub fn new(settings: Settings, manifests: Manifests) -> anyhow::Result<Self> {
         let Settings { layout, launcher, templates } = settings;
-        let renderer = renderer(&layout, templates.as_deref())?;
+        let templates = Templates::open(&layout, templates)?;
         let lock = store::claim(&layout)?;
         let stored = store::load(&layout)?;
         let (wake, source_changed) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
@@ -131,7 +135,7 @@ impl Controller {
             tracing::warn!("{}", causes(&error));
         }
 
-        let files = Files::new(layout.clone(), templates, renderer)?;
+        let files = Files::new(layout.clone(), templates);
         let engine = Engine::new(&layout);
         let supervisor = Supervisor::new(launcher, &layout);
         let admin = Admin::new(layout.admin_socket());
@@ -192,7 +196,7 @@ impl Controller {
     }
 
     /// The status after each pass.
-    pub fn statuses(&self) -> watch::Receiver<Option<Arc<Status>>> {
+    pub fn statuses(&self) -> Statuses {
         self.status.subscribe()
     }
 
@@ -208,9 +212,7 @@ impl Controller {
     /// Fails if Envoy would have to be started and cannot be. One that runs is left to serve.
     pub async fn check_envoy(&self) -> anyhow::Result<()> {
         self.effects.monitor.refresh().await;
-        let is_needed = self.manifests.desired().services.values().any(|service| service.needs_envoy())
-            || self.manifests.desired().objects.values().any(|object| object.gateway().is_some());
-        if is_needed && self.effects.monitor.sight().pid.is_none() {
+        if self.manifests.desired().needs_envoy() && self.effects.monitor.sight().pid.is_none() {
             self.effects.check_envoy().await?;
         }
         Ok(())

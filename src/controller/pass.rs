@@ -12,9 +12,9 @@ use crate::{
     clock,
     envoy::Interest,
     observed::{Address, EnvoyProcess, JobKey},
-    plan::{Job, Place, Plan, Probe, plan, plan_switch},
-    probe::{Reach, Target},
+    plan::{Job, Plan, plan, plan_switch},
     routing::{File, FileId},
+    status::Trouble,
 };
 
 /// A planner that did not come to rest must not keep the loop from its other work.
@@ -50,7 +50,7 @@ impl Controller {
         let has_changed = self.commit(&mut plan);
         self.observed.jobs.keep(&plan.consulted);
         std::mem::take(&mut plan.jobs).into_iter().for_each(|job| self.begin(job));
-        self.prober.follow(plan.probes.drain(..).map(target).collect());
+        self.prober.follow(std::mem::take(&mut plan.probes));
         self.discovery.follow(&plan.lookups);
         self.certifier.follow(std::mem::take(&mut plan.orders));
         self.effects.monitor.follow(self.interest(&plan));
@@ -182,9 +182,9 @@ impl Controller {
             self.files.note_proven();
         }
         let mut troubles = self.files.troubles();
-        troubles.extend(self.saver.trouble().map(|message| ("state", message)));
-        troubles.extend(self.serve_backend_apis().map(|message| ("backendApi", message)));
-        troubles.dedup_by_key(|(source, _)| *source);
+        troubles.extend(self.saver.trouble().map(|message| Trouble::new(Trouble::STATE, message)));
+        troubles.dedup_by(|one, other| one.source == other.source);
+        troubles.extend(self.serve_backend_apis());
         let circumstances = Circumstances {
             layout: &self.layout,
             manifests: &self.manifests,
@@ -205,13 +205,4 @@ impl Controller {
             self.status.send_replace(Some(Arc::new(status)));
         }
     }
-}
-
-pub fn target(probe: Probe) -> Target {
-    let Probe { instance, place, protocol, health, serving } = probe;
-    let reach = match place {
-        Place::Container(inlet) => Reach::Container(inlet),
-        Place::Endpoint(endpoint) => Reach::Endpoint(endpoint),
-    };
-    Target { id: instance, reach, protocol, health, serving }
 }

@@ -14,8 +14,7 @@ pub struct Circumstances<'a> {
     pub manifests: &'a Manifests,
     pub observed: &'a Observed,
     pub sight: &'a Sight,
-    /// By their source.
-    pub troubles: Vec<(&'static str, String)>,
+    pub troubles: Vec<Trouble>,
     /// Something is under way that the plan does not show.
     pub is_busy: bool,
     pub drained: bool,
@@ -27,35 +26,33 @@ pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&St
         circumstances;
     let mut errors: Vec<_> = (manifests.problems().iter())
         .map(|problem| Trouble {
-            source: problem.source.clone(),
-            message: problem.to_string(),
             problem: Some(problem.clone()),
             rejected: true,
+            ..Trouble::new(&problem.source, problem.to_string())
         })
         .collect();
     let uses_docker =
         |trouble: &String| plan.services.iter().any(|service| service.message.contains(trouble));
-    let docker = observed.docker_trouble.clone().filter(uses_docker).map(|trouble| ("docker", trouble));
+    let docker = observed
+        .docker_trouble
+        .clone()
+        .filter(uses_docker)
+        .map(|trouble| Trouble::new(Trouble::DOCKER, trouble));
     let (envoy, waits): (Vec<_>, Vec<_>) =
         plan.waits.iter().partition(|wait| wait.phase() >= crate::status::Phase::Degraded);
     let envoy = envoy
         .into_iter()
         .map(Wait::to_string)
         .chain(sight.rejections.iter().cloned())
-        .map(|message| ("envoy", message));
+        .map(|message| Trouble::new(Trouble::ENVOY, message));
     let supply = manifests.fed().map(|fed| &fed.supply);
-    let store = supply.and_then(|supply| supply.trouble.clone()).map(|trouble| ("fleet", trouble));
-    let others = docker.into_iter().chain(store).chain(envoy).chain(troubles.iter().cloned());
-    errors.extend(others.map(|(source, message)| Trouble {
-        source: source.to_owned(),
-        message,
-        problem: None,
-        rejected: false,
-    }));
+    let store =
+        supply.and_then(|supply| supply.trouble.clone()).map(|trouble| Trouble::new(Trouble::FLEET, trouble));
+    errors.extend(docker.into_iter().chain(store).chain(envoy).chain(troubles.iter().cloned()));
 
     let writing =
         manifests.being_written().iter().map(|file| format!("waiting for {file} to be closed by its writer"));
-    let busy = is_busy.then(|| "saving the state".to_owned());
+    let busy = is_busy.then(|| Status::SAVING.to_owned());
     let lacks_release = supply.is_some_and(|supply| supply.release.is_none());
     let release = lacks_release.then(|| "waiting for a release".to_owned());
     let messages: Vec<_> =

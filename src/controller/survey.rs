@@ -7,7 +7,6 @@ use tokio::{sync::Notify, time::timeout};
 
 use super::{
     Manifests,
-    pass::target,
     report::{self, Circumstances},
 };
 use crate::{
@@ -115,7 +114,7 @@ impl Survey {
                 }
             };
             let health = Arc::new(Health { failures: 1, ..Health::clone(&probe.health) });
-            Some(target(Probe { place: Place::Endpoint(endpoint), health, ..probe }))
+            Some(Probe { place: Place::Endpoint(endpoint), health, ..probe })
         };
         let probes = plan(desired, &self.observed, &self.remembered, clock::now()).probes;
         let targets: Vec<_> = probes.into_iter().filter_map(as_endpoint).collect();

@@ -1,11 +1,8 @@
 //! What the loop tells of itself beside the status: for the watchdog, the metrics and the page.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 use tokio::time::Instant;
 
@@ -44,24 +41,24 @@ pub struct ServiceVitals {
 impl Vitals {
     /// The loop turns at least once a second. `None` before its first turn.
     pub fn since_last_turn(&self) -> Option<Duration> {
-        self.notes().last_turn.map(|turn| turn.elapsed())
+        self.notes.lock().last_turn.map(|turn| turn.elapsed())
     }
 
     /// Whether there has been a moment at which no service was still on its way to a first instance.
     pub fn has_started(&self) -> bool {
-        self.notes().has_started
+        self.notes.lock().has_started
     }
 
     pub fn services(&self) -> BTreeMap<ServiceName, ServiceVitals> {
-        self.notes().services.clone()
+        self.notes.lock().services.clone()
     }
 
     pub fn note_turn(&self) {
-        self.notes().last_turn = Some(Instant::now());
+        self.notes.lock().last_turn = Some(Instant::now());
     }
 
     pub(super) fn note_status(&self, status: &Status, remembered: &Remembered) {
-        let mut notes = self.notes();
+        let mut notes = self.notes.lock();
         notes.services.retain(|name, _| status.service(name).is_some());
         notes.has_started |= !status.services.is_empty()
             && status.services.iter().all(|service| service.phase != Phase::Progressing || service.serves());
@@ -80,9 +77,5 @@ impl Vitals {
             let rollout = memory.and_then(|memory| memory.definition.as_ref()?.rollout.as_ref());
             vitals.steps = rollout.map(|rollout| rollout.steps.clone()).unwrap_or_default();
         }
-    }
-
-    fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

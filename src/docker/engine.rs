@@ -35,7 +35,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Touches nothing: the first call connects. `state_dir` is absolute.
+    /// Touches nothing: the first call connects.
     pub fn new(layout: &Layout) -> Self {
         Self {
             owner: layout.owner(),
@@ -47,7 +47,7 @@ impl Engine {
     }
 
     /// Makes one request. `operation` completes the sentence "cannot ...".
-    pub(super) async fn call<'a, T, F>(
+    pub async fn call<'a, T, F>(
         &'a self,
         operation: impl Into<String>,
         deadline: Duration,
@@ -92,7 +92,7 @@ pub fn socket_paths() -> Vec<PathBuf> {
     hosts.filter_map(|host| host.strip_prefix("unix://").map(PathBuf::from)).collect()
 }
 
-pub async fn connect() -> std::result::Result<Docker, bollard::errors::Error> {
+async fn connect() -> std::result::Result<Docker, bollard::errors::Error> {
     let docker = match std::env::var("DOCKER_HOST") {
         Ok(host) if !host.is_empty() => Docker::connect_with_host(&host),
         _ => Docker::connect_with_host(USUAL_HOST),

@@ -28,7 +28,7 @@ impl Engine {
         Ok(self.image_details(reference).await?.and_then(|image| image.id).map(|id| id.as_str().into()))
     }
 
-    pub(super) async fn image_details(&self, reference: &str) -> Result<Option<ImageInspect>> {
+    pub async fn image_details(&self, reference: &str) -> Result<Option<ImageInspect>> {
         let name = local_name(reference)?;
         let operation = format!("inspect image {reference}");
         if_found(self.call(operation, QUESTION, |docker| docker.inspect_image(&name)).await)

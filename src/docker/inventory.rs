@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -14,6 +14,7 @@ use std::{
 
 use bollard::{models::ContainerSummary, query_parameters::EventsOptionsBuilder};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use tokio::{
     sync::{Mutex as Turn, Notify},
     task::JoinSet,
@@ -71,7 +72,7 @@ impl Inventory {
     }
 
     pub fn seen(&self) -> Seen {
-        lock(&self.watcher.picture).seen()
+        self.watcher.picture.lock().seen()
     }
 
     /// Returns once [`Self::seen`] shows this container as of now, or shows trouble.
@@ -138,7 +139,7 @@ impl Watcher {
     async fn keep_listing(self: Arc<Self>) {
         loop {
             self.relist().await;
-            let in_trouble = lock(&self.picture).trouble().is_some();
+            let in_trouble = self.picture.lock().trouble().is_some();
             if !in_trouble {
                 // Asked ahead of need, to keep it off the first start's path. A start asks again.
                 let _ = timeout(LISTING_INTERVAL, self.engine.log_driver()).await;
@@ -208,7 +209,7 @@ impl Watcher {
 
     /// The containers on which the listing and the picture may differ.
     fn suspects(&self, listing: &[ContainerSummary], everything: bool) -> BTreeSet<InstanceId> {
-        let picture = lock(&self.picture);
+        let picture = self.picture.lock();
         let mut suspects: BTreeSet<_> = picture.containers.keys().cloned().collect();
         for (id, summary) in listing.iter().filter_map(|summary| Some((listed_id(summary)?, summary))) {
             match picture.containers.get(&id) {
@@ -234,7 +235,7 @@ impl Watcher {
     }
 
     fn turn(&self, id: &InstanceId) -> Arc<Turn<()>> {
-        let mut turns = lock(&self.turns);
+        let mut turns = self.turns.lock();
         turns.retain(|_, turn| turn.strong_count() > 0);
         let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
         turns.insert(id.clone(), Arc::downgrade(&turn));
@@ -243,14 +244,10 @@ impl Watcher {
 
     /// `change` returns whether it changed the containers that are shown.
     fn edit(&self, change: impl FnOnce(&mut Picture) -> bool) {
-        let mut picture = lock(&self.picture);
+        let mut picture = self.picture.lock();
         let trouble = picture.trouble().cloned();
         if change(&mut picture) || picture.trouble() != trouble.as_ref() {
             self.wake.notify_one();
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -16,13 +16,12 @@ use super::{
     run_dir,
 };
 use crate::{
-    manifest::{ContainerSpec, Hook, Logging, Volume, VolumeSource},
+    manifest::{
+        ContainerSpec, EGRESS_MOUNT, Hook, Logging, PRIVATE_MOUNT, SECRETS_MOUNT, Volume, VolumeSource,
+    },
     observed::{ContainerJob, Identity, ImageId, Owner},
 };
 
-pub(super) const PRIVATE_MOUNT: &str = "/run/cutover";
-const SECRETS_MOUNT: &str = "/run/secrets";
-const EGRESS_MOUNT: &str = "/run/cutover-egress";
 const LOG_BOUNDS: [(&str, &str); 2] = [("max-size", "10m"), ("max-file", "3")];
 
 /// All that is needed to create one container.

@@ -24,7 +24,7 @@ mod sweep;
 mod terminal;
 mod version;
 
-pub use engine::{Engine, connect, socket_paths};
+pub use engine::{Engine, socket_paths};
 pub use error::{Error, Result};
 pub use inventory::Inventory;
 pub use labels::OWNER as OWNER_LABEL;

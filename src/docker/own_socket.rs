@@ -13,7 +13,8 @@ use std::{
 use bollard::query_parameters::UploadToContainerOptionsBuilder;
 use rustix::process::{getegid, geteuid};
 
-use super::{Engine, Error, Result, engine::QUESTION, launch::PRIVATE_MOUNT};
+use super::{Engine, Error, Result, engine::QUESTION};
+use crate::manifest::PRIVATE_MOUNT;
 use crate::observed::{Inlet, InstanceId};
 
 const EXTRA_LINK: &str = ".cutover-link";

@@ -61,8 +61,10 @@ impl Engine {
         if_found(stop.await).map(drop)
     }
 
+    /// Removes by force, and does not ask whose it is.
+    ///
     /// Returns false if somebody else removed it, in which case its name may be in use again.
-    async fn delete(&self, id: &InstanceId, keeps_volumes: bool) -> Result<bool> {
+    pub async fn delete(&self, id: &InstanceId, keeps_volumes: bool) -> Result<bool> {
         let deadline = Instant::now() + EFFECT;
         loop {
             let options = RemoveContainerOptionsBuilder::new().v(!keeps_volumes).force(true).build();

@@ -5,9 +5,9 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    fs::{self, File, Permissions, TryLockError},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -33,7 +33,7 @@ impl RunDir {
         let operation = || format!("prepare {}", path.display());
         let wait = async {
             loop {
-                DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+                crate::store::make_private(&path)?;
                 if let Some(held) = Self::try_hold(&path)? {
                     return io::Result::Ok(held);
                 }

@@ -1,10 +1,14 @@
 //! Envoy takes an inotify instance for each file that it follows, and a user has few.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{collections::BTreeSet, fs, net::SocketAddr, os::unix::fs::MetadataExt, path::Path};
 
 use rustix::process::geteuid;
 
 use super::Check;
+use crate::{
+    manifest::{Gateway, Tls},
+    routing::Gate,
+};
 
 const NAME: &str = "inotify";
 /// The controller's own, and Envoy's for clusters, listeners and the probes' routes.
@@ -17,7 +21,15 @@ struct Limits {
     watches: usize,
 }
 
-/// `files` are those that Envoy follows for these manifests.
+/// How many files Envoy follows. Ports share a few route tables, and each gateway follows the
+/// pipelines and its certificates.
+pub fn files(addresses: &BTreeSet<SocketAddr>, gateways: &[&Gateway]) -> usize {
+    let tables: BTreeSet<_> = addresses.iter().map(|address| Gate::Public(*address).table()).collect();
+    let certificates = |tls: &Tls| tls.certificates.len() + usize::from(tls.acme.is_some());
+    tables.len()
+        + gateways.iter().map(|gateway| 1 + gateway.tls.as_ref().map_or(0, certificates)).sum::<usize>()
+}
+
 pub fn check(files: usize, is_running: bool) -> Check {
     let limit = |name| fs::read_to_string(format!("/proc/sys/fs/inotify/{name}")).ok()?.trim().parse().ok();
     match limit("max_user_instances").zip(limit("max_user_watches")) {
@@ -69,6 +81,12 @@ fn in_use() -> usize {
 mod tests {
     use super::*;
     use crate::doctor::Grade;
+
+    #[test]
+    fn many_ports_take_only_a_few_files() {
+        let addresses = (8000..8200).map(|port| SocketAddr::from(([127, 0, 0, 1], port))).collect();
+        assert_eq!(files(&addresses, &[]), 8);
+    }
 
     #[test]
     fn there_must_be_room_for_envoy_and_should_be_for_its_successor() {

@@ -18,7 +18,7 @@ use crate::{
     envoy::{Admin, process::Launcher},
     fleet::store::StoreUrl,
     layout::Layout,
-    manifest::{Service, Tls},
+    manifest::Service,
     plan::Desired,
     remembered::Remembered,
     store,
@@ -75,7 +75,10 @@ pub async fn examine(
     mut manifests: anyhow::Result<Manifests>,
     launcher: Launcher,
 ) -> Vec<Check> {
-    let stored = store::load(layout).unwrap_or_default();
+    let (stored, unreadable) = match store::load(layout) {
+        Ok(stored) => (stored, None),
+        Err(error) => (Default::default(), Some(error)),
+    };
     if let Ok(manifests) = &mut manifests {
         manifests.hold(&stored.remembered);
         manifests.read(&stored.remembered.definitions());
@@ -85,8 +88,7 @@ pub async fn examine(
     // With nothing to go by, assume the usual: containers behind Envoy.
     let is_unknown = desired.services.is_empty() && desired.objects.is_empty();
     let gateways: Vec<_> = desired.objects.values().filter_map(|object| object.gateway()).collect();
-    let needs_envoy =
-        is_unknown || !gateways.is_empty() || desired.services.values().any(|service| service.needs_envoy());
+    let needs_envoy = is_unknown || desired.needs_envoy();
     let needs_docker =
         is_unknown || !desired.images().is_empty() || (needs_envoy && matches!(launcher, Launcher::Image(_)));
 
@@ -99,10 +101,7 @@ pub async fn examine(
         .collect();
     let mut wanted: BTreeSet<_> = desired.services.values().filter_map(|service| service.listen).collect();
     wanted.extend(gateways.iter().flat_map(|gateway| gateway.addresses()));
-    // Each listener has a file of routes, and each gateway follows the pipelines and its certificates.
-    let certificates = |tls: &Tls| tls.certificates.len() + usize::from(tls.acme.is_some());
-    let files = wanted.len()
-        + gateways.iter().map(|gateway| 1 + gateway.tls.as_ref().map_or(0, certificates)).sum::<usize>();
+    let files = inotify::files(&wanted, &gateways);
     wanted.extend(unopened_apis(layout, desired, &stored.remembered).await);
 
     let mut checks = vec![
@@ -110,8 +109,15 @@ pub async fn examine(
         programs::docker(&engine).await.matters_if(needs_docker),
         programs::envoy(layout, &launcher, &engine, &admin).await.matters_if(needs_envoy),
     ];
-    checks.extend(ports::check(&wanted, &held, matches!(launcher, Launcher::Image(_))));
-    checks.push(files::state_directory(layout));
+    // Without the state, Envoy's own ports would be taken for another program's.
+    if unreadable.is_none() || listening.is_empty() {
+        checks.extend(ports::check(&wanted, &held, matches!(launcher, Launcher::Image(_))));
+    }
+    let directory = files::state_directory(layout);
+    let unreadable = unreadable.filter(|_| directory.grade != Grade::Fail);
+    checks.push(directory);
+    let remedy = "run the version of cutover that wrote it, as the same user";
+    checks.extend(unreadable.map(|error| Check::fail("state", crate::causes::causes(&error), remedy)));
     checks.push(files::shared_memory().matters_if(needs_envoy && launcher != Launcher::External));
     checks.push(files::path_length(layout));
     checks.push(inotify::check(files, !held.is_empty()));

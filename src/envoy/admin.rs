@@ -75,6 +75,18 @@ impl Admin {
         Self { socket }
     }
 
+    /// For the failures that a real Envoy cannot be made to show. `None` is answered with a 503.
+    #[cfg(test)]
+    pub fn answering(answer: fn(&str) -> Option<&'static str>) -> (Self, tempfile::TempDir) {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("admin.sock");
+        let respond =
+            async move |uri: hyper::Uri| answer(&uri.to_string()).ok_or(StatusCode::SERVICE_UNAVAILABLE);
+        let listener = tokio::net::UnixListener::bind(&socket).unwrap();
+        tokio::spawn(crate::serve::serve(listener, axum::Router::new().fallback(respond), PATIENCE));
+        (Self::new(socket), folder)
+    }
+
     /// The process that listens on the socket.
     pub async fn pid(&self) -> Option<u32> {
         self.connect().await.ok()?.peer_cred().ok()?.pid()?.try_into().ok()
@@ -139,7 +151,7 @@ impl Admin {
     }
 
     /// Whether any client is still sending a request or receiving an answer.
-    pub async fn has_requests(&self) -> Result<bool, Error> {
+    async fn has_requests(&self) -> Result<bool, Error> {
         let gauges = self.stats(GAUGES, "^http.cutover.downstream_(rq_active|cx_tx_bytes_buffered)$").await?;
         Ok(stat_lines(&gauges).any(|(_, count)| count != "0"))
     }

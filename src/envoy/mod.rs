@@ -2,6 +2,7 @@
 
 mod admin;
 mod counters;
+mod lag;
 pub mod logs;
 mod monitor;
 pub mod process;

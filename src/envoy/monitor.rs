@@ -12,9 +12,9 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use super::{
     admin::{self, Admin},
+    lag::Lag,
     logs,
     process::{Life, Supervisor, too_old},
-    reasons,
 };
 use crate::{
     causes::causes,
@@ -28,11 +28,8 @@ const AT_REST: Duration = Duration::from_secs(1);
 /// Envoy needs about this long to load a small file, and asking sooner would only slow it.
 const FIRST_ASK: Duration = Duration::from_millis(2);
 const SLOWEST_ASK: Duration = Duration::from_millis(100);
-/// How long a write may go unconfirmed before the reason is looked for.
-const OVERDUE: Duration = Duration::from_millis(250);
-/// How long Envoy may be out of reach, or ignore its files, before only a new one can help.
+/// How long Envoy may be out of reach before only a new one can help.
 const SOCKET_IS_LOST: Duration = Duration::from_secs(2);
-const WATCH_IS_LOST: Duration = Duration::from_secs(5);
 
 /// What the controller waits for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -84,7 +81,7 @@ impl Monitor {
             is_live: false,
             looked: None,
             unreachable: None,
-            behind: None,
+            lag: Lag::default(),
         };
         tokio::spawn(watch.run(asked, queue, report, wake));
         Self { interest, sight, refreshes }
@@ -119,14 +116,7 @@ struct Watch {
     is_live: bool,
     looked: Option<Instant>,
     unreachable: Option<Instant>,
-    behind: Option<Behind>,
-}
-
-/// Envoy has yet to confirm a write.
-struct Behind {
-    since: Instant,
-    /// How often it has tried to load the files concerned, and when that last changed.
-    tries: (u64, Instant),
+    lag: Lag,
 }
 
 impl Watch {
@@ -190,7 +180,7 @@ impl Watch {
                 self.is_live = false;
             }
         }
-        let is_deaf = self.behind.as_ref().is_some_and(|behind| behind.tries.1.elapsed() > WATCH_IS_LOST);
+        let is_deaf = self.lag.is_deaf();
         if is_deaf && self.sight.seen.trouble.is_none() {
             self.sight.seen.trouble = Some("it no longer notices changes to its files".to_owned());
         }
@@ -217,7 +207,8 @@ impl Watch {
             Err(error) => return tracing::warn!("cannot look for Envoy: {}", causes(&error)),
         };
         if pid != self.sight.pid {
-            (self.sight.version, self.is_live, self.unreachable, self.behind) = (None, false, None, None);
+            (self.sight.version, self.is_live, self.unreachable) = (None, false, None);
+            self.lag = Lag::default();
         }
         (self.sight.seen.process, self.sight.pid) = (process, pid);
     }
@@ -245,32 +236,7 @@ impl Watch {
         let behind: Vec<FileId> =
             interest.unconfirmed.iter().filter(is_behind).map(|(file, _)| *file).collect();
         self.sight.seen.loaded = Some(loaded);
-        self.explain(&behind).await
-    }
-
-    async fn explain(&mut self, files: &[FileId]) -> Result<(), admin::Error> {
-        if files.is_empty() {
-            self.behind = None;
-            self.sight.rejections.clear();
-            return Ok(());
-        }
-        let now = Instant::now();
-        let behind = self.behind.get_or_insert(Behind { since: now, tries: (0, now) });
-        if behind.since.elapsed() < OVERDUE {
-            return Ok(());
-        }
-        let updates = self.admin.updates().await?;
-        let of = |file: &FileId| updates.get(file).copied().unwrap_or_default();
-        let tries = files.iter().map(|file| of(file).tried).sum();
-        if tries != behind.tries.0 {
-            behind.tries = (tries, now);
-        }
-        let reason = |file: &FileId| {
-            let reason =
-                logs::since(&self.log, 0).ok().and_then(|log| reasons::rejection(&log, &file.to_string()));
-            format!("Envoy rejected {file}: {}", reason.as_deref().unwrap_or("the reason is in its log"))
-        };
-        self.sight.rejections = files.iter().filter(|file| of(file).refused > 0).map(reason).collect();
+        self.sight.rejections = self.lag.explain(&self.admin, &self.log, &behind).await?;
         Ok(())
     }
 }

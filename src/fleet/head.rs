@@ -114,9 +114,9 @@ impl Head {
     }
 
     /// The release for a host of this wave, or of none. A host that gets `None` keeps what it has.
-    pub fn assigned(&self, ticket: Option<u32>) -> Option<&Record> {
-        match (&self.latest.stage, ticket) {
-            (Stage::Rolling(rolling), Some(ticket)) if ticket <= rolling.wave => Some(&self.latest),
+    pub fn assigned(&self, wave: Option<u32>) -> Option<&Record> {
+        match (&self.latest.stage, wave) {
+            (Stage::Rolling(rolling), Some(wave)) if wave <= rolling.wave => Some(&self.latest),
             _ => self.good(),
         }
     }

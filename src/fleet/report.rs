@@ -78,9 +78,12 @@ impl Report {
             return;
         }
         // Trouble with the store is over by the time that this can be read.
-        let troubles = status.errors.iter().filter(|trouble| trouble.source != "fleet").map(|trouble| {
-            (if trouble.rejected { Phase::Failed } else { Phase::Degraded }, trouble.message.clone())
-        });
+        let troubles =
+            status.errors.iter().filter(|trouble| trouble.source != crate::status::Trouble::FLEET).map(
+                |trouble| {
+                    (if trouble.rejected { Phase::Failed } else { Phase::Degraded }, trouble.message.clone())
+                },
+            );
         let services = status.services.iter().map(|service| {
             // A pin keeps the service from what the release says, so it proves nothing of the release.
             let least = if service.pinned.is_some() { Phase::Degraded } else { Phase::Converged };

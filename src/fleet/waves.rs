@@ -7,7 +7,8 @@ use std::{
 
 use crate::manifest::Labels;
 
-/// Each host's wave, counted from 1. No wave is empty.
+/// Each host's wave as it was published, counted from 1. No wave is empty. A host that stands in for
+/// a dead one goes in an earlier wave than its ticket says.
 pub type Tickets = BTreeMap<String, u32>;
 
 /// `1,25%,100%`: how many hosts have the release after each wave. The rest follow in a last one.

@@ -5,9 +5,9 @@
 //! only then checked and put to use.
 
 use std::{
-    fs::{self, DirBuilder, Metadata, Permissions},
+    fs::{self, Metadata, Permissions},
     io,
-    os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
+    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -80,7 +80,7 @@ impl Link {
         else {
             return Err(io::Error::from(io::ErrorKind::InvalidInput).into());
         };
-        DirBuilder::new().recursive(true).mode(0o700).create(links)?;
+        crate::store::make_private(links)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let folder = open(folder, flags, Mode::empty()).map_err(io::Error::from)?;
         linkat(folder, name, CWD, draft, AtFlags::empty()).map_err(io::Error::from)?;

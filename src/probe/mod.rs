@@ -11,7 +11,7 @@ mod tally;
 mod watch;
 
 pub use check::{once, through_envoy};
-pub use prober::{OwnSocket, Prober, Reach, Target};
+pub use prober::{OwnSocket, Prober};
 
 #[cfg(test)]
 mod tests;

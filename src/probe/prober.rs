@@ -1,12 +1,9 @@
 //! Keeps one probing task for each target, and collects what they find.
 
-use std::{
-    collections::HashMap,
-    path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::Instant,
@@ -14,30 +11,15 @@ use tokio::{
 
 use super::{pace::Pace, watch::Watch};
 use crate::{
-    manifest::{Endpoint, Health, Protocol},
-    observed::{Address, Condition, Inlet, InstanceId},
+    manifest::{Health, Protocol},
+    observed::{Condition, InstanceId},
+    plan::{Place, Probe},
 };
 
 /// Makes a container's socket ours, when the kernel refuses to link it. An error is a finding.
 pub type OwnSocket = Arc<dyn Fn(InstanceId) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
 type Conditions = Arc<HashMap<InstanceId, Condition>>;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub id: InstanceId,
-    pub reach: Reach,
-    pub protocol: Protocol,
-    pub health: Arc<Health>,
-    /// Where Envoy already sends it traffic. Read only when the target is first seen.
-    pub serving: Option<Address>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reach {
-    Container(Inlet),
-    Endpoint(Endpoint),
-}
 
 /// Dropping it ends all probing. The links stay, since Envoy uses them.
 pub struct Prober {
@@ -51,7 +33,7 @@ pub struct Prober {
 }
 
 struct Followed {
-    reach: Reach,
+    place: Place,
     protocol: Protocol,
     /// Dropping it ends the task.
     health: watch::Sender<Arc<Health>>,
@@ -73,13 +55,13 @@ impl Prober {
 
     /// Probes these from now on, and forgets all others. A target that is reached or asked in
     /// another way counts as new, so that no verdict outlives its question. Workers are passed over.
-    pub fn follow(&mut self, targets: Vec<Target>) {
+    pub fn follow(&mut self, targets: Vec<Probe>) {
         let probed = targets.into_iter().filter(|target| target.protocol != Protocol::None);
-        let mut wanted: HashMap<_, _> = probed.map(|target| (target.id.clone(), target)).collect();
+        let mut wanted: HashMap<_, _> = probed.map(|target| (target.instance.clone(), target)).collect();
         let mut forgotten = Vec::new();
         self.followed.retain(|id, followed| {
-            let is_same = |target: &&Target| {
-                target.reach == followed.reach
+            let is_same = |target: &&Probe| {
+                target.place == followed.place
                     && target.protocol == followed.protocol
                     && target.health.asks_the_same_as(&followed.health.borrow())
             };
@@ -94,7 +76,7 @@ impl Prober {
             true
         });
         for id in forgotten {
-            Arc::make_mut(&mut lock(&self.conditions)).remove(&id);
+            Arc::make_mut(&mut self.conditions.lock()).remove(&id);
         }
         for target in wanted.into_values() {
             self.begin(target);
@@ -103,18 +85,18 @@ impl Prober {
 
     /// A target has no entry until its probes have told something.
     pub fn conditions(&self) -> Arc<HashMap<InstanceId, Condition>> {
-        lock(&self.conditions).clone()
+        self.conditions.lock().clone()
     }
 
-    fn begin(&mut self, target: Target) {
+    fn begin(&mut self, target: Probe) {
         let watch = Watch::new(&target, &self.link_dir, &self.own_socket, Pace::new(self.epoch, self.begun));
         self.begun = self.begun.wrapping_add(1);
-        let Target { id, reach, protocol, health, serving: _ } = target;
+        let Probe { instance: id, place, protocol, health, serving: _ } = target;
         let (health, settings) = watch::channel(health);
-        self.followed.insert(id.clone(), Followed { reach, protocol, health });
+        self.followed.insert(id.clone(), Followed { place, protocol, health });
         let (conditions, wake, tie) = (self.conditions.clone(), self.wake.clone(), settings.clone());
         tokio::spawn(watch.run(settings, move |condition| {
-            let mut conditions = lock(&conditions);
+            let mut conditions = conditions.lock();
             // Asked under the lock, so that a task's last report cannot bring back a forgotten target.
             if tie.has_changed().is_ok() {
                 Arc::make_mut(&mut conditions).insert(id.clone(), condition.clone());
@@ -122,8 +104,4 @@ impl Prober {
             }
         }));
     }
-}
-
-fn lock(conditions: &Mutex<Conditions>) -> MutexGuard<'_, Conditions> {
-    conditions.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -30,6 +30,7 @@ use super::*;
 use crate::{
     manifest::{Endpoint, Health, Protocol},
     observed::{Address, Condition, Inlet},
+    plan::{Place, Probe},
 };
 
 type Answer = Response<BoxBody<Bytes, Infallible>>;
@@ -89,10 +90,10 @@ impl Bench {
         self.root.path().join("sock/a")
     }
 
-    fn follow(&mut self, reach: Reach, protocol: Protocol, health: Health) {
-        self.prober.follow(vec![Target {
-            id: "a".into(),
-            reach,
+    fn follow(&mut self, place: Place, protocol: Protocol, health: Health) {
+        self.prober.follow(vec![Probe {
+            instance: "a".into(),
+            place,
             protocol,
             health: health.into(),
             serving: None,
@@ -100,7 +101,7 @@ impl Bench {
     }
 
     fn follow_socket(&mut self, path: &str) {
-        self.follow(Reach::Container(Inlet::Socket(self.socket())), Protocol::Http, health(Some(path)));
+        self.follow(Place::Container(Inlet::Socket(self.socket())), Protocol::Http, health(Some(path)));
     }
 
     async fn until(&self, holds: impl Fn(&Condition) -> bool) {
@@ -179,7 +180,7 @@ async fn a_host_name_is_ready_at_the_address_that_passed() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let endpoint = Endpoint::Tcp { host: "localhost".to_owned(), port: address.port() };
-    bench.follow(Reach::Endpoint(endpoint), Protocol::Tcp, health(None));
+    bench.follow(Place::Endpoint(endpoint), Protocol::Tcp, health(None));
     bench.until(|now| *now == Condition::Ready { address: Address::Tcp(address) }).await;
 }
 

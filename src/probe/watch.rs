@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 use tokio::{sync::watch::Receiver, time::sleep};
 
 use super::{
-    OwnSocket, Reach, Target,
+    OwnSocket,
     check::{Check, Miss},
     link::Link,
     pace::Pace,
@@ -16,6 +16,7 @@ use crate::{
     clock,
     manifest::{Endpoint, Health, Protocol},
     observed::{Address, Condition, Inlet},
+    plan::{Place, Probe},
 };
 
 /// Long enough for an application that is making its socket anew.
@@ -49,17 +50,17 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub(super) fn new(target: &Target, link_dir: &Path, own_socket: &OwnSocket, pace: Pace) -> Self {
-        let route = match &target.reach {
-            Reach::Container(Inlet::Socket(socket)) => Route::Linked(Link {
-                id: target.id.clone(),
+    pub(super) fn new(target: &Probe, link_dir: &Path, own_socket: &OwnSocket, pace: Pace) -> Self {
+        let route = match &target.place {
+            Place::Container(Inlet::Socket(socket)) => Route::Linked(Link {
+                id: target.instance.clone(),
                 socket: socket.clone(),
-                path: link_dir.join(target.id.as_str()),
+                path: link_dir.join(target.instance.as_str()),
                 own_socket: own_socket.clone(),
             }),
-            Reach::Container(Inlet::Port(address)) => Route::Direct(Address::Tcp(*address)),
-            Reach::Endpoint(Endpoint::Unix(path)) => Route::Direct(Address::Unix(path.clone())),
-            Reach::Endpoint(Endpoint::Tcp { host, port }) => match host.parse() {
+            Place::Container(Inlet::Port(address)) => Route::Direct(Address::Tcp(*address)),
+            Place::Endpoint(Endpoint::Unix(path)) => Route::Direct(Address::Unix(path.clone())),
+            Place::Endpoint(Endpoint::Tcp { host, port }) => match host.parse() {
                 Ok(ip) => Route::Direct(Address::Tcp(SocketAddr::new(ip, *port))),
                 Err(_) => Route::Named(NamedHost::new(host.clone(), *port, target.serving.as_ref())),
             },

@@ -3,12 +3,14 @@
 
 mod fleet;
 mod table;
+mod text;
 
 use std::collections::BTreeMap;
 
 pub use fleet::FleetStatus;
 use serde::{Deserialize, Serialize};
-pub use table::{printable, summary, table, word};
+pub use table::{summary, table};
+pub use text::{columns, printable, word};
 
 use crate::{
     manifest::{ObjectName, Problem, ServiceName, Share, VersionName},
@@ -52,6 +54,9 @@ pub struct ObjectStatus {
 }
 
 impl Status {
+    /// In `message`, after every step.
+    pub const SAVING: &str = "saving the state";
+
     /// Each gateway and pipeline, with a name that says which it is.
     pub fn objects(&self) -> impl Iterator<Item = (ObjectName, &ObjectStatus)> {
         let gateways = self.gateways.iter().map(|status| (ObjectName::gateway(&status.name), status));
@@ -79,14 +84,33 @@ impl Status {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Trouble {
-    /// A manifest's path, or `docker`, `envoy`, `templates`, `state`, `fleet` or `backendApi`.
+    /// A manifest's path, or one of [`Self::SOURCES`].
     pub source: String,
+    /// The only service that it concerns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceName>,
     pub message: String,
     /// It is the input that is at fault.
     pub rejected: bool,
     /// The place and the hint, for a rejected manifest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<Problem>,
+}
+
+impl Trouble {
+    pub const BACKEND_API: &str = "backendApi";
+    pub const DOCKER: &str = "docker";
+    pub const ENVOY: &str = "envoy";
+    pub const FLEET: &str = "fleet";
+    pub const STATE: &str = "state";
+    pub const TEMPLATES: &str = "templates";
+    pub const SOURCES: [&str; 6] =
+        [Self::BACKEND_API, Self::DOCKER, Self::ENVOY, Self::FLEET, Self::STATE, Self::TEMPLATES];
+
+    /// Of the whole host, and not of its input.
+    pub fn new(source: &str, message: String) -> Self {
+        Self { source: source.to_owned(), service: None, message, rejected: false, problem: None }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

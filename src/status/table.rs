@@ -3,28 +3,11 @@
 use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
 
 use anstyle::{AnsiColor, Style};
-use serde::Serialize;
-use unicode_width::UnicodeWidthStr;
 
-use super::{Phase, RevisionStatus, RolloutState, ServiceStatus, Status};
+use super::{Phase, RevisionStatus, RolloutState, ServiceStatus, Status, columns, printable, word};
 use crate::manifest::Share;
 
 const HEADINGS: [&str; 7] = ["SERVICE", "PHASE", "REVISION", "ROLE", "TRAFFIC", "READY", "IMAGE"];
-
-/// Text from outside, with nothing in it that a terminal would act on. Line breaks stay.
-pub fn printable(text: &str) -> String {
-    // Marks of direction, and separators of lines and paragraphs.
-    let moves_text = |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        if (c.is_control() && c != '\n') || moves_text(c) {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
-}
 
 pub fn table(status: &Status) -> String {
     let mut rows = vec![(HEADINGS.map(str::to_owned), Style::new().dimmed())];
@@ -37,20 +20,10 @@ pub fn table(status: &Status) -> String {
         row[4] = object.listen.map(|address| format!("on {address}")).unwrap_or_default();
         rows.push((row, phase_style(object.phase)));
     }
-    let mut widths = [0; HEADINGS.len()];
-    for (row, _) in &rows {
-        widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.width().max(*width));
-    }
-
-    let mut text = String::new();
-    for (index, (row, style)) in rows.iter().enumerate() {
-        let mut line = String::new();
-        for ((cell, width), heading) in row.iter().zip(widths).zip(HEADINGS) {
-            let style = if index == 0 || heading == "PHASE" { *style } else { Style::new() };
-            let _ = write!(line, "{style}{cell}{style:#}{:1$}", "", width - cell.width() + 2);
-        }
-        let _ = writeln!(text, "{}", line.trim_end());
-    }
+    let (rows, styles): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    let is_styled = |row: usize, column: usize| row == 0 || HEADINGS[column] == "PHASE";
+    let mut text =
+        columns(&rows, |row, column| if is_styled(row, column) { styles[row] } else { Style::new() });
 
     for (subject, style, message) in notes(status) {
         let message = printable(&message).replace('\n', "\n  ");
@@ -148,26 +121,11 @@ pub fn summary(status: &Status) -> String {
     }
 }
 
-/// The same word as in the JSON.
-pub fn word(value: impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
-}
-
 fn phase_style(phase: Phase) -> Style {
     match phase {
         Phase::Converged => AnsiColor::Green.on_default(),
         Phase::Progressing => AnsiColor::Cyan.on_default(),
         Phase::Waiting | Phase::Degraded => AnsiColor::Yellow.on_default(),
         Phase::Failed => AnsiColor::Red.on_default().bold(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_moves_or_hides_text_is_escaped() {
-        assert_eq!(printable("é\n\x1b\u{200f}\u{2028}\u{202e}"), "é\n\\u{1b}\\u{200f}\\u{2028}\\u{202e}");
     }
 }

@@ -84,9 +84,7 @@ impl Scrape {
         self.gauge("drained", "1 between `cutover drain` and `cutover undrain`", flag(status.drained));
         self.gauge("envoy_up", "1 if Envoy is running", flag(status.envoy.pid.is_some()));
         self.gauge("rejected_files", "Manifests that are rejected", rejected.len() as f64);
-        let mut troubles = BTreeMap::from(
-            ["backendApi", "docker", "envoy", "fleet", "state", "templates"].map(|source| (source, 0.0)),
-        );
+        let mut troubles = BTreeMap::from(crate::status::Trouble::SOURCES.map(|source| (source, 0.0)));
         troubles
             .extend(status.errors.iter().filter(|error| !error.rejected).map(|error| (&*error.source, 1.0)));
         let troubles =

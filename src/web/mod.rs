@@ -6,19 +6,21 @@ mod hosts;
 mod metrics;
 mod page;
 mod sampler;
-mod server;
 mod traffic;
 
-use std::{net::SocketAddr, path::Path, sync::Arc};
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use axum::{Router, middleware, routing::get};
-use tokio::{net::TcpListener, sync::watch};
+use tokio::net::TcpListener;
 
 use self::{access::Access, hosts::Hosts, page::Timeline, sampler::Sampler};
-use crate::{controller::Vitals, envoy::Admin, fleet::Fleet, layout::Layout, status::Status};
+use crate::{
+    controller::Vitals, envoy::Admin, fleet::Fleet, layout::Layout, serve::serve, status::Status,
+    statuses::Statuses,
+};
 
-type Statuses = watch::Receiver<Option<Arc<Status>>>;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// An address that is taken, and not yet served.
 pub struct Server {
@@ -72,7 +74,7 @@ impl Server {
             tracing::info!("the page is at http://{address}/");
         }
         tokio::spawn(async move { sources.sampler.run().await });
-        tokio::spawn(server::serve(self.listener, router));
+        tokio::spawn(serve(self.listener, router, PATIENCE));
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     fs,
     os::unix::fs::MetadataExt,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 use axum::{
@@ -14,6 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{
@@ -127,7 +128,7 @@ impl Timeline {
     }
 
     fn events(&self) -> Arc<Vec<Event>> {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last.lock();
         let stamp = fs::metadata(self.layout.events()).ok().map(|file| (file.ino(), file.len()));
         if stamp != last.0
             && let Ok(events) = store::read_events(&self.layout)

@@ -103,7 +103,7 @@ impl Notifier {
     async fn deliver(&self, target: &Notify, notice: &Notice) -> Result<(), String> {
         let endpoint = Endpoint::new(&target.url, &target.headers).map_err(|failure| failure.to_string())?;
         let body = notice.body(target.format);
-        let (mut attempt, mut pause) = (1, self.first_pause);
+        let mut attempt = 1;
         loop {
             let answer =
                 self.client.call(Method::POST, &endpoint, ATTEMPT_TIMEOUT, |post| post.json(&body)).await;
@@ -118,9 +118,10 @@ impl Notifier {
             if attempt == ATTEMPTS {
                 return Err(reason);
             }
-            let jittered = pause.mul_f64(0.5 + fastrand::f64() / 2.0);
+            let jittered = crate::observed::doubled(self.first_pause, attempt - 1, LONGEST_PAUSE)
+                .mul_f64(0.5 + fastrand::f64() / 2.0);
             time::sleep(jittered.max(retry_after.unwrap_or_default()).min(LONGEST_PAUSE)).await;
-            (attempt, pause) = (attempt + 1, LONGEST_PAUSE.min(pause * 2));
+            attempt += 1;
         }
     }
 }

@@ -154,6 +154,10 @@ fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
     host.apply(with_api("{listen: '127.0.0.1:$OTHER_PORT', tokenFile: token}"));
     assert!(host.await_error("backendApi").contains("it is empty"));
     assert!(Connection::open(host.other_port).is_err());
+    let _app = host.start_app("v1");
+    let other = service("other", "v1").endpoint("v1", "unix:$DIR/v1.sock");
+    host.write(format!("{}\n---\n{other}", host.read_file(host.source)));
+    host.cutover("wait other --timeout 60s").exits(0);
 
     host.write_file("token", "first\n");
     host.wait().exits(0);
@@ -161,4 +165,8 @@ fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
     assert_eq!(["", "Bearer ", "Bearer firs", "Bearer first"].map(status), [401, 401, 401, 200]);
     host.write_file("token", "second");
     assert_eq!(["Bearer first", "Bearer second"].map(status), [401, 200]);
+
+    let mut stalled = Connection::open(host.other_port).unwrap();
+    stalled.send_head(&post("/backend/add", 9).header("authorization", "Bearer second")).unwrap();
+    assert_eq!(stalled.receive().unwrap().status, 408);
 }

@@ -84,6 +84,7 @@ fn init_knows_when_a_controller_watches_the_file() {
     host.cutover("init --from compose.yaml -f manifests/db.yaml").exits(2).says("on their volumes");
     assert!(!host.path("manifests/db.yaml").exists());
     host.cutover("init --from compose.yaml -f db.yaml").exits(0);
+    host.cutover("init --from compose.yaml -f manifests/.next.yaml").exits(0).omits("controller reads");
     host.cutover("init -f manifests/web.yaml").exits(0).says("`cutover wait`").omits("cutover run");
 }
 
@@ -119,6 +120,9 @@ fn doctor_accepts_the_port_that_envoy_holds_and_no_docker_where_none_is_needed()
     host.cutover(&doctor).exits(0).says("held by Envoy").says("do not need it");
     host.shell("chmod 755 state").exits(0);
     host.cutover(&doctor).exits(0).says("chmod 700");
+    host.stop(rustix::process::Signal::TERM);
+    host.write_file("state/state/host.json", r#"{"format": 999, "data": {}}"#);
+    host.cutover(&doctor).exits(1).says("a newer cutover wrote").omits("another program");
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::{
     remembered::HostMemory,
     rollout::Command,
     status::Status,
+    statuses::Statuses,
 };
 
 #[derive(Args)]
@@ -84,7 +85,7 @@ impl Joined {
 async fn steer(
     layout: Layout,
     mut supply: watch::Receiver<Supply>,
-    mut statuses: watch::Receiver<Option<Arc<Status>>>,
+    mut statuses: Statuses,
     to_agent: watch::Sender<Option<Arc<Status>>>,
 ) {
     let mut steering = Steering::default();

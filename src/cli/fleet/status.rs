@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::json;
-use unicode_width::UnicodeWidthStr;
 
 use super::{Target, open};
 use crate::{
     cli::{Exit, Outcome, output},
     fleet::{Report, Stage, waves::Tickets},
-    status::{Phase, printable},
+    status::{Phase, columns, printable, word},
 };
 
 #[derive(Serialize)]
@@ -93,7 +92,7 @@ fn row(host: &Host<'_>) -> [String; 6] {
         host.name.to_owned(),
         or_dash(host.report.release.map(|number| number.to_string())),
         or_dash(host.wave.map(|wave| wave.to_string())),
-        if host.silent { "SILENT".to_owned() } else { format!("{:?}", host.report.phase).to_lowercase() },
+        if host.silent { "SILENT".to_owned() } else { word(host.report.phase) },
         or_dash(Some(traffic.collect::<Vec<_>>().join("; "))),
         notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
     ]
@@ -150,14 +149,5 @@ fn seconds(time: &str) -> String {
 fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows = rows.map(|row| row.map(|cell| printable(&cell.replace('\n', " "))));
     let rows: Vec<_> = [headings.map(str::to_owned)].into_iter().chain(rows).collect();
-    let widths: [_; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width - cell.width() + 2)));
-        format!("{}\n", cells.collect::<String>().trim_end())
-    };
-    rows.iter().map(line).collect()
+    columns(&rows, |_, _| anstyle::Style::new())
 }

@@ -2,12 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::time::sleep;
+use tokio::{sync::watch, time::sleep};
 
 use super::Waiting;
 use crate::{
     cli::output,
-    fleet::{Census, DEFAULT_PATIENCE, Fleet, Head, Member, Record, Stage, Stalls, stand_in, waves::Tickets},
+    fleet::{
+        Census, DEFAULT_PATIENCE, Fleet, Head, Member, Record, Stage, Stalls, stand_in, store::Seen,
+        waves::Tickets,
+    },
     status::{Phase, printable},
 };
 
@@ -21,18 +24,25 @@ pub(super) async fn until_in_force(
     release: &Record,
     waiting: &Waiting,
 ) -> Result<usize, String> {
+    let top = fleet.follow_head();
     tokio::select! {
-        outcome = follow(fleet, release, waiting.patience.unwrap_or(DEFAULT_PATIENCE)) => outcome,
+        outcome = follow(fleet, top.clone(), release, waiting.patience.unwrap_or(DEFAULT_PATIENCE)) => outcome,
+        // Polled all the time, as it shares the store's login with `follow`, and so may hold its lock.
+        () = stand_in(fleet, top.clone()) => Err("the watch of the store has ended".to_owned()),
         () = sleep(waiting.timeout.unwrap_or(Duration::MAX)) => {
             Err(format!("timed out; release {} goes on, and `fleet status` shows it", release.number))
         }
     }
 }
 
-async fn follow(fleet: &Fleet, release: &Record, patience: Duration) -> Result<usize, String> {
+async fn follow(
+    fleet: &Fleet,
+    mut top: watch::Receiver<Seen>,
+    release: &Record,
+    patience: Duration,
+) -> Result<usize, String> {
     let mut stalls = Stalls::default();
-    let (mut top, mut hosts) = (fleet.follow_head(), fleet.follow_hosts());
-    let mut conducting = std::pin::pin!(stand_in(fleet, top.clone()));
+    let mut hosts = fleet.follow_hosts();
     let (mut census, mut tickets, mut printed) = (Census::default(), None, None::<(String, String, Instant)>);
     loop {
         let (seen, reports) = (top.borrow_and_update().clone(), hosts.borrow_and_update().clone());
@@ -74,7 +84,6 @@ async fn follow(fleet: &Fleet, release: &Record, patience: Duration) -> Result<u
             _ = top.changed() => {}
             _ = hosts.changed() => {}
             () = sleep(DETAILS_EVERY) => {}
-            () = &mut conducting => return Err("the watch of the store has ended".to_owned()),
         }
     }
 }

@@ -10,17 +10,15 @@ use bollard::errors::Error as DockerError;
 use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType};
 use bollard::query_parameters::{
     CreateContainerOptionsBuilder, ListContainersOptionsBuilder, LogsOptionsBuilder,
-    RemoveContainerOptionsBuilder,
 };
 use futures_util::TryStreamExt;
 use rustix::process::{getegid, geteuid};
-use tokio::sync::OnceCell;
 
-use super::error::within;
 use super::program::Answer;
 use super::{Error, Result};
 use crate::{
-    docker::{self, OWNER_LABEL},
+    docker::{Engine, OWNER_LABEL},
+    layout::Layout,
     observed::Owner,
 };
 
@@ -37,24 +35,17 @@ pub struct Image {
 
 pub struct Containers {
     owner: Owner,
-    docker: OnceCell<Docker>,
+    engine: Engine,
 }
 
 impl Containers {
     /// Connects on first use, so that a host without Docker pays nothing.
-    pub fn new(owner: Owner) -> Self {
-        Self { owner, docker: OnceCell::new() }
+    pub fn new(layout: &Layout) -> Self {
+        Self { owner: layout.owner(), engine: Engine::new(layout) }
     }
 
     pub async fn image(&self, reference: &str) -> Result<Image> {
-        let docker = self.docker().await?;
-        let inspect = async {
-            match docker.inspect_image(reference).await {
-                Err(error) if has_status(&error, 404) => Ok(None),
-                found => found.map(Some),
-            }
-        };
-        let found = call("inspect Envoy's image", inspect).await?;
+        let found = self.engine.image_details(reference).await?;
         let image = found.ok_or_else(|| Error::ImageMissing(reference.to_owned()))?;
         let entrypoint = image.config.and_then(|config| config.entrypoint).unwrap_or_default();
         Ok(Image {
@@ -72,7 +63,7 @@ impl Containers {
         arguments: &[OsString],
         folders: &[PathBuf],
     ) -> Result<u32> {
-        let (docker, name) = (self.docker().await?, self.name(token));
+        let name = self.name(token);
         let options = CreateContainerOptionsBuilder::new().name(&name).build();
         let labels = [(OWNER_LABEL, self.owner.as_str()), (ENVOY_LABEL, token)];
         let body = ContainerCreateBody {
@@ -86,39 +77,49 @@ impl Containers {
             host_config: Some(host_config(folders)),
             ..Default::default()
         };
-        call("create Envoy's container", docker.create_container(Some(options), body)).await?;
-        call("start Envoy's container", docker.start_container(&name, None)).await?;
-        let found = call("inspect Envoy's container", docker.inspect_container(&name, None)).await?;
+        self.engine
+            .call("create Envoy's container", DEADLINE, |docker| docker.create_container(Some(options), body))
+            .await?;
+        self.engine
+            .call("start Envoy's container", DEADLINE, |docker| docker.start_container(&name, None))
+            .await?;
+        let found = self
+            .engine
+            .call("inspect Envoy's container", DEADLINE, |docker| docker.inspect_container(&name, None))
+            .await?;
         Ok(found.state.and_then(|state| u32::try_from(state.pid?).ok()).unwrap_or(0))
     }
 
     /// Waits for the container to end.
     pub async fn answer(&self, token: &str) -> Result<Answer> {
-        let (docker, name) = (self.docker().await?, self.name(token));
-        let wait = async {
-            match docker.wait_container(&name, None).try_collect::<Vec<_>>().await {
+        let name = self.name(token);
+        let wait =
+            async |docker: &Docker| match docker.wait_container(&name, None).try_collect::<Vec<_>>().await {
                 Err(DockerError::DockerContainerWaitError { .. }) => Ok(false),
                 ended => ended.map(|_| true),
-            }
-        };
-        let success = call("wait for Envoy's container", wait).await?;
+            };
+        let success = self.engine.call("wait for Envoy's container", DEADLINE, wait).await?;
         let options = LogsOptionsBuilder::new().stdout(true).stderr(true).tail("1000").build();
-        let lines = docker.logs(&name, Some(options)).map_ok(|line| line.to_string()).try_collect();
-        Ok(Answer { success, text: call("read the output of Envoy's container", lines).await? })
+        let text = self.engine.call("read the output of Envoy's container", DEADLINE, |docker| {
+            docker.logs(&name, Some(options)).map_ok(|line| line.to_string()).try_collect()
+        });
+        Ok(Answer { success, text: text.await? })
     }
 
     /// Removes every Envoy container of ours but those with the tokens to `keep`.
     pub async fn sweep(&self, keep: &[&str]) -> Result<()> {
-        let docker = self.docker().await?;
         let labels = vec![format!("{OWNER_LABEL}={}", self.owner), ENVOY_LABEL.to_owned()];
         let options = ListContainersOptionsBuilder::new().all(true).filters(&[("label", labels)].into());
-        let found = call("list Envoy's containers", docker.list_containers(Some(options.build()))).await?;
+        let found = self
+            .engine
+            .call("list Envoy's containers", DEADLINE, |docker| docker.list_containers(Some(options.build())))
+            .await?;
         for container in found {
             let token = container.labels.as_ref().and_then(|labels| labels.get(ENVOY_LABEL));
             if let (Some(id), Some(token)) = (&container.id, token)
                 && !keep.contains(&token.as_str())
             {
-                call("remove Envoy's container", remove(docker, id)).await?;
+                self.engine.delete(&id.as_str().into(), false).await?;
             }
         }
         Ok(())
@@ -126,22 +127,6 @@ impl Containers {
 
     fn name(&self, token: &str) -> String {
         format!("cutover-envoy-{}-{token}", self.owner)
-    }
-
-    async fn docker(&self) -> Result<&Docker> {
-        self.docker.get_or_try_init(|| call("connect to Docker", docker::connect())).await
-    }
-}
-
-/// Returns once the container is gone, also if its removal was under way already.
-async fn remove(docker: &Docker, id: &str) -> Result<(), DockerError> {
-    loop {
-        let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
-        match docker.remove_container(id, Some(options)).await {
-            Err(error) if has_status(&error, 409) => tokio::time::sleep(Duration::from_millis(50)).await,
-            Err(error) if has_status(&error, 404) => return Ok(()),
-            removed => return removed,
-        }
     }
 }
 
@@ -167,13 +152,4 @@ fn host_config(folders: &[PathBuf]) -> HostConfig {
 
 fn strings<const N: usize>(pairs: [(&str, &str); N]) -> HashMap<String, String> {
     pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
-}
-
-fn has_status(error: &DockerError, status: u16) -> bool {
-    matches!(error, DockerError::DockerResponseServerError { status_code, .. } if *status_code == status)
-}
-
-async fn call<T>(action: &'static str, request: impl Future<Output = Result<T, DockerError>>) -> Result<T> {
-    let request = async { request.await.map_err(|source| Error::Docker { action, source: source.into() }) };
-    within(DEADLINE, "Docker", request).await
 }

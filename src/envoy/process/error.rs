@@ -29,8 +29,8 @@ pub enum Error {
     Invisible,
     #[error("gave up after {} waiting for {what}", humantime::format_duration(*after))]
     Deadline { what: &'static str, after: Duration },
-    #[error("cannot {action}")]
-    Docker { action: &'static str, source: Box<bollard::errors::Error> },
+    #[error(transparent)]
+    Docker(#[from] crate::docker::Error),
     #[error("cannot {action} {}", path.display())]
     File { action: &'static str, path: PathBuf, source: io::Error },
     #[error("cannot {action} Envoy's process {pid}")]

@@ -18,9 +18,10 @@ mod version;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::sync::watch;
 
@@ -102,7 +103,6 @@ struct Memory {
 }
 
 impl Supervisor {
-    /// `state_dir` is the canonical path.
     pub fn new(launcher: Launcher, layout: &Layout) -> Self {
         let (owner, layout) = (layout.owner(), layout.clone());
         Self(Arc::new(Shared {
@@ -111,9 +111,9 @@ impl Supervisor {
                 other => other,
             },
             bootstrap: layout.bootstrap(),
-            layout,
             handover: Handover::new(Path::new("/dev/shm"), &owner),
-            containers: Containers::new(owner),
+            containers: Containers::new(&layout),
+            layout,
             turn: Default::default(),
             memory: Default::default(),
             current: Default::default(),
@@ -122,7 +122,7 @@ impl Supervisor {
 
     /// The host folders, beside the state directory, that an Envoy in a container must see.
     pub fn set_socket_dirs(&self, folders: BTreeSet<PathBuf>) {
-        self.memory().socket_dirs = folders;
+        self.0.memory.lock().socket_dirs = folders;
     }
 
     /// During a hot restart this is the old Envoy, until the new one has taken over.
@@ -131,7 +131,7 @@ impl Supervisor {
             return Ok(Life::External);
         }
         let idle = self.0.turn.try_lock();
-        let known = self.memory().envoys.clone();
+        let known = self.0.memory.lock().envoys.clone();
         let unchanged = known.iter().all(|envoy| envoy.is_alive(&self.0.bootstrap).unwrap_or(false));
         let roles = match idle.is_ok() && unchanged && !known.is_empty() {
             true => self.assign(known),
@@ -215,7 +215,7 @@ impl Supervisor {
         let outcome = work.await;
         self.rescan()?;
         if self.uses_docker() {
-            let envoys = self.memory().envoys.clone();
+            let envoys = self.0.memory.lock().envoys.clone();
             let keep: Vec<_> = envoys.iter().map(|envoy| envoy.launch.token.as_str()).collect();
             // What is left now goes with the next change.
             if let Err(error) = error::within(TIDY_PATIENCE, "Docker", self.0.containers.sweep(&keep)).await {
@@ -227,7 +227,7 @@ impl Supervisor {
 
     async fn end_all(&self, signals: &[Signal]) -> Result<()> {
         self.rescan()?;
-        let envoys = self.memory().envoys.clone();
+        let envoys = self.0.memory.lock().envoys.clone();
         for envoy in &envoys {
             envoy.end(&self.0.bootstrap, signals).await?;
         }
@@ -236,7 +236,7 @@ impl Supervisor {
 
     fn rescan(&self) -> Result<Roles> {
         // Held throughout, so that an older scan never overwrites a newer one.
-        let mut memory = self.memory();
+        let mut memory = self.0.memory.lock();
         memory.envoys = running::scan(&self.0.bootstrap)?;
         memory.saw_container |= memory.envoys.iter().any(|envoy| envoy.launch.contained);
         Ok(self.assign(memory.envoys.clone()))
@@ -256,10 +256,6 @@ impl Supervisor {
     }
 
     fn uses_docker(&self) -> bool {
-        matches!(self.0.launcher, Launcher::Image(_)) || self.memory().saw_container
-    }
-
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
+        matches!(self.0.launcher, Launcher::Image(_)) || self.0.memory.lock().saw_container
     }
 }

@@ -47,10 +47,12 @@ impl Supervisor {
                 let fingerprint = match &image {
                     Ok(image) => Some(digest(&image.id, 16)),
                     // Unless it is the tag of what runs that was removed, this is a new image.
-                    Err(Error::ImageMissing(_)) => Some(self.memory().image.clone().unwrap_or_default()),
-                    Err(_) => self.memory().image.clone(),
+                    Err(Error::ImageMissing(_)) => {
+                        Some(self.0.memory.lock().image.clone().unwrap_or_default())
+                    }
+                    Err(_) => self.0.memory.lock().image.clone(),
                 };
-                self.memory().image.clone_from(&fingerprint);
+                self.0.memory.lock().image.clone_from(&fingerprint);
                 Program { form: Form::Image(image?), fingerprint: fingerprint.unwrap_or_default() }
             }
         }))
@@ -65,7 +67,7 @@ impl Supervisor {
         };
         if wanted.as_ref() == Some(&running.program) {
             // It passed when it was launched.
-            self.memory().checked.clone_from(&wanted);
+            self.0.memory.lock().checked.clone_from(&wanted);
         }
         wanted.is_some_and(|wanted| wanted != running.program)
             || running.bootstrap != bootstrap_fingerprint(bootstrap_digest)
@@ -73,26 +75,26 @@ impl Supervisor {
     }
 
     async fn recent_image(&self) -> Option<String> {
-        if self.memory().image_asked.is_none_or(|asked| asked.elapsed() >= IMAGE_INTERVAL) {
-            self.memory().image_asked = Some(Instant::now());
+        if self.0.memory.lock().image_asked.is_none_or(|asked| asked.elapsed() >= IMAGE_INTERVAL) {
+            self.0.memory.lock().image_asked = Some(Instant::now());
             let this = self.clone();
             // A slow answer is remembered for a later look.
             let asking = tokio::spawn(async move { this.program().await });
             let _ = tokio::time::timeout(IMAGE_PATIENCE, asking).await;
         }
-        self.memory().image.clone()
+        self.0.memory.lock().image.clone()
     }
 
     /// The program, once it is known to be an Envoy that is new enough.
     pub(super) async fn checked_program(&self) -> Result<Option<Program>> {
         let Some(program) = self.program().await? else { return Ok(None) };
-        if self.memory().checked.as_ref() != Some(&program.fingerprint) {
+        if self.0.memory.lock().checked.as_ref() != Some(&program.fingerprint) {
             let name = match &program.form {
                 Form::Binary(path) => path.display().to_string(),
                 Form::Image(image) => image.reference.clone(),
             };
             version::accept(&name, &self.ask(&program, &["--version".into()]).await?.text)?;
-            self.memory().checked = Some(program.fingerprint.clone());
+            self.0.memory.lock().checked = Some(program.fingerprint.clone());
         }
         Ok(Some(program))
     }
@@ -123,7 +125,7 @@ impl Supervisor {
     /// What a container must see. A folder that does not exist yet is mounted once it does.
     pub(super) fn folders(&self) -> Vec<PathBuf> {
         let state_dir = self.0.layout.root();
-        let mut folders = self.memory().socket_dirs.clone();
+        let mut folders = self.0.memory.lock().socket_dirs.clone();
         // Docker would refuse the whole container over a mount of the root.
         folders
             .retain(|folder| folder.parent().is_some() && !folder.starts_with(state_dir) && folder.is_dir());

@@ -20,7 +20,7 @@ pub struct Supply {
     pub release: Option<Arc<Release>>,
     /// As last seen, with this host's wave in the latest release.
     pub head: Option<Head>,
-    pub ticket: Option<u32>,
+    pub wave: Option<u32>,
     /// Why the release may be out of date, or why the fleet may not know of this host.
     pub trouble: Option<String>,
     pub turns: Arc<Turns>,
@@ -31,11 +31,11 @@ impl Supply {
     pub async fn fetch(fleet: &Fleet, host: Option<&str>) -> Result<Self, Error> {
         let head =
             fleet.head().await?.ok_or_else(|| Error::Refused("nothing has been published there".into()))?;
-        let ticket = match host {
+        let wave = match host {
             Some(host) => head.latest.wave_of(host, fleet.ticket(&head.latest, host).await?),
             None => None,
         };
-        let record = if host.is_some() { head.assigned(ticket) } else { Some(&head.latest) };
+        let record = if host.is_some() { head.assigned(wave) } else { Some(&head.latest) };
         let record = record.ok_or_else(|| {
             Error::Refused(format!(
                 "no release has finished yet; release {} {}",
@@ -43,7 +43,7 @@ impl Supply {
             ))
         })?;
         let release = Some(Arc::new(fleet.release(record).await?));
-        Ok(Self { release, head: Some(head), ticket, ..Self::default() })
+        Ok(Self { release, head: Some(head), wave, ..Self::default() })
     }
 
     /// Why the host does not run the latest release. Empty if it does, and all is well with that.
@@ -51,7 +51,7 @@ impl Supply {
         let Some(Head { latest, .. }) = &self.head else { return String::new() };
         let has_latest = self.release.as_ref().is_some_and(|release| release.id == latest.id);
         let news = format!("release {} {}", latest.number, latest.stage);
-        match (&latest.stage, self.ticket) {
+        match (&latest.stage, self.wave) {
             (Stage::Failed { .. }, _) => news,
             _ if has_latest => String::new(),
             (Stage::Rolling(_), Some(wave)) => format!("{news}, and this host is in wave {wave}"),

@@ -32,7 +32,7 @@ struct Follower<'a> {
     known: Option<(Option<Head>, Version)>,
     /// The watch's last word on the head.
     watched: Option<Version>,
-    /// A release's id, and this host's wave in it.
+    /// A release's id, and this host's ticket for it.
     ticket: Option<(String, Option<u32>)>,
     /// The last finished release that this host ran.
     good: Option<Arc<Release>>,
@@ -115,9 +115,9 @@ impl Follower<'_> {
     async fn take(&mut self, seen: &Seen, must_ask: bool) -> Result<(), Error> {
         self.learn_head(seen, must_ask).await?;
         let Some((Some(head), _)) = self.known.clone() else { return Ok(()) };
-        let ticket = self.ticket(&head.latest).await?;
+        let wave = self.wave(&head.latest).await?;
         let current = self.supply.borrow().release.clone();
-        let release = match head.assigned(ticket) {
+        let release = match head.assigned(wave) {
             Some(record) => match current.iter().chain(&self.good).find(|held| held.id == record.id) {
                 Some(held) => Some(held.clone()),
                 None => Some(Arc::new(self.settings.fleet.release(record).await?)),
@@ -134,7 +134,7 @@ impl Follower<'_> {
         let finished =
             release.clone().filter(|release| head.good().is_some_and(|good| good.id == release.id));
         self.supply.send_if_modified(|supply| {
-            let new = Supply { release, head: Some(head), ticket, ..supply.clone() };
+            let new = Supply { release, head: Some(head), wave, ..supply.clone() };
             std::mem::replace(supply, new) != *supply
         });
         if let Some(good) = finished.filter(|new| differs(&self.good, new)) {
@@ -159,14 +159,14 @@ impl Follower<'_> {
         Ok(())
     }
 
-    async fn ticket(&mut self, latest: &Record) -> Result<Option<u32>, Error> {
+    async fn wave(&mut self, latest: &Record) -> Result<Option<u32>, Error> {
         if matches!(latest.stage, Stage::Rolling(_))
             && self.ticket.as_ref().is_none_or(|(id, _)| *id != latest.id)
         {
-            let wave = self.settings.fleet.ticket(latest, &self.settings.host.name).await?;
-            self.ticket = Some((latest.id.clone(), wave));
+            let ticket = self.settings.fleet.ticket(latest, &self.settings.host.name).await?;
+            self.ticket = Some((latest.id.clone(), ticket));
         }
-        let ticket = self.ticket.as_ref().filter(|(id, _)| *id == latest.id).and_then(|(_, wave)| *wave);
+        let ticket = self.ticket.as_ref().filter(|(id, _)| *id == latest.id).and_then(|(_, ticket)| *ticket);
         Ok(latest.wave_of(&self.settings.host.name, ticket))
     }
 

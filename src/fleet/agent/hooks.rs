@@ -165,13 +165,23 @@ impl<'a> Errand<'a> {
 
     /// With no result, the hook was no longer needed before it began.
     async fn hand_in(&self, result: Option<Result<(), String>>) -> Result<(), Error> {
-        let mut writes = vec![Write::Delete(self.key(CLAIM))];
-        writes.extend(result.map(|result| {
-            let (host, recipe) = (self.settings.host.name.clone(), self.recipe.clone());
+        let (store, name) = (&self.settings.fleet.store, &self.settings.host.name);
+        let result = result.map(|result| {
             let failure = result.err().map(|failure| shorten(&failure));
-            Write::Put(self.key(RESULT), encode(&HookResult { host, release: self.release, recipe, failure }))
-        }));
-        Ok(self.settings.fleet.store.write(&writes).await?)
+            HookResult { host: name.clone(), release: self.release, recipe: self.recipe.clone(), failure }
+        });
+        let (claim_key, result_key) = (self.key(CLAIM), self.key(RESULT));
+        loop {
+            let listing = store.list(&self.folder).await?;
+            let expected = [
+                (&*claim_key, Version::of(listing.get(CLAIM))),
+                (&*result_key, Version::of(listing.get(RESULT))),
+            ];
+            let writes = parting_writes(&self.folder, &listing, name, result.as_ref());
+            if writes.is_empty() || store.commit(&expected, writes).await? {
+                return Ok(());
+            }
+        }
     }
 
     fn key(&self, name: &str) -> String {
@@ -187,5 +197,62 @@ impl<'a> Errand<'a> {
             };
             before != turn
         });
+    }
+}
+
+/// A host that was cut off may have lost its claim. It then leaves the new holder's alone, and its
+/// failure neither ends the holder's try nor undoes a success.
+fn parting_writes(folder: &str, listing: &Listing, host: &str, result: Option<&HookResult>) -> Vec<Write> {
+    let holder = listing.get(CLAIM).and_then(|entry| decode::<String>("a hook's claim", &entry.value).ok());
+    let stored =
+        listing.get(RESULT).and_then(|entry| decode::<HookResult>("a hook's result", &entry.value).ok());
+    let is_taken_over = holder.is_some_and(|holder| holder != host);
+    let has_succeeded = stored.is_some_and(|stored| stored.failure.is_none());
+    let result = result.filter(|result| !has_succeeded && (result.failure.is_none() || !is_taken_over));
+    let release = listing.contains_key(CLAIM) && !is_taken_over;
+    (release.then(|| Write::Delete(format!("{folder}{CLAIM}"))).into_iter())
+        .chain(result.map(|result| Write::Put(format!("{folder}{RESULT}"), encode(result))))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::store::Entry;
+
+    fn ended(failure: Option<&str>) -> HookResult {
+        HookResult {
+            host: "a".into(),
+            release: 1,
+            recipe: String::new(),
+            failure: failure.map(str::to_owned),
+        }
+    }
+
+    #[test]
+    fn a_host_that_lost_its_claim_spoils_nothing() {
+        let written = |holder: Option<&str>, stored: Option<HookResult>, result: HookResult| {
+            let values =
+                [(CLAIM, holder.map(|holder| encode(&holder))), (RESULT, stored.map(|it| encode(&it)))];
+            let entry = |(key, value): (&str, Option<_>)| {
+                Some((key.to_owned(), Entry { value: value?, version: Version::of(None) }))
+            };
+            let listing = values.into_iter().filter_map(entry).collect();
+            let key = |write| match write {
+                Write::Put(key, _) | Write::Delete(key) => key,
+                other => panic!("{other:?}"),
+            };
+            parting_writes("", &listing, "a", Some(&result))
+                .into_iter()
+                .map(key)
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        assert_eq!(written(Some("a"), None, ended(Some("failed"))), "claim result");
+        assert_eq!(written(None, None, ended(Some("failed"))), "result");
+        assert_eq!(written(Some("b"), None, ended(Some("failed"))), "");
+        assert_eq!(written(Some("b"), None, ended(None)), "result");
+        assert_eq!(written(None, Some(ended(None)), ended(Some("failed"))), "");
+        assert_eq!(written(None, Some(ended(Some("failed"))), ended(None)), "result");
     }
 }

@@ -10,7 +10,6 @@ pub mod steering;
 use std::{
     net::{IpAddr, UdpSocket},
     path::PathBuf,
-    sync::Arc,
     time::Duration,
 };
 
@@ -21,11 +20,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use self::membership::Standing;
 use super::{Fleet, conductor::campaign, store::StoreUrl};
-use crate::{manifest::HostFacts, status::Status};
+use crate::{manifest::HostFacts, statuses::Statuses};
 
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(20);
-
-type Statuses = watch::Receiver<Option<Arc<Status>>>;
 
 pub struct Settings {
     pub fleet: Fleet,

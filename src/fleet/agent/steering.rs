@@ -41,7 +41,7 @@ impl Steering {
             _ => &Stage::Finished { hurried: true },
         };
         let mut services = status.services.iter().filter(|_| self.settled.is_none());
-        services.find_map(|service| command(stage, supply.ticket, service))
+        services.find_map(|service| command(stage, supply.wave, service))
     }
 
     /// A host remembers a failure for as long as it is asked for the same revision. A new release is
@@ -63,7 +63,7 @@ impl Steering {
     }
 }
 
-fn command(stage: &Stage, ticket: Option<u32>, status: &ServiceStatus) -> Option<Command> {
+fn command(stage: &Stage, wave: Option<u32>, status: &ServiceStatus) -> Option<Command> {
     use RolloutState::{AwaitingApproval, Failed, Holding, Paused};
     let (service, rollout) = (status.name.clone(), status.rollout.as_ref()?);
     match (stage, rollout.state) {
@@ -78,7 +78,7 @@ fn command(stage: &Stage, ticket: Option<u32>, status: &ServiceStatus) -> Option
         (Stage::Rolling(rolling), state) => {
             let promotion =
                 rolling.promoted.get(&service).filter(|promotion| rollout.step <= promotion.step)?;
-            let is_cut_short = state == Holding && ticket.is_some_and(|wave| wave <= promotion.wave);
+            let is_cut_short = state == Holding && wave.is_some_and(|wave| wave <= promotion.wave);
             (state == AwaitingApproval || is_cut_short).then_some(Command::Promote { service, full: false })
         }
     }

@@ -15,12 +15,13 @@ use crate::{
     model::Forecast,
     observed::{EnvoyProcess, Moment, Observed, SeenEnvoy},
     status::Status,
+    statuses::Statuses,
 };
 
 /// To drop it is to kill it.
 pub struct ModelHost {
     pub feed: Feed,
-    statuses: watch::Receiver<Option<Arc<Status>>>,
+    statuses: Statuses,
     is_stuck: Arc<AtomicBool>,
     _tasks: JoinSet<()>,
     _folder: TempDir,

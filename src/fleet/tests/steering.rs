@@ -24,7 +24,7 @@ fn situation(orders: &[Instruction], wave: u32, step: usize, state: &str) -> (Su
     let fleet = Some(FleetStatus { release_id: Some(id.clone()), ..FleetStatus::default() });
     let release = Some(Arc::new(Release { number, id, texts: Arc::default() }));
     (
-        Supply { release, head: Some(head), ticket: Some(wave), ..Supply::default() },
+        Supply { release, head: Some(head), wave: Some(wave), ..Supply::default() },
         Status { services: vec![serde_json::from_value(service).unwrap()], fleet, ..blank_status() },
     )
 }

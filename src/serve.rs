@@ -1,28 +1,24 @@
-//! Accepts connections, within limits: its clients must not use up the controller's descriptors.
+//! Serves HTTP, within limits: no client may use up the controller's descriptors.
 
 use std::{sync::Arc, time::Duration};
 
-use axum::Router;
+use axum::{Router, serve::Listener};
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use tokio::{
-    net::TcpListener,
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Semaphore, time::timeout};
 
 const MOST_CONNECTIONS: usize = 128;
 /// For a request's head, counted from the connection's start.
 const HEAD_PATIENCE: Duration = Duration::from_secs(5);
-/// For the whole exchange, since a client may never read its answer.
-const PATIENCE: Duration = Duration::from_secs(60);
 const LARGEST_HEAD: usize = 64 << 10;
-const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
-pub async fn serve(listener: TcpListener, router: Router) {
+/// Never ends. To drop it closes the listener, and lets the requests under way finish.
+///
+/// `patience` is for a whole exchange, since a client may never read its answer.
+pub async fn serve(mut listener: impl Listener, router: Router, patience: Duration) {
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
@@ -30,13 +26,10 @@ pub async fn serve(listener: TcpListener, router: Router) {
         .max_buf_size(LARGEST_HEAD)
         .keep_alive(false);
     while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(AFTER_FAILED_ACCEPT).await;
-            continue;
-        };
+        let (stream, _) = listener.accept().await;
         let exchange = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
         tokio::spawn(async move {
-            let _ = timeout(PATIENCE, exchange).await;
+            let _ = timeout(patience, exchange).await;
             drop(place);
         });
     }
