@@ -39,7 +39,7 @@ fn a_slow_version_is_rolled_back_and_stays_back() {
 
 #[test]
 fn a_version_that_crashes_is_rolled_back_although_the_fallback_hides_it() {
-    assert_turned_back("APP_CRASH_AFTER: '20'", "v2");
+    assert_turned_back("APP_CRASH_AFTER: '20'", "crashed");
 }
 
 #[test]
@@ -56,10 +56,10 @@ fn a_slowdown_below_the_latency_floor_fails_nothing() {
 #[test]
 fn with_no_traffic_nothing_is_promoted_and_the_deadline_turns_it_back() {
     let host = need!(Host::new());
-    let keys = "steps: [{weight: 50}], analysis: {minRequests: 77}, deadline: 10s";
+    let keys = "steps: [{weight: 50}], analysis: {minRequests: 77}, deadline: 3s";
     host.deploy(rolling("v1", keys));
     host.apply(rolling("v2", keys));
-    until("the status says what is missing", || host.cutover("status").stdout.contains("77"));
+    until("the status says what is missing", || host.cutover("status").stdout.contains("of the 77 requests"));
     host.wait().exits(1).says("deadline");
     host.await_share("v1", 100);
 }

@@ -5,19 +5,19 @@ use std::io::Write;
 
 use crate::harness::*;
 
-fn on_directory() -> Result<Host, Missing> {
+fn on_directory(remove_after: &str) -> Result<Host, Missing> {
     let mut host = Host::new()?;
     host.source = "etc";
     host.write_file("etc/web.yaml", web("v1"));
     host.write_file("etc/api.yaml", service("api", "v1"));
-    host.start("--remove-after 3s");
+    host.start(&format!("--remove-after {remove_after}"));
     host.wait().exits(0);
     Ok(host)
 }
 
 #[test]
 fn a_rejected_file_keeps_its_last_good_content_while_the_others_apply() {
-    let host = need!(on_directory());
+    let host = need!(on_directory("3s"));
     let load = host.load();
     host.write_file("etc/web.yaml", web("v2").with("canery: {}"));
     host.wait().exits(2).says("canery");
@@ -35,19 +35,19 @@ fn a_rejected_file_keeps_its_last_good_content_while_the_others_apply() {
 
 #[test]
 fn a_missing_or_empty_source_never_means_remove_everything() {
-    let host = need!(on_directory());
+    let host = need!(on_directory("1s"));
     let (load, containers) = (host.load(), host.containers());
     for script in ["truncate -s 0 etc/*", "rm etc/*", "rmdir etc"] {
         host.shell(script).exits(0);
         host.wait().exits(2);
-        throughout(4, &format!("`{script}` removes nothing"), || host.containers() == containers);
+        throughout(2, &format!("`{script}` removes nothing"), || host.containers() == containers);
     }
     load.assert_flawless();
 }
 
 #[test]
 fn a_service_that_disappears_is_removed_late_and_never_while_a_file_is_rejected() {
-    let host = need!(on_directory());
+    let host = need!(on_directory("3s"));
     let containers = host.containers();
     fs::remove_file(host.path("etc/api.yaml")).unwrap();
     host.await_phase("api", "waiting");

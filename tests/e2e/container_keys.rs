@@ -99,14 +99,17 @@ fn an_address_that_docker_gives_to_another_container_gets_none_of_the_traffic() 
 #[test]
 fn the_stop_signal_and_timeout_are_honoured_and_hold_up_nothing_else() {
     let host = need!(Host::new());
-    let stubborn = "env: {APP_IGNORE_SIGNALS: 'true'}, stopSignal: SIGINT, stopTimeout: 12s";
+    let stubborn = "env: {APP_IGNORE_SIGNALS: 'true'}, stopSignal: SIGINT, stopTimeout: 10m";
     host.deploy(web("v1").journaled().version("v1", stubborn));
     let old = host.instance("v1");
-    host.apply(web("v2"));
+    host.apply(web("v2").version("v2", "env: {APP_IGNORE_SIGNALS: 'true'}, stopTimeout: 1s"));
     until("v1 gets its signal", || host.journal_count("v1 SIGINT") > 0);
+    let hurried = host.instance("v2");
     host.apply(web("v3"));
-    host.await_serves("v3");
-    assert!(is_running(&old), "v3 had to wait for v1 to stop, or v1 was not given its time");
+    until("v2 is killed", || !host.containers().contains(&hurried));
+    host.assert_serves("v3");
+    assert!(is_running(&old), "v1 was not given its time");
+    docker(&format!("kill {old}")).exits(0);
     host.wait().exits(0);
     assert_eq!(host.containers(), [host.instance("v3")]);
     assert_eq!(host.journal_count("v1 SIGTERM"), 0);

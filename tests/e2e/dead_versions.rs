@@ -9,7 +9,7 @@ fn a_dead_canary_hands_its_requests_to_the_default_and_no_post_is_sent_twice() {
     let host = need!(Host::new());
     host.deploy(web("v1 v2").with("canary: {v2: 50}").journaled());
     let load = Load::of(host.port, &[get("/"), get("/").version("v2"), post("/", 9)]);
-    let mut in_flight = [get("/sleep/3000"), post("/sleep/3000", 0)].map(|request| {
+    let mut in_flight = [get("/sleep/3000"), post("/sleep/60000", 0)].map(|request| {
         let mut connection = host.connect();
         connection.send_head(&request.version("v2").header("x-journal", "slow")).unwrap();
         connection
@@ -78,7 +78,7 @@ fn a_crash_loop_backs_off_and_shows_the_exit_code_and_the_last_lines() {
     let load = host.load();
     let crashing = web("v2").journaled().container("env: {APP_CRASH_AFTER: '0'}");
     host.apply(crashing.with("health: {path: /healthz, startTimeout: 10s}"));
-    host.wait().exits(1).says("42").says("crashing as asked");
+    host.wait().exits(1).says("code 42").says("crashing as asked");
     host.cutover("status").says("crashing as asked");
     // Without a backoff, ten seconds hold some thirty starts.
     let starts = host.journal_count("v2 start");

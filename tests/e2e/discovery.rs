@@ -38,8 +38,11 @@ fn a_changed_list_changes_the_members_of_the_same_revision() {
     host.deploy(discovering(&[("v1", "file: servers")]) + rollout);
     let (revision, load, held) = (host.revision("v1")["id"].clone(), host.load(), host.hold_request());
 
+    // The warm-up is too short to be caught by polling.
+    let mut watch = host.command("status --watch").start();
+    until("the status is watched", || !watch.output().stdout.is_empty());
     host.write_file("servers", sockets("a b c nothing"));
-    until("the watched file is followed", || message(&host).contains("warming up v1"));
+    until("the watched file is followed", || watch.output().stdout.contains("warming up v1"));
     host.wait().exits(0);
     assert_answered_by(&host, "a b c");
     assert!(message(&host).contains("nothing.sock (GET /healthz: nothing listens"), "{}", message(&host));

@@ -7,10 +7,6 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-fn template(name: &str) -> String {
-    fs::read_to_string(format!("{ROOT}/templates/{name}.json.j2")).unwrap()
-}
-
 fn start_with_own_templates(host: &Host, manifest: Service) {
     fs::create_dir(host.path("templates")).unwrap();
     host.write(manifest);
@@ -57,14 +53,20 @@ fn nothing_is_stopped_while_envoy_has_missed_the_update() {
 fn assert_hot_restart(host: &Host, change: impl FnOnce()) {
     let (load, old, containers) = (host.load(), host.envoy_pid(), host.containers());
     let mut download = host.connect();
-    download.send_head(&get("/events/80")).unwrap();
+    download.send_head(&get("/events/30")).unwrap();
     download.await_answer().unwrap();
+    let mut upload = host.connect();
+    upload.send_head(&post("/", 10).header("expect", "100-continue")).unwrap();
+    assert_eq!(upload.receive().unwrap().status, 100);
     change();
     until("a new Envoy has taken over", || {
         host.status()["envoy"]["pid"].as_u64().is_some_and(|pid| pid != u64::from(old))
     });
-    assert_eq!(download.receive().unwrap().body.matches("data:").count(), 80);
-    drop(download);
+    assert_eq!(download.receive().unwrap().body.matches("data:").count(), 30);
+    assert!(is_alive(old), "the old Envoy did not wait for the upload");
+    upload.write("first half").unwrap();
+    assert_eq!(upload.receive().unwrap().status, 200);
+    drop((download, upload));
     until("the old Envoy has gone", || !is_alive(old));
     host.wait().exits(0);
     assert_eq!(host.containers(), containers);

@@ -1,61 +1,25 @@
 //! Several hosts that follow one release, on a real etcd and a real Consul.
 
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::harness::*;
 
-/// Whoever publishes. It has neither Docker nor Envoy.
-struct Desk {
-    host: Host,
-    url: String,
-}
-
-impl Desk {
-    fn new(url: String) -> Self {
-        Self { host: Host::bare(), url }
-    }
-
-    fn publish(&self, manifest: impl std::fmt::Display, flags: &str) -> Output {
-        self.host.write(manifest);
-        self.host.cutover(&format!("publish --to {} {flags}", self.url))
-    }
-
-    fn fleet(&self, command: &str) -> Output {
-        self.host.cutover(&format!("fleet {command} -f {}", self.url))
-    }
-
-    fn status(&self) -> Value {
-        serde_json::from_str(&self.fleet("status --json").stdout).unwrap_or_default()
-    }
-
-    #[track_caller]
-    fn await_hosts(&self, count: usize) {
-        until("every host has reported", || {
-            self.status()["hosts"].as_array().is_some_and(|all| all.len() == count)
-        });
-    }
-
-    /// `fleet promote` goes by the reports.
-    #[track_caller]
-    fn await_approval(&self, index: usize) {
-        until("a host awaits approval", || self.status()["hosts"][index]["phase"] == "waiting");
-    }
-}
-
-fn enrol(mut host: Host, name: &str, url: &str) -> Host {
-    host.source = url.to_owned().leak();
-    host.set_env("CUTOVER_NODE", name);
-    host.set_env("CUTOVER_LABEL", host.expand("role=web,port=$PORT,dir=$DIR"));
-    host.start("");
-    host
-}
-
 /// A host on which `v1` and `v2` are plain processes.
 fn member(name: &str, url: &str) -> Result<(Host, [Process; 2]), Missing> {
-    let host = enrol(Host::without_docker()?, name, url);
+    Ok(member_on(Host::without_docker()?, name, url))
+}
+
+/// Its silence is noticed sooner. An election can take longer than this lease.
+fn brisk_member(name: &str, url: &str) -> Result<(Host, [Process; 2]), Missing> {
+    let mut host = Host::without_docker()?;
+    host.set_env("CUTOVER_LEASE", "10s");
+    Ok(member_on(host, name, url))
+}
+
+fn member_on(host: Host, name: &str, url: &str) -> (Host, [Process; 2]) {
+    let host = host.enrol(name, "web", url);
     let apps = ["v1", "v2"].map(|version| host.start_app(version));
-    Ok((host, apps))
+    (host, apps)
 }
 
 fn release(version: &str) -> Service {
@@ -141,7 +105,8 @@ fn on_etcd_a_bad_release_touches_only_the_first_wave_and_a_cut_off_host_catches_
 /// The third host reaches the store at `far`, through `relay`.
 fn bad_release_and_cut_off_host(url: &str, far: &str, relay: &Relay, before_its_return: impl FnOnce()) {
     let desk = Desk::new(url.to_owned());
-    let members = [need!(member("a", &desk.url)), need!(member("b", &desk.url)), need!(member("c", far))];
+    let members =
+        [need!(brisk_member("a", url)), need!(brisk_member("b", url)), need!(brisk_member("c", far))];
     let [a, b, c] = members.each_ref().map(|(host, _)| host);
     desk.await_hosts(3);
     desk.publish(release("v1"), "").exits(0);
@@ -236,7 +201,8 @@ fn publish_checks_every_role_and_every_live_host_and_reads_no_secret() {
 fn a_fleet_hook_runs_on_one_host_and_its_result_holds_for_all() {
     let etcd = need!(Etcd::start(1));
     let desk = Desk::new(etcd.url("shop"));
-    let hosts = [enrol(need!(Host::new()), "a", &desk.url), enrol(need!(Host::new()), "b", &desk.url)];
+    let hosts =
+        [need!(Host::new()).enrol("a", "web", &desk.url), need!(Host::new()).enrol("b", "web", &desk.url)];
     desk.await_hosts(2);
     let migrating = |version: &str, ending: &str| {
         let script = format!(

@@ -63,5 +63,10 @@ fn a_receiver_that_never_answers_does_not_hold_up_a_rollout() {
     host.deploy(rolling("v1", keys));
     host.deploy(rolling("v2", keys));
     host.assert_serves("v2");
+    assert!(!host.controller_log().contains("gave up"), "the rollout has waited for every try");
+
+    let refusing = Mock::answering(400, "");
+    host.deploy(rolling("v3", &keys.replace("http://127.0.0.1:$OTHER_PORT", &refusing.url)));
+    until("a notice is given up", || host.controller_log().contains("gave up"));
     assert!(!host.controller_log().contains("hush"), "a webhook's path is often its secret");
 }

@@ -35,7 +35,7 @@ fn a_hook_that_fails_or_times_out_stops_the_release_and_shows_its_output() {
     let host = need!(Host::new());
     host.deploy(web("v1"));
     host.apply(migrating("v2", "echo no such table; exit 7", "1m"));
-    host.wait().exits(1).says("no such table").says("7");
+    host.wait().exits(1).says("no such table").says("code 7");
     host.apply(migrating("v3", "echo waiting for a lock; sleep 600", "1s"));
     host.wait().exits(1).says("waiting for a lock");
     assert!(host.journal().is_empty());

@@ -25,15 +25,6 @@ fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
     app.and(versions.split(' ').fold(front, |front, name| front.version(name, "discover: {fleet: web}")))
 }
 
-fn enrol(mut host: Host, name: &str, role: &str, url: &str) -> Host {
-    host.source = url.to_owned().leak();
-    host.set_env("CUTOVER_NODE", name);
-    host.set_env("CUTOVER_LABEL", host.expand(format!("role={role},port=$PORT,dir=$DIR")));
-    host.set_env("CUTOVER_ADVERTISE", "127.0.0.1");
-    host.start("");
-    host
-}
-
 /// Waits until the ingress is converged with so many servers for each version.
 #[track_caller]
 fn await_servers(ingress: &Host, expected: &[u64]) {
@@ -50,17 +41,14 @@ fn instances(host: &Host) -> BTreeSet<String> {
 
 /// `in_mid_release` is called when the first wave has the canary, and the second is starting it.
 fn canary_promotion_removal_and_drain(url: &str, in_mid_release: impl FnOnce()) {
-    let ingress = enrol(need!(Host::without_docker()), "in", "front", url);
+    let ingress = need!(Host::without_docker()).enrol("in", "front", url);
     let hosts = [("a", need!(Host::new())), ("b", need!(Host::new())), ("c", need!(Host::new()))]
-        .map(|(name, host)| enrol(host, name, "web", url));
-    let desk = Host::bare();
-    until("every host has reported", || {
-        let status = desk.cutover(&format!("fleet status -f {url} --json")).stdout;
-        serde_json::from_str::<serde_json::Value>(&status).is_ok_and(|status| status["hosts"][3].is_object())
-    });
+        .map(|(name, host)| host.enrol(name, "web", url));
+    let desk = Desk::new(url.to_owned());
+    desk.await_hosts(4);
     let publish = |versions, default, canary| {
-        desk.write(release(&hosts[0].image, versions, default, canary));
-        desk.command(&format!("publish --to {url} --waves 1,100% --wait --timeout 100s")).start()
+        desk.host.write(release(&hosts[0].image, versions, default, canary));
+        desk.host.command(&format!("publish --to {url} --waves 1,100% --wait --timeout 100s")).start()
     };
     publish("v1", "v1", "").finish().exits(0);
     await_servers(&ingress, &[3]);
@@ -115,8 +103,8 @@ fn on_consul_no_request_fails() {
 fn a_service_that_only_a_gateway_leads_to_is_found() {
     let etcd = need!(Etcd::start(1));
     let url = etcd.url("shop");
-    let ingress = enrol(need!(Host::without_docker()), "in", "front", &url);
-    let host = enrol(need!(Host::without_docker()), "a", "web", &url);
+    let ingress = need!(Host::without_docker()).enrol("in", "front", &url);
+    let host = need!(Host::without_docker()).enrol("a", "web", &url);
     let _app = host.start_app("v1");
     let listen = "listen: 127.0.0.1:${node.labels.port}";
     let app =

@@ -230,7 +230,7 @@ fn systemd_hears_of_readiness_progress_life_and_the_end() {
         .current_dir(host.path(""))
         .start();
     await_word("READY=1");
-    assert_eq!(host.status()["controller"]["pid"], controller.pid());
+    assert_eq!(host.controller_pid(), controller.pid());
     await_word("STATUS=1 converged");
     await_word("WATCHDOG=1");
     signal(controller.pid(), Signal::TERM);

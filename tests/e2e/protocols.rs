@@ -96,7 +96,7 @@ fn a_worker_is_ready_by_staying_up() {
     let old = host.instance("v1");
     let crashing = web("v2").worker().version("v2", "env: {APP_CRASH_AFTER: '0'}");
     host.apply(crashing.with("health: {startTimeout: 5s}"));
-    host.wait().exits(1).says("42");
+    host.wait().exits(1).says("code 42");
     assert!(is_running(&old));
     host.deploy(web("v3").worker());
     assert_eq!(host.containers(), [host.instance("v3")]);

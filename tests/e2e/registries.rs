@@ -11,7 +11,14 @@ fn from(image: &str, version: &str) -> Service {
 }
 
 fn impatient(service: Service) -> Service {
-    service.with("health: {path: /healthz, startTimeout: 5s}")
+    service.with("health: {path: /healthz, startTimeout: 1s}")
+}
+
+/// A slow pull may outlast `startTimeout` before it fails.
+#[track_caller]
+fn await_failure(host: &Host, words: &str) -> Output {
+    until("the pull has failed", || host.await_phase("web", "failed").to_lowercase().contains(words));
+    host.wait().exits(1).says(words)
 }
 
 #[test]
@@ -20,7 +27,7 @@ fn a_pull_needs_the_password_in_dockers_config() {
     let registry = need!(Registry::start(&host));
     let image = registry.push("1", "pulled");
     host.apply(impatient(from(&image, "v1")));
-    host.wait().exits(1).says(&image).says("auth");
+    await_failure(&host, "auth").says(&image);
     registry.log_in();
     host.deploy(from(&image, "v2"));
     host.assert_serves("pulled");
@@ -50,7 +57,7 @@ fn an_error_inside_the_pull_stream_is_a_failure() {
     // Docker has answered 200 by the time it finds that the blob does not match its digest.
     host.shell("grep -rl APP_VERSION=whole registry/data | xargs sed -i s/=whole/=torn_/g").exits(0);
     host.apply(impatient(from(&image, "v2")));
-    host.wait().exits(1).says("verification failed");
+    await_failure(&host, "verification failed");
     host.assert_serves("v1");
 }
 
@@ -61,7 +68,7 @@ fn pull_never_does_not_pull() {
     registry.log_in();
     let image = registry.push("1", "pulled");
     host.apply(impatient(from(&image, "v1")).container("pull: never"));
-    host.wait().exits(1).says(&image);
+    await_failure(&host, "never").says(&image);
     assert!(registry.pulled().is_empty());
 }
 

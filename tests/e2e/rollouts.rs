@@ -112,7 +112,8 @@ fn steering_what_has_no_rollout_is_refused_with_a_reason() {
     let host = need!(Host::new());
     host.deploy(web("v1"));
     for command in ["promote", "abort", "pause", "rollback"] {
-        host.cutover(&format!("{command} web")).exits(2).says("web");
+        let reason = if command == "rollback" { "no previous revision" } else { "no rollout is under way" };
+        host.cutover(&format!("{command} web")).exits(2).says(reason);
         host.cutover(&format!("{command} wbe")).exits(2).says("wbe");
     }
     host.assert_serves("v1");

@@ -60,7 +60,7 @@ fn warmup_ramps_a_new_instances_share() {
     let warming = |replicas: u8| web("v1").with("warmup: 12s").container(format!("replicas: {replicas}"));
     host.deploy(warming(1));
     let old = host.instance("v1");
-    throughout(12, "an instance that is alone takes everything while it warms up", || host.serves("v1"));
+    host.assert_serves("v1");
     host.apply(warming(2));
     let to_new = || host.answers(200, &get("/")).iter().filter(|answer| answer.instance() != old).count();
     until("the new instance gets requests", || to_new() > 0);

@@ -44,7 +44,7 @@ fn a_symlink_in_place_of_an_applications_socket_is_never_followed() {
         let command =
             format!("command: [sh, -c, 'ln -s {target} $CUTOVER_SOCKET; APP_LISTEN=nowhere exec /app']");
         host.apply(web(version).container(command).with("health: {startTimeout: 2s}"));
-        host.wait().exits(1);
+        host.wait().exits(1).says("did not become healthy");
         host.assert_serves("v1");
     }
 

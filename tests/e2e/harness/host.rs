@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::OnceLock;
 use std::thread;
 
 use rustix::process::Signal;
@@ -44,7 +45,8 @@ impl Host {
     }
 
     pub fn with_docker() -> Result<Self, Missing> {
-        if !Command::new("sh").args(["-c", "docker version"]).run().succeeded() {
+        static ANSWERS: OnceLock<bool> = OnceLock::new();
+        if !ANSWERS.get_or_init(|| Command::new("sh").args(["-c", "docker version"]).run().succeeded()) {
             return Err(Missing("a Docker engine, and none answers".into()));
         }
         let mut host = Self::without_docker()?;
@@ -273,6 +275,7 @@ impl Drop for Host {
                 let _ = fs::remove_file(file);
             }
         }
+        let _ = fs::remove_dir_all(format!("/dev/shm/cutover-{}", self.owner));
         if self.has_docker {
             self.shell("docker ps -aq --filter label=cutover.owner=$OWNER | xargs -r docker rm -fv");
             // Docker has addresses for only about thirty networks.

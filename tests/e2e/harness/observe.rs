@@ -147,6 +147,11 @@ impl Host {
     }
 
     #[track_caller]
+    pub fn controller_pid(&self) -> u32 {
+        self.status()["controller"]["pid"].as_u64().expect("the status has the controller's pid") as u32
+    }
+
+    #[track_caller]
     pub fn envoy_pid(&self) -> u32 {
         self.status()["envoy"]["pid"].as_u64().expect("the status has Envoy's pid") as u32
     }

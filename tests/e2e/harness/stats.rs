@@ -1,10 +1,9 @@
 //! Envoy's own statistics.
 
-use std::fs;
 use std::io::{BufReader, Write};
 use std::os::unix::net::UnixStream;
 
-use super::{Head, Host, ROOT};
+use super::{Head, Host, template};
 
 impl Host {
     /// A line for each statistic whose name matches the regex.
@@ -19,7 +18,7 @@ impl Host {
 
     /// Gives the flags of `run` by which Envoy looks for idle statistics this often, and not hourly.
     pub fn evicting_every(&self, seconds: u32) -> &'static str {
-        let hourly = fs::read_to_string(format!("{ROOT}/templates/bootstrap.json.j2")).unwrap();
+        let hourly = template("bootstrap");
         assert!(hourly.contains("3600s"));
         self.write_file("templates/bootstrap.json.j2", hourly.replace("3600s", &format!("{seconds}s")));
         "--templates $DIR/templates"

@@ -36,6 +36,11 @@ pub fn envoy() -> Result<PathBuf, Missing> {
     }
 }
 
+/// The text of a built-in template.
+pub fn template(name: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/templates/{name}.json.j2")).unwrap()
+}
+
 /// A file that Cargo built in the same profile as the running program.
 pub fn built(name: &str) -> PathBuf {
     env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name)

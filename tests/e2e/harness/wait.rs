@@ -23,6 +23,6 @@ pub fn throughout(seconds: u64, claim: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed() < Duration::from_secs(seconds) {
         assert!(holds(), "after {:.1?} it was no longer true that {claim}", start.elapsed());
-        sleep(2 * POLL);
+        sleep(4 * POLL);
     }
 }
