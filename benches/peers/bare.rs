@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::contender::{Backends, Proxy, VERSIONS, by_rename, started};
 use crate::harness::{Host, Missing, Process, Run, envoy, free_port};
-use crate::proxies::{Backends, Proxy, VERSIONS, by_rename, started};
 
 fn typed(name: &str, mut message: Value) -> Value {
     message["@type"] = format!("type.googleapis.com/envoy.{name}").into();

@@ -6,9 +6,9 @@
 use serde_json::{Value, json};
 
 use crate::bare::{Routes, bare_envoy, start_envoy};
+use crate::contender::{Backends, await_answer};
 use crate::figures::processor_time;
 use crate::harness::{Host, Missing, Process, Run};
-use crate::proxies::{Backends, await_answer};
 use crate::throughput::wrk;
 
 /// With more, the cost depends on how the connections happen to fall to them.

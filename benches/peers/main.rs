@@ -9,6 +9,7 @@ mod harness;
 
 mod bare;
 mod cold;
+mod contender;
 mod costs;
 mod figures;
 mod proxies;

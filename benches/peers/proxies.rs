@@ -1,6 +1,5 @@
-//! The contenders, each in its best configuration, in front of the same two backends.
+//! cutover and its peers, each in its best configuration.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
@@ -9,71 +8,8 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::bare::{Routes, bare_envoy, workers};
-use crate::harness::{Host, Missing, Process, Run, app, free_port, get, signal, tool, unpacked, until, web};
-
-pub const VERSIONS: [&str; 2] = ["a", "b"];
-
-/// The sample application as versions `a` and `b`. They listen on TCP, as Traefik cannot use a socket.
-pub struct Backends {
-    ports: [u16; 2],
-    _processes: [Process; 2],
-}
-
-impl Backends {
-    pub fn start() -> Self {
-        let ports = [free_port(), free_port()];
-        let start = |index: usize| {
-            let mut command = Command::new(app());
-            let process = command
-                .env("APP_VERSION", VERSIONS[index])
-                .env("APP_LISTEN", ports[index].to_string())
-                .start();
-            await_answer(ports[index]);
-            process
-        };
-        Self { _processes: [start(0), start(1)], ports }
-    }
-
-    pub fn manifest(&self, default: &str) -> String {
-        let service = web("a b").without("health").with(format!("default: {default}"));
-        let at = |version| format!("127.0.0.1:{}", self.port(version));
-        service.endpoint("a", at("a")).endpoint("b", at("b")).to_string()
-    }
-
-    pub fn port(&self, version: &str) -> u16 {
-        self.ports[usize::from(version == VERSIONS[1])]
-    }
-}
-
-/// Gets a switch to that version ready, and returns what sets it off.
-type Stage<'a> = Box<dyn Fn(&str) -> Box<dyn FnOnce() + 'a> + 'a>;
-
-/// It begins at version `a`.
-pub struct Proxy<'a> {
-    pub name: &'static str,
-    pub port: u16,
-    pub stage: Stage<'a>,
-    /// Only a new connection sees a switch; the old ones are closed some time later.
-    pub reconnects: bool,
-    pub process: Option<Process>,
-}
-
-pub fn await_answer(port: u16) {
-    until("the server answers", || get("/").send(port).is_ok_and(|answer| answer.status == 200));
-}
-
-pub fn by_rename<'a>(host: &'a Host, file: &'static str, content: impl Fn(&str) -> String + 'a) -> Stage<'a> {
-    host.write_file(file, content(VERSIONS[0]));
-    Box::new(move |version| {
-        host.write_file("staged/next", content(version));
-        Box::new(move || fs::rename(host.path("staged/next"), host.path(file)).unwrap())
-    })
-}
-
-pub fn started<'a>(name: &'static str, port: u16, stage: Stage<'a>, process: Process) -> Proxy<'a> {
-    await_answer(port);
-    Proxy { name, port, stage, reconnects: false, process: Some(process) }
-}
+use crate::contender::{Backends, Proxy, Stage, VERSIONS, await_answer, by_rename, started};
+use crate::harness::{Host, Missing, Process, Run, free_port, signal, tool, unpacked, until};
 
 /// Services beside `web` on its port, each with a host name and one endpoint.
 pub fn neighbours(count: usize, endpoint: &str) -> String {
@@ -86,7 +22,7 @@ pub fn neighbours(count: usize, endpoint: &str) -> String {
 }
 
 pub fn cutover<'a>(host: &'a Host, backends: &'a Backends, others: usize) -> Proxy<'a> {
-    let others = neighbours(others, &format!("127.0.0.1:{}", backends.ports[0]));
+    let others = neighbours(others, &format!("127.0.0.1:{}", backends.port(VERSIONS[0])));
     let stage = by_rename(host, host.source, move |default| backends.manifest(default) + &others);
     host.start("");
     host.wait().exits(0);

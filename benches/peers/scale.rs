@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::cold::containers;
+use crate::contender::Backends;
 use crate::figures::{percentile, processor_time, resident_megabytes};
 use crate::harness::{Host, Missing};
-use crate::proxies::{Backends, neighbours};
+use crate::proxies::neighbours;
 
 const WINDOW: Duration = Duration::from_secs(20);
 const MANY: usize = 1000;
@@ -39,7 +40,7 @@ pub fn at_rest() -> Result<(), Missing> {
 
 fn print_rest(host: &Host, title: &str, manifest: String) {
     host.deploy(manifest);
-    let pid = host.status()["controller"]["pid"].as_u64().unwrap().try_into().unwrap();
+    let pid = host.controller_pid();
     let before = processor_time(pid);
     sleep(WINDOW);
     let share = processor_time(pid).saturating_sub(before).div_duration_f64(WINDOW) * 100.0;

@@ -40,8 +40,7 @@ pub fn measure() -> Result<(), Missing> {
 }
 
 fn print_use(host: &Host, releases: usize) {
-    let controller = host.status()["controller"]["pid"].as_u64().unwrap().try_into().unwrap();
-    let envoy = host.envoy_pid();
+    let (controller, envoy) = (host.controller_pid(), host.envoy_pid());
     let state = host.shell("du -sk --exclude logs --exclude 'events.*' state | cut -f1").stdout;
     println!(
         "  {releases:>8}  {:>13.1}  {:>11}  {:>8.1}  {:>11}  {:>5}  {:>8}",

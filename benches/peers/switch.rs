@@ -4,9 +4,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::bare::{Routes, bare_envoy, workers};
+use crate::contender::{Backends, Proxy, VERSIONS};
 use crate::figures::print_times;
 use crate::harness::{Connection, Host, Missing, get};
-use crate::proxies::{self, Backends, Proxy, VERSIONS};
+use crate::proxies;
 
 /// Each contender begins as cold as the others. Also, nginx's old workers go on accepting for 100 ms.
 const PAUSE: Duration = Duration::from_millis(200);

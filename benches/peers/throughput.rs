@@ -3,16 +3,17 @@
 use std::process::Command;
 use std::time::Duration;
 
+use crate::contender::{Backends, Proxy};
 use crate::figures::percentile;
 use crate::harness::{Host, Missing, Run, get, unpacked, until, web};
-use crate::proxies::{self, Backends};
+use crate::proxies;
 
 const ROUNDS: usize = 15;
 
 pub fn measure() -> Result<(), Missing> {
     let (host, backends) = (Host::without_docker()?, Backends::start());
     let proxies = proxies::all(&host, &backends)?;
-    let name = |proxy: &proxies::Proxy<'_>| proxy.name.split(',').next().unwrap_or_default();
+    let name = |proxy: &Proxy<'_>| proxy.name.split(',').next().unwrap_or_default();
     compare(
         "Throughput to a process",
         &proxies.iter().map(|proxy| (name(proxy), proxy.port)).collect::<Vec<_>>(),

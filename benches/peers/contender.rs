@@ -1,0 +1,70 @@
+//! What all contenders have in common: the backends, and a way to switch between them.
+
+use std::fs;
+use std::process::Command;
+
+use crate::harness::{Host, Process, Run, app, free_port, get, until, web};
+
+pub const VERSIONS: [&str; 2] = ["a", "b"];
+
+/// The sample application as versions `a` and `b`. They listen on TCP, as Traefik cannot use a socket.
+pub struct Backends {
+    ports: [u16; 2],
+    _processes: [Process; 2],
+}
+
+impl Backends {
+    pub fn start() -> Self {
+        let ports = [free_port(), free_port()];
+        let start = |index: usize| {
+            let mut command = Command::new(app());
+            let process = command
+                .env("APP_VERSION", VERSIONS[index])
+                .env("APP_LISTEN", ports[index].to_string())
+                .start();
+            await_answer(ports[index]);
+            process
+        };
+        Self { _processes: [start(0), start(1)], ports }
+    }
+
+    pub fn manifest(&self, default: &str) -> String {
+        let service = web("a b").without("health").with(format!("default: {default}"));
+        let at = |version| format!("127.0.0.1:{}", self.port(version));
+        service.endpoint("a", at("a")).endpoint("b", at("b")).to_string()
+    }
+
+    pub fn port(&self, version: &str) -> u16 {
+        self.ports[usize::from(version == VERSIONS[1])]
+    }
+}
+
+/// Gets a switch to that version ready, and returns what sets it off.
+pub type Stage<'a> = Box<dyn Fn(&str) -> Box<dyn FnOnce() + 'a> + 'a>;
+
+/// It begins at version `a`.
+pub struct Proxy<'a> {
+    pub name: &'static str,
+    pub port: u16,
+    pub stage: Stage<'a>,
+    /// Only a new connection sees a switch; the old ones are closed some time later.
+    pub reconnects: bool,
+    pub process: Option<Process>,
+}
+
+pub fn await_answer(port: u16) {
+    until("the server answers", || get("/").send(port).is_ok_and(|answer| answer.status == 200));
+}
+
+pub fn by_rename<'a>(host: &'a Host, file: &'static str, content: impl Fn(&str) -> String + 'a) -> Stage<'a> {
+    host.write_file(file, content(VERSIONS[0]));
+    Box::new(move |version| {
+        host.write_file("staged/next", content(version));
+        Box::new(move || fs::rename(host.path("staged/next"), host.path(file)).unwrap())
+    })
+}
+
+pub fn started<'a>(name: &'static str, port: u16, stage: Stage<'a>, process: Process) -> Proxy<'a> {
+    await_answer(port);
+    Proxy { name, port, stage, reconnects: false, process: Some(process) }
+}
