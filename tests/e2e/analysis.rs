@@ -8,11 +8,11 @@ use crate::harness::*;
 const WATCHED: &str = "steps: [{weight: 50, hold: 10m}], analysis: {minRequests: 30}";
 
 /// Ships a v2 with this variable under load, and sees it turned back for this reason, for good.
-fn assert_turned_back(variable: &str, reason: &str) {
+fn assert_turned_back(keys: &str, variable: &str, reason: &str) {
     let host = need!(Host::new());
     host.deploy(rolling("v1", WATCHED));
     let load = Load::of(host.port, &[get("/")]);
-    host.apply(rolling("v2", WATCHED).container(format!("env: {{{variable}}}")));
+    host.apply(rolling("v2", keys).container(format!("env: {{{variable}}}")));
     host.wait().exits(1).says(reason);
     host.await_phase("web", "failed");
     host.await_share("v1", 100);
@@ -29,17 +29,19 @@ fn assert_turned_back(variable: &str, reason: &str) {
 
 #[test]
 fn a_failing_version_is_rolled_back_and_stays_back() {
-    assert_turned_back("APP_ERROR_PERCENT: '20'", "%");
+    assert_turned_back(WATCHED, "APP_ERROR_PERCENT: '20'", "%");
 }
 
 #[test]
 fn a_slow_version_is_rolled_back_and_stays_back() {
-    assert_turned_back("APP_DELAY_MS: '300'", "ms");
+    assert_turned_back(WATCHED, "APP_DELAY_MS: '300'", "ms");
 }
 
 #[test]
 fn a_version_that_crashes_is_rolled_back_although_the_fallback_hides_it() {
-    assert_turned_back("APP_CRASH_AFTER: '20'", "crashed");
+    // Under any limit, the requests that it dropped may turn it back before its end is seen.
+    let keys = "steps: [{weight: 50, hold: 10m}], analysis: {maxErrorIncrease: 100%, latencyFloor: 30s}";
+    assert_turned_back(keys, "APP_CRASH_AFTER: '20'", "crashed");
 }
 
 #[test]
