@@ -109,7 +109,7 @@ impl Checker<'_> {
             let hint = "a version is either a container or a list of `endpoints`";
             self.findings.add(at, "a version with `endpoints` takes no container keys", hint);
         }
-        if matches!(own.endpoints.get(), Some(ScalarOr::Other(list)) if list.is_empty()) {
+        if own.endpoints.is_empty_list() {
             self.findings.add(
                 own.endpoints.at(),
                 "`endpoints` is empty",

@@ -58,10 +58,12 @@ impl Checker<'_> {
             self.findings.add(at, "off loopback, the backend API needs a token", hint);
         }
         let folders = keys.map(|keys| &keys.socket_dirs);
-        if let Some((ScalarOr::Other(list), at)) = folders.and_then(|folders| folders.located())
-            && list.is_empty()
-        {
-            self.findings.add(at, "`socketDirs` is empty", "list a folder, or remove it to allow any");
+        if let Some(empty) = folders.filter(|folders| folders.is_empty_list()) {
+            self.findings.add(
+                empty.at(),
+                "`socketDirs` is empty",
+                "list a folder, or remove it to allow any",
+            );
         }
         let folders = folders.into_iter().flat_map(|folders| folders.items());
         Some(BackendApi {

@@ -11,7 +11,7 @@ use crate::manifest::{
     finding::{Span, suggest},
     text::quote,
     written::{self, Amount, Name, OneOrMore, Percent},
-    yaml::{Entries, Field, ScalarOr},
+    yaml::{Entries, Field},
 };
 
 type Versions = BTreeMap<VersionName, Version>;
@@ -86,7 +86,7 @@ impl Checker<'_> {
         let Some(entries) = self.need(&written.versions, at, "versions: {v1: {image: web:1.0}}") else {
             return Versions::new();
         };
-        if entries.0.is_empty() {
+        if written.versions.is_empty_mapping() {
             self.findings.add(
                 written.versions.at(),
                 "`versions` is empty",
@@ -164,7 +164,7 @@ impl Checker<'_> {
             .filter(|(host, at)| places.insert(host.0.clone(), *at).is_none());
         let hosts: Vec<_> = distinct.map(|(host, _)| host.0.clone()).collect();
         self.at_most(10_000, hosts.len(), "hosts", written.hosts.at());
-        if matches!(written.hosts.get(), Some(ScalarOr::Other(list)) if list.is_empty()) {
+        if written.hosts.is_empty_list() {
             let hint = "add a name, or remove the key to take every host that no other service has";
             self.findings.add(written.hosts.at(), "`hosts` is empty", hint);
         }

@@ -55,7 +55,7 @@ impl Checker<'_> {
         let unset = written::VersionHeader::default();
         let header = switched(&service.version_header, &unset).filter(|_| self.is_http())?;
         let mut from: Vec<_> = header.from.items().into_iter().map(|(range, _)| range.0).collect();
-        if matches!(header.from.get(), Some(ScalarOr::Other(list)) if list.is_empty()) {
+        if header.from.is_empty_list() {
             self.findings.add(
                 header.from.at(),
                 "`from` is empty",

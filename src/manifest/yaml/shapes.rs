@@ -99,6 +99,11 @@ impl<T> Field<ScalarOr<T, List<T>>> {
             None => Vec::new(),
         }
     }
+
+    /// Whether it was written as `[]`.
+    pub fn is_empty_list(&self) -> bool {
+        matches!(&self.value, Some(ScalarOr::Other(items)) if items.is_empty())
+    }
 }
 
 impl<K, V> Entries<K, V> {
@@ -111,6 +116,11 @@ impl<K, V> Entries<K, V> {
 impl<K, V> Field<Entries<K, V>> {
     pub fn entries(&self) -> impl Iterator<Item = (&K, &V, Span)> {
         self.value.iter().flat_map(Entries::valid)
+    }
+
+    /// Whether it was written as `{}`.
+    pub fn is_empty_mapping(&self) -> bool {
+        self.value.as_ref().is_some_and(|entries| entries.0.is_empty())
     }
 }
 

@@ -133,9 +133,9 @@ impl ObjectChecker<'_> {
         let targets =
             [("service", service.place()), ("pipeline", pipeline.place()), ("redirect", redirect.place())];
         self.one_of(&targets, true, at);
-        self.not_empty(&route.hosts);
-        self.not_empty(&route.methods);
-        self.has_tests(&route.headers);
+        self.refuse_empty_list(&route.hosts);
+        self.refuse_empty_list(&route.methods);
+        self.refuse_empty_tests(&route.headers);
 
         let mut headers = self.header_tests(&route.headers);
         let methods: Vec<String> = values!(route.methods);
@@ -220,7 +220,7 @@ impl ObjectChecker<'_> {
 
     fn acme(&mut self, acme: &written::Acme, at: Span) -> Acme {
         self.base.need(&acme.hosts, at, "hosts: [shop.example.com]");
-        self.not_empty(&acme.hosts);
+        self.refuse_empty_list(&acme.hosts);
         self.base.at_most(100, acme.hosts.items().len(), "hosts", acme.hosts.at());
         for (host, at) in acme.hosts.items().into_iter().filter(|(host, _)| host.0.starts_with('*')) {
             let message = format!("the HTTP-01 challenge cannot prove {}", quote(&host.0));

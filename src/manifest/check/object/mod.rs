@@ -78,14 +78,14 @@ impl<'a> ObjectChecker<'a> {
     }
 
     /// An empty list would be taken for no condition at all.
-    fn not_empty<T>(&mut self, field: &Field<written::OneOrMore<T>>) {
-        if matches!(field.get(), Some(ScalarOr::Other(items)) if items.is_empty()) {
+    fn refuse_empty_list<T>(&mut self, field: &Field<written::OneOrMore<T>>) {
+        if field.is_empty_list() {
             self.refuse(field.at(), "this list is empty", "add an item, or remove the key");
         }
     }
 
-    fn has_tests<K, V>(&mut self, field: &Field<Entries<K, V>>) {
-        if field.get().is_some_and(|entries| entries.0.is_empty()) {
+    fn refuse_empty_tests<K, V>(&mut self, field: &Field<Entries<K, V>>) {
+        if field.is_empty_mapping() {
             self.refuse(
                 field.at(),
                 "this is empty, so every request would match",

@@ -20,11 +20,6 @@ use crate::manifest::{
 /// Envoy's limiter refills no more often.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(50);
 
-/// Wrong ones count, as they have been reported.
-fn has_entries<K, V>(field: &Field<Entries<K, V>>) -> bool {
-    field.is_wrong() || field.get().is_some_and(|entries| !entries.0.is_empty())
-}
-
 fn results(field: &Field<Entries<written::ResultName, written::Status>>) -> Results {
     field.entries().map(|(name, status, _)| (name.0.clone(), status.0)).collect()
 }
@@ -93,7 +88,8 @@ impl ObjectChecker<'_> {
 
     fn validate(&mut self, step: &written::Validate, at: Span, pipeline: &str) -> Validate {
         let written::Validate { headers, jwt, basic_auth } = step;
-        if !has_entries(headers) && !jwt.is_set() && !basic_auth.is_set() {
+        let has_headers = headers.is_set() && !headers.is_empty_mapping();
+        if !has_headers && !jwt.is_set() && !basic_auth.is_set() {
             self.refuse(at, "this step checks nothing", "add `headers`, `jwt` or `basicAuth`");
         }
         // Both would have to be in the one `Authorization` header.
@@ -114,7 +110,7 @@ impl ObjectChecker<'_> {
             ("jwksFile", jwks_file.place()),
         ];
         self.one_of(&keys, true, at);
-        self.not_empty(&jwt.audiences);
+        self.refuse_empty_list(&jwt.audiences);
         if secret.get().is_some_and(|secret| secret.0.expose().is_empty()) {
             self.refuse(secret.at(), "the secret is empty", "anybody could sign a token with it");
         }
@@ -137,7 +133,7 @@ impl ObjectChecker<'_> {
 
     fn basic_auth(&mut self, auth: &written::BasicAuth, at: Span, pipeline: &str) -> BasicAuth {
         self.one_of(&[("users", auth.users.place()), ("usersFile", auth.users_file.place())], true, at);
-        if auth.users.get().is_some_and(|users| users.0.is_empty()) {
+        if auth.users.is_empty_mapping() {
             self.refuse(auth.users.at(), "`users` is empty", "add one, like `ada: a-long-password`");
         }
         let mut lines = String::new();
@@ -204,9 +200,9 @@ impl ObjectChecker<'_> {
     }
 
     fn access_rule(&mut self, written: &written::AccessRule, at: Span) -> AccessRule {
-        self.not_empty(&written.from);
-        self.has_tests(&written.query);
-        self.has_tests(&written.headers);
+        self.refuse_empty_list(&written.from);
+        self.refuse_empty_tests(&written.query);
+        self.refuse_empty_tests(&written.headers);
         let query = written.query.entries();
         let rule = AccessRule {
             from: values!(written.from),
@@ -241,8 +237,8 @@ impl ObjectChecker<'_> {
 
     fn cors(&mut self, step: &written::Cors, at: Span) -> Cors {
         self.base.need(&step.origins, at, "origins: [https://shop.example.com]");
-        self.not_empty(&step.origins);
-        self.not_empty(&step.methods);
+        self.refuse_empty_list(&step.origins);
+        self.refuse_empty_list(&step.methods);
         let (origins, methods): (Vec<String>, Vec<String>) = (values!(step.origins), values!(step.methods));
         self.base.at_most(100, origins.len(), "origins", step.origins.at());
         let credentials = value!(step.credentials) == Some(true);
@@ -325,7 +321,7 @@ impl ObjectChecker<'_> {
                 Some((self.needed_service(&to.service, at)?, value!(to.share).unwrap_or(Share::ALL)))
             }
         });
-        self.not_empty(&step.failure_codes);
+        self.refuse_empty_list(&step.failure_codes);
         let failure_codes: BTreeSet<_> = values!(step.failure_codes);
         let timeout = value!(step.timeout);
         Some(ProxyStep {
@@ -341,7 +337,7 @@ impl ObjectChecker<'_> {
 
     fn candidate(&mut self, candidate: &written::ProxyCandidate, at: Span) -> Option<ProxyCandidate> {
         self.one_of(&[("headers", candidate.headers.place()), ("share", candidate.share.place())], true, at);
-        self.has_tests(&candidate.headers);
+        self.refuse_empty_tests(&candidate.headers);
         Some(ProxyCandidate {
             headers: self.header_tests(&candidate.headers),
             share: value!(candidate.share),
