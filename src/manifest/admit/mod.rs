@@ -4,6 +4,7 @@
 //! A rejected file falls back on what it had in force, which can conflict in its turn, so the
 //! checks are repeated until they reject nothing more.
 
+mod absent;
 mod claims;
 mod objects;
 mod targets;

@@ -2,11 +2,9 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use super::{Judge, Outside, Scope, claims::Named};
+use super::{Judge, Outside, Scope, absent::Need, claims::Named};
 use crate::manifest::{
-    Object, ObjectName, Protocol, Service, ServiceName, StepAction,
-    check::ObjectPlaces,
-    finding::{Span, closest},
+    Object, ObjectName, Protocol, Service, ServiceName, StepAction, check::ObjectPlaces, finding::Span,
     text::quote,
 };
 
@@ -19,10 +17,15 @@ pub struct ObjectMember<'a> {
 
 type Objects<'a> = BTreeMap<&'a ObjectName, ObjectMember<'a>>;
 
-impl ObjectMember<'_> {
+impl<'a> ObjectMember<'a> {
     pub(super) fn describe(&self) -> String {
         let Object { name, origin, .. } = self.object;
         super::describe(name.as_str(), origin, self.places.map(|places| places.name))
+    }
+
+    fn need(&self, at: impl Fn(&ObjectPlaces) -> Option<Span>, is_in_force: bool) -> Need<'a> {
+        let at = self.places.map(|places| at(places).unwrap_or(places.name));
+        Need { described: self.describe(), named_in: "there", origin: &self.object.origin, at, is_in_force }
     }
 }
 
@@ -164,17 +167,7 @@ impl<'a> Judge<'a> {
                 self.blame_object(member, at, message, &format!("a service needs {need} to be used here"));
             }
         } else if !self.exists_elsewhere(name, scope) {
-            let absent = Absent {
-                what: format!("service {}", quote(name.as_str())),
-                removed_from: self
-                    .in_force
-                    .get(name)
-                    .filter(|_| before.is_some())
-                    .map(|old| old.origin.as_str()),
-                declared_in: self.declared.get(name).map(|service| service.origin.as_str()),
-                meant: closest(name.as_str(), self.declared.keys().map(|name| name.as_str())).map(quote),
-            };
-            self.absent(member, absent, at, scope);
+            self.absent_service(name, member.need(at, before.is_some()), scope);
         }
     }
 
@@ -196,45 +189,8 @@ impl<'a> Judge<'a> {
         }
         let was_named =
             self.object_before(member).is_some_and(|old| old.pipelines().any(|other| other == name));
-        let pipelines = self.declared_objects.values().filter(|object| object.pipeline().is_some());
-        let absent = Absent {
-            what: format!("pipeline {}", quote(name.short())),
-            removed_from: self
-                .objects_in_force
-                .get(name)
-                .filter(|_| was_named)
-                .map(|old| old.origin.as_str()),
-            declared_in: self.declared_objects.get(name).map(|object| object.origin.as_str()),
-            meant: closest(name.short(), pipelines.map(|object| object.name.short())).map(quote),
-        };
-        self.absent(member, absent, |places| places.pipelines.get(name).copied(), scope);
-    }
-
-    fn absent(
-        &mut self,
-        member: &ObjectMember<'a>,
-        absent: Absent<'a>,
-        at: impl Fn(&ObjectPlaces) -> Option<Span>,
-        scope: Scope,
-    ) {
-        let Absent { what, removed_from, declared_in, meant } = absent;
-        if let Some(origin) =
-            removed_from.filter(|origin| scope == Scope::Host && *origin != member.object.origin)
-        {
-            let message = format!("the {what} is gone, but {} needs it", member.describe());
-            let hint = "put it back, or first take it out of there";
-            self.reject(origin, Span::default(), message, hint);
-        } else if let Some(origin) = declared_in {
-            self.blame_object(
-                member,
-                at,
-                format!("the {what} is in a rejected file"),
-                &format!("fix {origin} first"),
-            );
-        } else {
-            let hint = meant.map_or("define it".to_owned(), |meant| format!("did you mean {meant}?"));
-            self.blame_object(member, at, format!("there is no {what}"), &hint);
-        }
+        let need = member.need(|places| places.pipelines.get(name).copied(), was_named);
+        self.absent_pipeline(name, need, scope);
     }
 
     /// Only a gateway's `before` may end with no answer, since a route comes after it.
@@ -264,13 +220,4 @@ impl<'a> Judge<'a> {
             _ => self.blame_object(member, |places| Some(places.last_step), message, hint),
         }
     }
-}
-
-/// A service or pipeline that is named and not there.
-struct Absent<'a> {
-    what: String,
-    /// The file from which it is in force, if it was named then too.
-    removed_from: Option<&'a str>,
-    declared_in: Option<&'a str>,
-    meant: Option<String>,
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Judge, Member, Outside, Scope, claims::Named};
+use super::{Judge, Member, Outside, Scope, absent::Need, claims::Named};
 use crate::manifest::{
     Service, ServiceName,
     check::Places,
-    finding::{Findings, Span, closest},
+    finding::{Findings, Span},
     text::quote,
 };
 
@@ -37,10 +37,6 @@ impl<'a> Judge<'a> {
         self.before(member).is_some_and(|before| link.targets(before).contains(target))
     }
 
-    fn has_heard_enough(&self, member: &Member) -> bool {
-        self.findings.get(&*member.service.origin).is_some_and(Findings::is_full)
-    }
-
     pub(super) fn targets(&mut self, members: &[Member<'a>], named: &Named<'a>, scope: Scope) {
         for member in members {
             for link in [Link::DependsOn, Link::Egress] {
@@ -48,7 +44,7 @@ impl<'a> Judge<'a> {
                     match named.get(target) {
                         Some(callee) if link == Link::Egress => self.callable(member, callee),
                         None if !self.exists_elsewhere(target, scope) => {
-                            self.missing(member, link, target, scope)
+                            self.absent_service(target, self.need(member, link, target), scope)
                         }
                         _ => {}
                     }
@@ -86,31 +82,13 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn missing(&mut self, member: &Member<'a>, link: Link, target: &ServiceName, scope: Scope) {
-        let name = quote(target.as_str());
-        let removed = self.in_force.get(target).copied().filter(|removed| {
-            scope == Scope::Host
-                && removed.origin != member.service.origin
-                && self.is_in_force(member, link, target)
-        });
-        if let Some(removed) = removed {
-            let message = format!("the service {name} is gone, but {} needs it", member.describe());
-            let hint = "put it back, or first take it out of that service's `dependsOn` and `egress`";
-            self.reject(&removed.origin, Span::default(), message, hint);
-        } else if let Some(declared) = self.declared.get(target) {
-            let hint = format!("fix {} first", declared.origin);
-            self.blame(
-                member,
-                link.place(target),
-                format!("the service {name} is in a rejected file"),
-                &hint,
-            );
-        } else if !self.has_heard_enough(member) {
-            let hint = match closest(target.as_str(), self.declared.keys().map(|name| name.as_str())) {
-                Some(meant) => format!("did you mean {}?", quote(meant)),
-                None => "define it, or remove it from this list".into(),
-            };
-            self.blame(member, link.place(target), format!("there is no service {name}"), &hint);
+    fn need(&self, member: &Member<'a>, link: Link, target: &ServiceName) -> Need<'a> {
+        Need {
+            described: member.describe(),
+            named_in: "that service's `dependsOn` and `egress`",
+            origin: &member.service.origin,
+            at: member.places.map(|places| link.place(target)(places).unwrap_or(places.name)),
+            is_in_force: self.is_in_force(member, link, target),
         }
     }
 

@@ -79,6 +79,18 @@ fn a_conflict_rejects_the_file_that_brings_it() {
 }
 
 #[test]
+fn naming_a_service_of_a_rejected_file_points_to_that_file() {
+    let folder = Folder::new();
+    folder.write("a.yaml", &manifest("a", "dependsOn: db"));
+    folder.write("db.yaml", &manifest("db", "dependsOn: disk"));
+    let problems: Vec<_> = folder.source("").read(&[]).problems.iter().map(ToString::to_string).collect();
+    let problems = problems.join("\n");
+    for expected in ["there is no service `disk`", "`db` is in a rejected file", "fix db.yaml first"] {
+        assert!(problems.contains(expected), "{problems}");
+    }
+}
+
+#[test]
 fn a_service_can_move_to_another_file() {
     let folder = Folder::new();
     folder.write("a.yaml", &manifest("a", "listen: 80"));
