@@ -17,6 +17,9 @@ pub fn describe_routes<'a>(service: &ServicePass<'a>, pass: &mut Pass<'a>) {
         (None | Some(Answer::Unavailable), None | Some(Answer::Unavailable), _) => Vec::new(),
         (_, None, _) | (_, _, None) => vec!["remove the routes".to_owned()],
         (_, Some(Answer::Unavailable), _) => vec![format!("answer 503: {GAP}")],
+        (_, Some(Answer::Maintenance(_)), Some(definition)) if definition.maintenance.is_none() => {
+            vec!["answer 503: no version has been added".to_owned()]
+        }
         (_, Some(Answer::Maintenance(maintenance)), _) => {
             vec![format!("answer {} for maintenance", maintenance.status)]
         }
