@@ -16,7 +16,7 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpSocket, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
@@ -83,7 +83,11 @@ impl App {
         match &self.settings.listen {
             Listen::Nowhere => Ok(()),
             Listen::Port(port) => {
-                let listener = TcpListener::bind(("0.0.0.0", *port)).await?;
+                let socket = TcpSocket::new_v4()?;
+                socket.set_reuseaddr(true)?;
+                socket.bind(([0, 0, 0, 0], *port).into())?;
+                // A benchmark has one app stand in for 1,000, and a dropped connect is resent after a second.
+                let listener = socket.listen(4096)?;
                 loop {
                     let (stream, _) = listener.accept().await?;
                     stream.set_nodelay(true)?;
