@@ -14,7 +14,7 @@ const CORE: &str = "manifest observed remembered plan rollout analysis routing r
 
 /// From the bottom up. Each may import the core, and the modules before it.
 const AROUND_THE_CORE: [&str; 5] = [
-    "causes clock machine missing serve statuses",
+    "causes clock machine missing secret_file serve statuses",
     "source store docker envoy probe webhook",
     "acme fleet discovery backend_api",
     "controller",

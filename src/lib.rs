@@ -28,6 +28,7 @@ mod remembered;
 mod render;
 mod rollout;
 mod routing;
+mod secret_file;
 mod serve;
 mod source;
 mod status;

@@ -1,11 +1,6 @@
 //! Who may call: no browser, and nobody without the token where there is one.
 
-use std::{
-    fs::{self, File},
-    io::{self, Read},
-    net::IpAddr,
-    path::Path,
-};
+use std::{fs, net::IpAddr, path::Path};
 
 use axum::http::{
     HeaderMap, StatusCode,
@@ -15,9 +10,7 @@ use axum::http::{
 use sha2::{Digest, Sha256};
 
 use super::Refusal;
-use crate::manifest::BackendApi;
-
-const LONGEST_TOKEN: u64 = 8192;
+use crate::{manifest::BackendApi, secret_file};
 
 pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> {
     let forbidden = |why: &str| Err(Refusal(StatusCode::FORBIDDEN, why.to_owned()));
@@ -57,18 +50,11 @@ fn is_own(host: &[u8], listen: IpAddr) -> bool {
 }
 
 pub fn read_token(path: &Path) -> Result<String, String> {
-    let read = || {
-        // Opening a pipe would block.
-        if !fs::metadata(path)?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        match io::read_to_string(File::open(path)?.take(LONGEST_TOKEN))?.trim_start_matches('\u{feff}').trim()
-        {
-            "" => Err(io::Error::other("it is empty")),
-            token => Ok(token.to_owned()),
-        }
-    };
-    read().map_err(|error| format!("cannot use the token file {}: {error}", path.display()))
+    // Opening a pipe would block.
+    if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(format!("the token file {} is not a regular file", path.display()));
+    }
+    Ok(secret_file::read(path)?.trim().to_owned())
 }
 
 #[cfg(test)]

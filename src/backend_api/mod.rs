@@ -109,15 +109,19 @@ impl Servers {
             services.filter_map(|service| Some((service, service.backend_api.as_ref()?)))
         {
             let key = (service.name.clone(), settings.listen);
-            match before.remove(&key).map_or_else(|| self.start(service, settings), Ok) {
-                Ok(server) => {
-                    server.send_replace(service.clone());
-                    self.open.insert(key, server);
-                }
-                Err(error) => troubles.push((
-                    service.name.clone(),
-                    format!("the backend API of {} is closed: {error}", service.name),
-                )),
+            let token = settings.token_file.as_deref().map(caller::read_token).transpose();
+            // One that is open stays so and refuses each request, as its token may be half rewritten.
+            let server = match before.remove(&key) {
+                Some(server) => Ok(server),
+                None => token.clone().and_then(|_| self.start(service, settings)),
+            };
+            let served = server.map(|server| {
+                server.send_replace(service.clone());
+                self.open.insert(key, server);
+            });
+            if let Err(error) = served.and(token) {
+                let message = format!("the backend API of {} is closed: {error}", service.name);
+                troubles.push((service.name.clone(), message));
             }
         }
         troubles
@@ -128,7 +132,6 @@ impl Servers {
         service: &Arc<Service>,
         settings: &BackendApi,
     ) -> Result<watch::Sender<Arc<Service>>, String> {
-        settings.token_file.as_deref().map(caller::read_token).transpose()?;
         let listener = listen(settings.listen)
             .map_err(|error| format!("cannot listen on {}: {error}", settings.listen))?;
         let (server, mut service) = watch::channel(service.clone());

@@ -9,6 +9,7 @@ use anyhow::Context;
 
 use crate::{
     layout::Layout,
+    manifest::decode,
     render::{EMBEDDED, Overrides, Renderer},
 };
 
@@ -98,6 +99,10 @@ pub fn renderer(layout: &Layout, templates: Option<&Path>) -> anyhow::Result<Ren
     Ok(Renderer::new(layout.clone(), read_overrides(templates)?)?)
 }
 
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    decode(&fs::read(path)?).map_err(|finding| anyhow::Error::msg(finding.message))
+}
+
 fn read_overrides(templates: Option<&Path>) -> anyhow::Result<Overrides> {
     let mut overrides = Overrides::new();
     let Some(folder) = templates else { return Ok(overrides) };
@@ -106,10 +111,10 @@ fn read_overrides(templates: Option<&Path>) -> anyhow::Result<Overrides> {
         let path = entry.with_context(context)?.path();
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         match EMBEDDED.iter().find(|(known, _)| *known == name) {
-            Some((known, _)) => drop(overrides.insert(
-                known,
-                fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?,
-            )),
+            Some((known, _)) => {
+                let text = read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
+                overrides.insert(known, text);
+            }
             None if name.ends_with(".j2") && !name.starts_with('.') => {
                 anyhow::bail!(
                     "{} overrides nothing: the templates are {}",

@@ -1,17 +1,17 @@
 //! A list of servers as text: one to a line, or a JSON array.
 
 use super::Answer;
-use crate::manifest::as_in_manifest;
+use crate::manifest::{as_in_manifest, decode};
 
 /// One bad entry fails the whole list, which may have been cut short there.
 pub fn parse(bytes: &[u8]) -> Answer {
-    let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8")?.trim_start_matches('\u{feff}');
+    let text = decode(bytes).map_err(|finding| finding.message)?;
     // The entry is not quoted: a path that is mistyped may name a file of secrets.
     let entry = |unit: &str, number: usize, entry: &str| {
         as_in_manifest::endpoint(entry)
             .map_err(|_| format!("{unit} {number} is neither `host:port` nor `unix:/path`"))
     };
-    if let Ok(items) = serde_json::from_str::<Vec<String>>(text) {
+    if let Ok(items) = serde_json::from_str::<Vec<String>>(&text) {
         return items.iter().zip(1..).map(|(item, number)| entry("item", number, item)).collect();
     }
     let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim()).zip(1..);
@@ -31,6 +31,8 @@ mod tests {
         let expected = Ok("unix:/a.sock [::1]:80 web:80 ".to_owned());
         assert_eq!(listed("\u{feff}[::1]:80\r\n\n# spare\n WEB:80 # rack 2\nweb:80\nunix:/a.sock"), expected);
         assert_eq!(listed(r#"["web:80", "[::1]:80", "unix:/a.sock"]"#), expected);
+        let utf16: Vec<u8> = "\u{feff}web:80\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(parse(&utf16), parse(b"web:80"));
     }
 
     #[test]

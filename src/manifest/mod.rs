@@ -57,4 +57,5 @@ pub use rollout::*;
 pub use schema::schema;
 pub use service::*;
 pub use share::*;
+pub use text::decode;
 pub use traffic::*;

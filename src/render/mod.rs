@@ -83,7 +83,7 @@ impl Renderer {
             environment.set_syntax(syntax);
         }
         for (name, embedded) in EMBEDDED {
-            let text = overrides.get(name).map_or(embedded, |text| text.trim_start_matches('\u{feff}'));
+            let text = overrides.get(name).map_or(embedded, String::as_str);
             environment
                 .add_template_owned(name, text.to_owned())
                 .map_err(|source| Error::Template { name, source })?;

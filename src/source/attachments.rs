@@ -10,7 +10,7 @@ use rustls::{
 use serde::Deserialize;
 use x509_parser::{parse_x509_certificate, public_key::PublicKey};
 
-use crate::manifest::{FileKind, Secret, parse_users};
+use crate::manifest::{FileKind, Secret, decode, parse_users};
 
 /// What is wrong, and what to do about it. Neither quotes the file.
 pub type Fault = (String, &'static str);
@@ -36,14 +36,13 @@ pub fn accept(kind: &FileKind, bytes: &[u8], key: Option<&Secret>) -> Result<Sec
             false => fault("it is not WebAssembly", "name the compiled `.wasm` file"),
         };
     }
-    let Ok(mut text) = str::from_utf8(bytes) else {
-        return fault("it is not text", "save it as UTF-8 or PEM");
-    };
+    let Ok(text) = decode(bytes) else { return fault("it is not text", "save it as UTF-8 or PEM") };
+    let mut text = text.as_str();
     match kind {
         FileKind::Certificate(_) => pair(text, key)?,
         FileKind::Key => drop(private_key(text)?),
         FileKind::Authorities => drop(certificates(text)?),
-        FileKind::JwtSecret => text = text.trim_end_matches(['\r', '\n']),
+        FileKind::JwtSecret => text = text.trim_end_matches('\n'),
         FileKind::Jwks => key_set(text)?,
         FileKind::Users => {
             let users = parse_users(text).map_err(|(line, why)| {
@@ -124,5 +123,26 @@ fn key_set(text: &str) -> Result<(), Fault> {
     match serde_json::from_str::<Set>(text) {
         Ok(set) if set.keys.iter().any(is_whole) => Ok(()),
         _ => Err(("it holds no usable key".to_owned(), r#"write a JSON Web Key Set: `{"keys": [...]}`"#)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_the_same_however_it_was_saved() {
+        for (kind, clean) in [
+            (FileKind::JwtSecret, "0123456789abcdef\n"),
+            (FileKind::Users, "ada:a-long-password\nbob:another-password\n"),
+            (FileKind::Jwks, "{\"keys\": [{\"kty\": \"oct\", \"k\": \"c2VjcmV0\"}]}\n"),
+            (FileKind::Lua, "function envoy_on_request(request)\nend\n"),
+        ] {
+            let held = |bytes: &[u8]| accept(&kind, bytes, None).unwrap().expose().to_owned();
+            let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+            let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert_eq!(held(marked.as_bytes()), held(clean.as_bytes()));
+            assert_eq!(held(&utf16), held(clean.as_bytes()));
+        }
     }
 }

@@ -1,14 +1,12 @@
 //! Who may read the page and the metrics.
 
 use std::{
-    fs::File,
-    io::Read,
     net::{IpAddr, SocketAddr},
     path::Path,
     sync::Arc,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use axum::{
     extract::{Request, State},
     http::{HeaderMap, HeaderValue, StatusCode, header, uri::Authority},
@@ -17,6 +15,8 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use sha2::{Digest, Sha256};
+
+use crate::secret_file;
 
 const SHORTEST_TOKEN: usize = 16;
 const LONGEST_TOKEN: usize = 1024;
@@ -39,11 +39,8 @@ impl Access {
             );
             return Ok(Self::Local);
         };
-        let mut text = String::new();
-        File::open(path)
-            .and_then(|file| file.take(2 * LONGEST_TOKEN as u64).read_to_string(&mut text))
-            .with_context(|| format!("cannot read the token in {}", path.display()))?;
-        let token = text.trim_start_matches('\u{feff}').trim();
+        let text = secret_file::read(path).map_err(anyhow::Error::msg)?;
+        let token = text.trim();
         ensure!(
             (SHORTEST_TOKEN..=LONGEST_TOKEN).contains(&token.len())
                 && token.bytes().all(|byte| byte.is_ascii_graphic()),

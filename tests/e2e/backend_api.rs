@@ -150,6 +150,9 @@ fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
     host.write(with_api("0.0.0.0:$OTHER_PORT"));
     host.run("").exits(2).says("needs a token");
 
+    host.write(with_api("127.0.0.1:$OTHER_PORT"));
+    host.cutover("plan").exits(1).says("answer 503: no version has been added");
+
     host.write_file("token", "\n");
     host.apply(with_api("{listen: '127.0.0.1:$OTHER_PORT', tokenFile: token}"));
     assert!(host.await_error("backendApi").contains("it is empty"));
@@ -163,6 +166,9 @@ fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
     host.wait().exits(0);
     let status = |token: &str| call(host.other_port, get("/backend").header("authorization", token)).0;
     assert_eq!(["", "Bearer ", "Bearer firs", "Bearer first"].map(status), [401, 401, 401, 200]);
+    host.write_file("token", "");
+    assert_eq!(["Bearer first", "Bearer "].map(status), [503, 503]);
+    assert!(host.await_error("backendApi").contains("it is empty"));
     host.write_file("token", "second");
     assert_eq!(["Bearer first", "Bearer second"].map(status), [401, 200]);
 

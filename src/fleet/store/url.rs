@@ -9,6 +9,7 @@ use std::{
 };
 
 use super::Error;
+use crate::secret_file;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -47,11 +48,12 @@ pub(super) enum Secret {
 impl Secret {
     /// Read at each use, so that it can be rotated.
     pub fn read(&self) -> Result<String, Error> {
-        let text = match self {
-            Self::File(path) => String::from_utf8_lossy(&read(path)?).into_owned(),
-            Self::Variable(name) => env::var(name).unwrap_or_default(),
-        };
-        Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+        match self {
+            Self::File(path) => secret_file::read(path).map_err(Error::Setup),
+            Self::Variable(name) => {
+                Ok(env::var(name).unwrap_or_default().trim_end_matches(['\r', '\n']).into())
+            }
+        }
     }
 }
 
