@@ -12,7 +12,7 @@ use bollard::models::{ContainerCreateBody, HostConfig};
 use futures_util::{StreamExt, stream};
 use tokio::runtime::Runtime;
 
-use crate::figures::print_times;
+use crate::figures::{percentile, print_times};
 use crate::harness::{Host, Missing, service, web};
 use crate::switch::first_answer;
 
@@ -46,23 +46,31 @@ pub fn containers(count: usize) -> String {
 }
 
 pub fn fifty() -> Result<(), Missing> {
+    const COUNT: usize = 50;
     const AT_ONCE: [usize; 3] = [4, 12, 50];
-    let (mut bare, mut ours) =
-        (AT_ONCE.map(|at_once| (format!("Docker's API, {at_once} at once"), Vec::new())), Vec::new());
-    for _ in 0..3 {
-        for (at_once, (_, times)) in AT_ONCE.into_iter().zip(&mut bare) {
-            times.push(start_bare(&Host::new()?, 50, at_once));
+    const ROUNDS: usize = 5;
+    let names = AT_ONCE.iter().map(|at_once| format!("Docker's API, {at_once} at once"));
+    let mut rows: Vec<_> =
+        names.chain(["cutover run --once".into()]).map(|name| (name, Vec::new())).collect();
+    for round in 0..ROUNDS {
+        for place in 0..rows.len() {
+            let (turn, host) = ((round + place) % rows.len(), Host::new()?);
+            rows[turn].1.push(match AT_ONCE.get(turn) {
+                Some(&at_once) => start_bare(&host, COUNT, at_once),
+                None => converge(&host, COUNT),
+            });
         }
-        let host = Host::new()?;
-        host.write(containers(50));
-        let start = Instant::now();
-        host.run("--once").exits(0);
-        ours.push(start.elapsed());
     }
-    bare.sort_by_key(|(_, times)| crate::figures::percentile(times, 50));
-    let rows: Vec<_> = bare.into_iter().chain([("cutover run --once".into(), ours)]).collect();
-    print_times("50 containers from nothing", &rows);
+    rows[..AT_ONCE.len()].sort_by_key(|(_, times)| percentile(times, 50));
+    print_times(&format!("{COUNT} containers from nothing"), &rows);
     Ok(())
+}
+
+fn converge(host: &Host, count: usize) -> Duration {
+    host.write(containers(count));
+    let start = Instant::now();
+    host.run("--once").exits(0);
+    start.elapsed()
 }
 
 /// Creates and starts containers until each has answered, and then removes them.

@@ -7,6 +7,17 @@ const RELEASES: usize = 200;
 const WEIGHTS_IN_EACH: usize = 5;
 /// The releases of months come in minutes here, so an hour must pass sooner too.
 const EVICTION_SECONDS: u32 = 5;
+const READ_EVERY: usize = 50;
+/// What must stay flat, and how far it may rise after the first reading. Counts get more room, since they
+/// depend on the connections and revisions of the moment.
+const WATCHED: [(&str, f64); 6] = [
+    ("the controller's MB", 1.1),
+    ("the controller's descriptors", 1.5),
+    ("Envoy's MB", 1.1),
+    ("Envoy's descriptors", 1.5),
+    ("Envoy's stats", 1.25),
+    ("state kB, without logs and events", 1.25),
+];
 
 pub fn measure() -> Result<(), Missing> {
     let host = Host::new()?;
@@ -19,16 +30,23 @@ pub fn measure() -> Result<(), Missing> {
     let load = host.load();
     println!("\n{RELEASES} releases and {} changes of weight under load", RELEASES * WEIGHTS_IN_EACH);
     println!("  Envoy looks for idle stats every {EVICTION_SECONDS} s here, and not every hour");
-    println!(
-        "  releases  controller MB  descriptors  Envoy MB  descriptors  stats  state KB, without logs and events"
-    );
+    let mut readings = Vec::new();
     for release in 1..=RELEASES {
         (0..=WEIGHTS_IN_EACH).for_each(|step| host.deploy(manifest(release, 1 + step * 15)));
-        if release % 50 == 0 {
-            print_use(&host, release);
+        if release % READ_EVERY == 0 {
+            readings.push(take_readings(&host));
         }
     }
     let report = load.finish();
+    println!("  After every {READ_EVERY} releases:");
+    let mut grown = Vec::new();
+    for (place, (name, room)) in WATCHED.into_iter().enumerate() {
+        let series: Vec<_> = readings.iter().map(|reading| reading[place]).collect();
+        println!("    {name:<34} {series:>7.1?}");
+        if series.last().is_some_and(|last| *last > series[0] * room) {
+            grown.push(name);
+        }
+    }
     println!(
         "  {} requests, {} failed, {} connections closed",
         report.sent,
@@ -36,19 +54,20 @@ pub fn measure() -> Result<(), Missing> {
         report.closed
     );
     assert!(report.failures.is_empty() && report.closed == 0, "{report:?}");
+    assert!(grown.is_empty(), "these have grown: {grown:?}");
     Ok(())
 }
 
-fn print_use(host: &Host, releases: usize) {
+/// In the order of `WATCHED`.
+fn take_readings(host: &Host) -> [f64; WATCHED.len()] {
     let (controller, envoy) = (host.controller_pid(), host.envoy_pid());
     let state = host.shell("du -sk --exclude logs --exclude 'events.*' state | cut -f1").stdout;
-    println!(
-        "  {releases:>8}  {:>13.1}  {:>11}  {:>8.1}  {:>11}  {:>5}  {:>8}",
+    [
         resident_megabytes(controller),
-        descriptors(controller),
+        descriptors(controller) as f64,
         resident_megabytes(envoy),
-        descriptors(envoy),
-        host.envoy_stats(".").len(),
-        state.trim(),
-    );
+        descriptors(envoy) as f64,
+        host.envoy_stats(".").len() as f64,
+        state.trim().parse().unwrap(),
+    ]
 }
