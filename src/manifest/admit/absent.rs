@@ -9,6 +9,8 @@ use crate::manifest::{
 
 /// The definition that names it.
 pub struct Need<'a> {
+    /// Its own name, which is no use as a suggestion.
+    pub by: &'a str,
     pub described: String,
     /// Where a person should look for the name.
     pub named_in: &'static str,
@@ -32,8 +34,10 @@ impl<'a> Judge<'a> {
             in_force_from: self.in_force.get(name).map(|service| service.origin.as_str()),
             declared_in: self.declared.get(name).map(|service| service.origin.as_str()),
         };
+        let by = need.by;
         self.absent(name.as_str(), absent, need, scope, |judge| {
-            closest(name.as_str(), judge.declared.keys().map(|name| name.as_str())).map(quote)
+            let others = judge.declared.keys().map(|name| name.as_str()).filter(|name| *name != by);
+            closest(name.as_str(), others).map(quote)
         });
     }
 

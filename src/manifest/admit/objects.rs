@@ -25,7 +25,14 @@ impl<'a> ObjectMember<'a> {
 
     fn need(&self, at: impl Fn(&ObjectPlaces) -> Option<Span>, is_in_force: bool) -> Need<'a> {
         let at = self.places.map(|places| at(places).unwrap_or(places.name));
-        Need { described: self.describe(), named_in: "there", origin: &self.object.origin, at, is_in_force }
+        Need {
+            by: self.object.name.as_str(),
+            described: self.describe(),
+            named_in: "there",
+            origin: &self.object.origin,
+            at,
+            is_in_force,
+        }
     }
 }
 

@@ -84,6 +84,7 @@ impl<'a> Judge<'a> {
 
     fn need(&self, member: &Member<'a>, link: Link, target: &ServiceName) -> Need<'a> {
         Need {
+            by: member.service.name.as_str(),
             described: member.describe(),
             named_in: "that service's `dependsOn` and `egress`",
             origin: &member.service.origin,

@@ -55,6 +55,19 @@ fn a_slip_of_the_editor_is_named() {
 }
 
 #[test]
+fn a_service_is_not_offered_its_own_name() {
+    let api = |number| WEB.replace("name: web", &format!("name: api{number}"));
+    refused(&format!("{}dependsOn: [api3]\n---\n{}", api(1), api(2)), "did you mean `api2`?");
+}
+
+#[test]
+fn nodes_is_offered_only_where_it_is_a_key() {
+    refused(&format!("{WEB}node: {{role: web}}"), "did you mean `nodes`?");
+    refused(&format!("{WEB}placement: {{role: web}}"), "`nodes`");
+    assert!(!problems(&format!("{WEB}container: {{node: a}}"))[0].to_string().contains("`nodes`"));
+}
+
+#[test]
 fn all_errors_come_at_once_with_their_lines() {
     let text = "kind: Service\nname: web\nprotocol: htpp\nlisten: 99999\ncanery: {v2: 5}\ndefault: v11\n\
                 dependsOn: [wbe]\nversions:\n  v1: {imgae: a, replicas: many}\n";
@@ -69,7 +82,7 @@ fn all_errors_come_at_once_with_their_lines() {
             (4, 9, digits),
             (5, 1, "did you mean `canary`?"),
             (6, 10, "did you mean `v1`?"),
-            (7, 13, "did you mean `web`?"),
+            (7, 13, "define it, or correct the name"),
             (9, 8, "did you mean `image`?"),
             (9, 28, digits),
         ]

@@ -86,11 +86,13 @@ impl<'r> Reader<'r, '_> {
         Err(self.expected("a mapping", "write `key: value` lines, with a space after the colon and no dash"))
     }
 
-    /// Reports an unknown key, and returns the one that was probably meant.
+    /// Reports an unknown key, and returns the field that was probably meant.
     fn unknown(&self, key: &Node, value: &Node, fields: &'static [&'static str]) -> Option<&'static str> {
         let name = key.text().unwrap_or_default();
+        // A document's `nodes` is read and taken out before it gets here.
+        let keys = fields.iter().copied().chain(fields.contains(&"kind").then_some("nodes"));
         let synonym = SYNONYMS.iter().find(|(theirs, ours)| *theirs == name && fields.contains(ours));
-        let meant = synonym.map(|(_, ours)| *ours).or_else(|| closest(name, fields.iter().copied()));
+        let meant = synonym.map(|(_, ours)| *ours).or_else(|| closest(name, keys.clone()));
         let hint = match meant {
             None if name == "image" && fields.contains(&"versions") => {
                 "write `versions: {v1: {image: ...}}`".into()
@@ -102,12 +104,12 @@ impl<'r> Reader<'r, '_> {
                 "`dependsOn`, `health` and `listen` are keys of the service, beside `versions`".into()
             }
             None if name.contains(':') => "put a space after the colon".into(),
-            _ => suggest(meant.unwrap_or(name), fields.iter().copied()),
+            _ => suggest(meant.unwrap_or(name), keys),
         };
         let shown = meant.map(|_| quote(name)).or_else(|| key.as_key_of(value));
         let message = shown.map_or("unknown key".into(), |name| format!("unknown key {name}"));
         self.notes.borrow_mut().findings.add(key.at, message, hint);
-        meant
+        meant.filter(|meant| fields.contains(meant))
     }
 }
 
