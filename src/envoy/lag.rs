@@ -10,7 +10,7 @@ use super::{
     admin::{Admin, Error, Updates},
     logs, reasons,
 };
-use crate::routing::FileId;
+use crate::routing::{FileId, Serial};
 
 /// How long a write may go unconfirmed before the reason is looked for.
 const OVERDUE: Duration = Duration::from_millis(250);
@@ -23,7 +23,9 @@ pub struct Lag {
     behind: Option<Behind>,
     /// Its counts from when it last caught up after a refusal. They run for its whole life.
     settled: Option<BTreeMap<FileId, Updates>>,
-    has_refused: bool,
+    may_have_refused: bool,
+    /// For each file that it is behind on, the first write that it was seen to lack.
+    awaited: BTreeMap<FileId, Serial>,
 }
 
 /// Envoy has yet to confirm a write.
@@ -38,6 +40,23 @@ impl Lag {
         self.behind.as_ref().is_some_and(|behind| behind.tries.1.elapsed() > WATCH_IS_LOST)
     }
 
+    /// The files of which Envoy has `loaded` an older write than was `written`.
+    pub fn compare(
+        &mut self,
+        written: &BTreeMap<FileId, Serial>,
+        loaded: &BTreeMap<FileId, Serial>,
+    ) -> Vec<FileId> {
+        // A write that was passed over may have been refused, and mended before it was overdue.
+        self.may_have_refused |= self.awaited.iter().any(|(file, first)| loaded.get(file) > Some(first));
+        let is_behind = |file: &FileId, serial: &Serial| loaded.get(file).is_some_and(|held| held < serial);
+        self.awaited.retain(|file, first| is_behind(file, first));
+        let behind = written.iter().filter(|(file, serial)| is_behind(file, serial));
+        for (file, serial) in behind.clone() {
+            self.awaited.entry(*file).or_insert(*serial);
+        }
+        behind.map(|(file, _)| *file).collect()
+    }
+
     /// Envoy's reasons for refusing any of `files`, which are those that it has yet to confirm.
     pub async fn explain(
         &mut self,
@@ -47,8 +66,8 @@ impl Lag {
     ) -> Result<Vec<String>, Error> {
         if files.is_empty() {
             self.behind = None;
-            if self.settled.is_none() || self.has_refused {
-                (self.settled, self.has_refused) = (Some(admin.updates().await?), false);
+            if self.settled.is_none() || self.may_have_refused {
+                (self.settled, self.may_have_refused) = (Some(admin.updates().await?), false);
             }
             return Ok(Vec::new());
         }
@@ -71,7 +90,7 @@ impl Lag {
             format!("Envoy rejected {file}: {}", reason.as_deref().unwrap_or("the reason is in its log"))
         };
         let reasons: Vec<_> = files.iter().filter(is_refused).map(reason).collect();
-        self.has_refused |= !reasons.is_empty();
+        self.may_have_refused |= !reasons.is_empty();
         Ok(reasons)
     }
 }
@@ -95,5 +114,25 @@ mod tests {
         assert_eq!(reasons(once, &[]).await, 0);
         assert_eq!(reasons(once, &[FileId::Clusters]).await, 0);
         assert_eq!(reasons(|_| Some("cluster_manager.cds.update_rejected: 2"), &[FileId::Clusters]).await, 1);
+    }
+
+    #[tokio::test]
+    async fn nor_is_one_that_was_mended_before_it_was_overdue() {
+        let mut lag = Lag::default();
+        let mut reasons = async |answer, written, loaded, waited| {
+            let (admin, folder) = Admin::answering(answer);
+            let clusters = |serial| [(FileId::Clusters, Serial(serial))].into();
+            let files = lag.compare(&clusters(written), &clusters(loaded));
+            let since = Instant::now() - waited;
+            lag.behind = Some(Behind { since, tries: (0, since) });
+            lag.explain(&admin, &folder.path().join("log"), &files).await.unwrap().len()
+        };
+        let never: fn(&str) -> _ = |_| Some("");
+        let once = |_: &str| Some("cluster_manager.cds.update_rejected: 1");
+        assert_eq!(reasons(never, 1, 1, Duration::ZERO).await, 0);
+        assert_eq!(reasons(never, 2, 1, Duration::ZERO).await, 0);
+        assert_eq!(reasons(once, 3, 3, Duration::ZERO).await, 0);
+        assert_eq!(reasons(once, 4, 3, OVERDUE).await, 0);
+        assert_eq!(reasons(|_| Some("cluster_manager.cds.update_rejected: 2"), 4, 3, OVERDUE).await, 1);
     }
 }

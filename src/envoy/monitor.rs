@@ -231,10 +231,7 @@ impl Watch {
         if interest.awaits_drain && !has_predecessor && !interest.is_changing {
             self.sight.seen.in_flight = Some(Arc::new(self.admin.in_flight().await?));
         }
-        let is_behind =
-            |(file, serial): &(&FileId, &Serial)| loaded.files.get(file).is_some_and(|held| held < serial);
-        let behind: Vec<FileId> =
-            interest.unconfirmed.iter().filter(is_behind).map(|(file, _)| *file).collect();
+        let behind = self.lag.compare(&interest.unconfirmed, &loaded.files);
         self.sight.seen.loaded = Some(loaded);
         self.sight.rejections = self.lag.explain(&self.admin, &self.log, &behind).await?;
         Ok(())
