@@ -35,6 +35,11 @@ pub fn at_rest() -> Result<(), Missing> {
         };
         println!("    {:<40} {share:>5.2}% of a core", "as many bare probes");
     }
+    let host = Host::without_docker()?;
+    let _on_socket = host.start_app("a");
+    let seldom =
+        neighbours(MANY, "unix:$DIR/a.sock").replace("versions:", "health: {interval: 60s}\nversions:");
+    print_rest(&host, &format!("{MANY}, probed once a minute"), seldom);
     Ok(())
 }
 
