@@ -81,7 +81,7 @@ fetch_envoy() {
 }
 
 # usage: fetch_from_conda DIR PROGRAM [VERSION]
-# For a program that Debian lacks. With neither conda nor the program, what needs it is skipped.
+# For a program that Debian lacks. It comes from conda-forge, or else from PATH.
 fetch_from_conda() {
     local conda found
     if conda=$(command -v micromamba || command -v mamba || command -v conda); then
@@ -90,8 +90,8 @@ fetch_from_conda() {
     elif found=$(command -v "$2"); then
         ln -s "$found" "$1/$2"
     else
-        echo "found neither $2 nor micromamba, so what needs $2 will be skipped" >&2
-        rmdir "$1"
+        echo "cannot fetch $2: install micromamba, mamba or conda, or put $2 on PATH" >&2
+        exit 1
     fi
 }
 
@@ -140,5 +140,5 @@ for tool in "$@"; do
     # A tool appears by rename, so that an interrupted fetch is never taken for a finished one.
     mkdir "$scratch/$tool"
     fetch "$tool" "$scratch/$tool"
-    [[ ! -d $scratch/$tool ]] || mv "$scratch/$tool" "$tools/$tool"
+    mv "$scratch/$tool" "$tools/$tool"
 done

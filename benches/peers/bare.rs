@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::contender::{Backends, Proxy, VERSIONS, by_rename, started};
-use crate::harness::{Host, Missing, Process, Run, envoy, free_port};
+use cutover_test_support::{Host, Process, Run, envoy, free_port};
 
 fn typed(name: &str, mut message: Value) -> Value {
     message["@type"] = format!("type.googleapis.com/envoy.{name}").into();
@@ -28,9 +28,16 @@ pub enum Routes {
 impl Routes {
     /// Like the routes that the host's controller has written.
     pub fn of(host: &Host) -> Self {
-        let table = host.shell("cat state/envoy/routes-[0-9].json").exits(0).stdout;
+        let table = host
+            .shell("cat state/envoy/routes-[0-9].json")
+            .exits(0)
+            .stdout;
         let table: Value = serde_json::from_str(&table).unwrap();
-        let web = table["resources"][0]["virtual_hosts"].as_array().unwrap().last().unwrap();
+        let web = table["resources"][0]["virtual_hosts"]
+            .as_array()
+            .unwrap()
+            .last()
+            .unwrap();
         Self::Like(web["routes"].as_array().unwrap().clone())
     }
 
@@ -48,16 +55,22 @@ impl Routes {
             Self::Minimal | Self::RuntimeWeights => return only(json!({"cluster": cluster})),
         };
         let mut routes = model[if has_picks { 0 } else { model.len() - 1 }..].to_vec();
-        routes.iter_mut().for_each(|route| *route.pointer_mut("/route/cluster").unwrap() = cluster.into());
+        routes
+            .iter_mut()
+            .for_each(|route| *route.pointer_mut("/route/cluster").unwrap() = cluster.into());
         routes
     }
 
     fn table(&self, others: usize, default: &str) -> String {
         let to = |domain: &str, cluster| json!({"name": domain, "domains": [domain], "routes": self.to(cluster, domain == "*")});
-        let hosts: Vec<_> =
-            (0..others).map(|n| to(&format!("s{n}.test"), "a")).chain([to("*", default)]).collect();
-        let table =
-            typed("config.route.v3.RouteConfiguration", json!({"name": "routes", "virtual_hosts": hosts}));
+        let hosts: Vec<_> = (0..others)
+            .map(|n| to(&format!("s{n}.test"), "a"))
+            .chain([to("*", default)])
+            .collect();
+        let table = typed(
+            "config.route.v3.RouteConfiguration",
+            json!({"name": "routes", "virtual_hosts": hosts}),
+        );
         json!({"resources": [table]}).to_string()
     }
 }
@@ -74,17 +87,22 @@ pub fn bare_envoy<'a>(
     others: usize,
     routes: Routes,
     workers: usize,
-) -> Result<Proxy<'a>, Missing> {
+) -> Proxy<'a> {
     let (name, file) = match routes {
         Routes::Minimal => ("bare Envoy, minimal routes", "bare/minimal.json"),
         Routes::Like(_) => ("bare Envoy, cutover's routes", "bare/same.json"),
-        Routes::RuntimeWeights => ("bare Envoy, weights in its runtime layer", "bare/weighted.json"),
+        Routes::RuntimeWeights => (
+            "bare Envoy, weights in its runtime layer",
+            "bare/weighted.json",
+        ),
     };
     let mut layers = Vec::new();
     let stage = if matches!(routes, Routes::RuntimeWeights) {
         host.write_file(file, routes.table(others, VERSIONS[0]));
         let source = json!({"path_config_source": {"path": host.path("bare/weights.json")}});
-        layers.push(json!({"name": "weights", "rtds_layer": {"name": "weights", "rtds_config": source}}));
+        layers.push(
+            json!({"name": "weights", "rtds_layer": {"name": "weights", "rtds_config": source}}),
+        );
         by_rename(host, "bare/weights.json", weights)
     } else {
         by_rename(host, file, move |version| routes.table(others, version))
@@ -101,33 +119,53 @@ pub fn bare_envoy<'a>(
         "rds": {"route_config_name": "routes", "config_source": source},
         "http_filters": [{"name": "router", "typed_config": typed("extensions.filters.http.router.v3.Router", json!({}))}],
     });
-    let manager =
-        typed("extensions.filters.network.http_connection_manager.v3.HttpConnectionManager", manager);
+    let manager = typed(
+        "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
+        manager,
+    );
     let port = free_port();
     let listener = json!({
         "address": {"socket_address": {"address": "127.0.0.1", "port_value": port}},
         "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}],
     });
     let resources = json!({"listeners": [listener], "clusters": clusters});
-    let (node, runtime) = (json!({"id": "bare", "cluster": "bare"}), json!({"layers": layers}));
+    let (node, runtime) = (
+        json!({"id": "bare", "cluster": "bare"}),
+        json!({"layers": layers}),
+    );
     host.write_file(
         "bare/bootstrap.json",
         json!({"node": node, "static_resources": resources, "layered_runtime": runtime}),
     );
-    Ok(started(name, port, stage, start_envoy(&host.path("bare/bootstrap.json"), workers)?))
+    started(
+        name,
+        port,
+        stage,
+        start_envoy(&host.path("bare/bootstrap.json"), workers),
+    )
 }
 
 /// As many as the host's controller has given its own Envoy.
 pub fn workers(host: &Host) -> usize {
     let line = fs::read_to_string(format!("/proc/{}/cmdline", host.envoy_pid())).unwrap();
-    line.split('\0').skip_while(|word| *word != "--concurrency").nth(1).unwrap().parse().unwrap()
+    line.split('\0')
+        .skip_while(|word| *word != "--concurrency")
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
-pub fn start_envoy(bootstrap: &Path, workers: usize) -> Result<Process, Missing> {
-    let flags = ["--disable-hot-restart", "--log-level", "warn", "--config-path"];
-    Ok(Command::new(envoy()?)
+pub fn start_envoy(bootstrap: &Path, workers: usize) -> Process {
+    let flags = [
+        "--disable-hot-restart",
+        "--log-level",
+        "warn",
+        "--config-path",
+    ];
+    Command::new(envoy())
         .args(flags)
         .arg(bootstrap)
         .args(["--concurrency", &workers.to_string()])
-        .start())
+        .start()
 }

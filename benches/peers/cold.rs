@@ -13,11 +13,11 @@ use futures_util::{StreamExt, stream};
 use tokio::runtime::Runtime;
 
 use crate::figures::{percentile, print_times};
-use crate::harness::{Host, Missing, service, web};
 use crate::switch::first_answer;
+use cutover_test_support::{Host, service, web};
 
-pub fn release() -> Result<(), Missing> {
-    let (host, floor) = (Host::new()?, Host::new()?);
+pub fn release() {
+    let (host, floor) = (Host::new(), Host::new());
     host.deploy(web("v0"));
     let (mut bare, mut ours, mut failed) = (Vec::new(), Vec::new(), 0);
     for round in 1..=15 {
@@ -25,36 +25,50 @@ pub fn release() -> Result<(), Missing> {
         let version = format!("v{round}");
         host.write_file("staged/next", web(&version));
         let rename = || fs::rename(host.path("staged/next"), host.path(host.source)).unwrap();
-        ours.push(first_answer((host.port, false), &version, rename, &mut failed));
+        ours.push(first_answer(
+            (host.port, false),
+            &version,
+            rename,
+            &mut failed,
+        ));
         host.wait().exits(0);
     }
     print_times(
         "Cold release",
-        &[("Docker's API".into(), bare), (format!("cutover ({failed} failed)"), ours)],
+        &[
+            ("Docker's API".into(), bare),
+            (format!("cutover ({failed} failed)"), ours),
+        ],
     );
     assert_eq!(failed, 0, "requests have failed");
-    Ok(())
 }
 
 /// Services on one port, each with a host name and one container.
 pub fn containers(count: usize) -> String {
     let one = |n| {
         let service = service(&format!("s{n}"), "v1").without("health");
-        service.with("listen: 127.0.0.1:$PORT").with(format!("hosts: [s{n}.test]")).and("")
+        service
+            .with("listen: 127.0.0.1:$PORT")
+            .with(format!("hosts: [s{n}.test]"))
+            .and("")
     };
     (0..count).map(one).collect()
 }
 
-pub fn fifty() -> Result<(), Missing> {
+pub fn fifty() {
     const COUNT: usize = 50;
     const AT_ONCE: [usize; 3] = [4, 12, 50];
     const ROUNDS: usize = 5;
-    let names = AT_ONCE.iter().map(|at_once| format!("Docker's API, {at_once} at once"));
-    let mut rows: Vec<_> =
-        names.chain(["cutover run --once".into()]).map(|name| (name, Vec::new())).collect();
+    let names = AT_ONCE
+        .iter()
+        .map(|at_once| format!("Docker's API, {at_once} at once"));
+    let mut rows: Vec<_> = names
+        .chain(["cutover run --once".into()])
+        .map(|name| (name, Vec::new()))
+        .collect();
     for round in 0..ROUNDS {
         for place in 0..rows.len() {
-            let (turn, host) = ((round + place) % rows.len(), Host::new()?);
+            let (turn, host) = ((round + place) % rows.len(), Host::new());
             rows[turn].1.push(match AT_ONCE.get(turn) {
                 Some(&at_once) => start_bare(&host, COUNT, at_once),
                 None => converge(&host, COUNT),
@@ -63,7 +77,6 @@ pub fn fifty() -> Result<(), Missing> {
     }
     rows[..AT_ONCE.len()].sort_by_key(|(_, times)| percentile(times, 50));
     print_times(&format!("{COUNT} containers from nothing"), &rows);
-    Ok(())
 }
 
 fn converge(host: &Host, count: usize) -> Duration {
@@ -75,13 +88,19 @@ fn converge(host: &Host, count: usize) -> Duration {
 
 /// Creates and starts containers until each has answered, and then removes them.
 fn start_bare(host: &Host, count: usize, at_once: usize) -> Duration {
-    let (runtime, docker) = (Runtime::new().unwrap(), Docker::connect_with_defaults().unwrap());
+    let (runtime, docker) = (
+        Runtime::new().unwrap(),
+        Docker::connect_with_defaults().unwrap(),
+    );
     let docker = runtime.block_on(docker.negotiate_version()).unwrap();
     let folder = tempfile::tempdir_in(host.path("")).unwrap();
     let launch = async |n: usize| {
         let body = ContainerCreateBody {
             image: Some(host.image.clone()),
-            env: Some(vec![format!("APP_LISTEN=/run/app/{n}.sock"), "APP_VERSION=bare".into()]),
+            env: Some(vec![
+                format!("APP_LISTEN=/run/app/{n}.sock"),
+                "APP_VERSION=bare".into(),
+            ]),
             labels: Some([("cutover.owner".into(), host.owner.clone())].into()),
             host_config: Some(HostConfig {
                 binds: Some(vec![format!("{}:/run/app", folder.path().display())]),
@@ -95,18 +114,24 @@ fn start_bare(host: &Host, count: usize, at_once: usize) -> Duration {
     let start = Instant::now();
     runtime.block_on(stream::iter(0..count).for_each_concurrent(at_once, launch));
     for n in 0..count {
-        while !answers(&folder.path().join(format!("{n}.sock"))) {
-            assert!(start.elapsed() < Duration::from_secs(120), "a container does not answer");
+        while !responds(&folder.path().join(format!("{n}.sock"))) {
+            assert!(
+                start.elapsed() < Duration::from_secs(120),
+                "a container does not answer"
+            );
             sleep(Duration::from_millis(1));
         }
     }
     let taken = start.elapsed();
-    host.shell("docker ps -aq --filter label=cutover.owner=$OWNER | xargs docker rm -f").exits(0);
+    host.shell("docker ps -aq --filter label=cutover.owner=$OWNER | xargs docker rm -f")
+        .exits(0);
     taken
 }
 
-fn answers(socket: &Path) -> bool {
-    let Ok(mut stream) = UnixStream::connect(socket) else { return false };
+fn responds(socket: &Path) -> bool {
+    let Ok(mut stream) = UnixStream::connect(socket) else {
+        return false;
+    };
     stream
         .write_all(b"GET / HTTP/1.1\r\nhost: bench\r\n\r\n")
         .and_then(|()| stream.read_exact(&mut [0; 12]))

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::harness::{Host, Process, Run, app, free_port, get, until, web};
+use cutover_test_support::{Host, Process, Run, app, free_port, get, until, web};
 
 pub const VERSIONS: [&str; 2] = ["a", "b"];
 
@@ -22,16 +22,24 @@ impl Backends {
                 .env("APP_VERSION", VERSIONS[index])
                 .env("APP_LISTEN", ports[index].to_string())
                 .start();
-            await_answer(ports[index]);
+            await_response(ports[index]);
             process
         };
-        Self { _processes: [start(0), start(1)], ports }
+        Self {
+            _processes: [start(0), start(1)],
+            ports,
+        }
     }
 
     pub fn manifest(&self, default: &str) -> String {
-        let service = web("a b").without("health").with(format!("default: {default}"));
+        let service = web("a b")
+            .without("health")
+            .with(format!("default: {default}"));
         let at = |version| format!("127.0.0.1:{}", self.port(version));
-        service.endpoint("a", at("a")).endpoint("b", at("b")).to_string()
+        service
+            .endpoint("a", at("a"))
+            .endpoint("b", at("b"))
+            .to_string()
     }
 
     pub fn port(&self, version: &str) -> u16 {
@@ -52,11 +60,17 @@ pub struct Proxy<'a> {
     pub process: Option<Process>,
 }
 
-pub fn await_answer(port: u16) {
-    until("the server answers", || get("/").send(port).is_ok_and(|answer| answer.status == 200));
+pub fn await_response(port: u16) {
+    until("the server answers", || {
+        get("/").send(port).is_ok_and(|answer| answer.status == 200)
+    });
 }
 
-pub fn by_rename<'a>(host: &'a Host, file: &'static str, content: impl Fn(&str) -> String + 'a) -> Stage<'a> {
+pub fn by_rename<'a>(
+    host: &'a Host,
+    file: &'static str,
+    content: impl Fn(&str) -> String + 'a,
+) -> Stage<'a> {
     host.write_file(file, content(VERSIONS[0]));
     Box::new(move |version| {
         host.write_file("staged/next", content(version));
@@ -65,6 +79,12 @@ pub fn by_rename<'a>(host: &'a Host, file: &'static str, content: impl Fn(&str) 
 }
 
 pub fn started<'a>(name: &'static str, port: u16, stage: Stage<'a>, process: Process) -> Proxy<'a> {
-    await_answer(port);
-    Proxy { name, port, stage, reconnects: false, process: Some(process) }
+    await_response(port);
+    Proxy {
+        name,
+        port,
+        stage,
+        reconnects: false,
+        process: Some(process),
+    }
 }

@@ -3,10 +3,6 @@
 //!
 //! `cargo bench` runs the warm switch. `cargo bench -- TOPIC...` runs those topics, or `all`.
 
-#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
-#[path = "../../tests/e2e/harness/mod.rs"]
-mod harness;
-
 mod bare;
 mod cold;
 mod contender;
@@ -20,9 +16,7 @@ mod throughput;
 
 use std::process::ExitCode;
 
-use harness::Missing;
-
-type Topic = fn() -> Result<(), Missing>;
+type Topic = fn();
 
 const TOPICS: [(&str, Topic); 9] = [
     ("switch", switch::one_service),
@@ -38,21 +32,28 @@ const TOPICS: [(&str, Topic); 9] = [
 
 fn main() -> ExitCode {
     let names = TOPICS.map(|(name, _)| name);
-    let mut asked: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let mut asked: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
     if asked.is_empty() {
         asked.push(names[0].to_owned());
     }
-    if let Some(unknown) = asked.iter().find(|word| *word != "all" && !names.contains(&word.as_str())) {
-        eprintln!("There is no topic {unknown}; there are all, {}.", names.join(", "));
+    if let Some(unknown) = asked
+        .iter()
+        .find(|word| *word != "all" && !names.contains(&word.as_str()))
+    {
+        eprintln!(
+            "There is no topic {unknown}; there are all, {}.",
+            names.join(", ")
+        );
         return ExitCode::from(2);
     }
-    for (name, topic) in
-        TOPICS.iter().filter(|(name, _)| asked.iter().any(|word| word == name || word == "all"))
+    for (_, topic) in TOPICS
+        .iter()
+        .filter(|(name, _)| asked.iter().any(|word| word == name || word == "all"))
     {
-        if let Err(Missing(what)) = topic() {
-            eprintln!("The topic {name} needs {what}. Run it with `make bench`.");
-            return ExitCode::from(2);
-        }
+        topic();
     }
     ExitCode::SUCCESS
 }

@@ -8,8 +8,10 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::bare::{Routes, bare_envoy, workers};
-use crate::contender::{Backends, Proxy, Stage, VERSIONS, await_answer, by_rename, started};
-use crate::harness::{Host, Missing, Process, Run, free_port, signal, tool, unpacked, until};
+use crate::contender::{Backends, Proxy, Stage, VERSIONS, await_response, by_rename, started};
+use cutover_test_support::{
+    Host, Process, Run, free_port, has_tool, signal, tool, unpacked, until,
+};
 
 /// Services beside `web` on its port, each with a host name and one endpoint.
 pub fn neighbours(count: usize, endpoint: &str) -> String {
@@ -23,17 +25,28 @@ pub fn neighbours(count: usize, endpoint: &str) -> String {
 
 pub fn cutover<'a>(host: &'a Host, backends: &'a Backends, others: usize) -> Proxy<'a> {
     let others = neighbours(others, &format!("127.0.0.1:{}", backends.port(VERSIONS[0])));
-    let stage = by_rename(host, host.source, move |default| backends.manifest(default) + &others);
+    let stage = by_rename(host, host.source, move |default| {
+        backends.manifest(default) + &others
+    });
     host.start("");
     host.wait().exits(0);
-    Proxy { name: "cutover, manifest", port: host.port, stage, reconnects: false, process: None }
+    Proxy {
+        name: "cutover, manifest",
+        port: host.port,
+        stage,
+        reconnects: false,
+        process: None,
+    }
 }
 
-pub fn traefik<'a>(host: &'a Host, backends: &'a Backends) -> Result<Proxy<'a>, Missing> {
-    let program = tool("traefik/traefik")?;
+pub fn traefik<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
+    let program = tool("traefik/traefik");
     // Without a certificate of its own, Traefik makes an RSA key at each reload.
     let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem";
-    host.shell(&format!("openssl req -x509 {key} -subj /CN=bench -out cert.pem")).exits(0);
+    host.shell(&format!(
+        "openssl req -x509 {key} -subj /CN=bench -out cert.pem"
+    ))
+    .exits(0);
     let stage = by_rename(host, "traefik/routes.yaml", |version| {
         let service = |version| json!({"loadBalancer": {"servers": [{"url": format!("http://127.0.0.1:{}", backends.port(version))}]}});
         let routers = json!({"web": {"rule": "PathPrefix(`/`)", "service": version}});
@@ -49,8 +62,10 @@ pub fn traefik<'a>(host: &'a Host, backends: &'a Backends) -> Result<Proxy<'a>, 
         "--entrypoints.web.address=127.0.0.1:{port} --providers.file.directory=$DIR/traefik --providers.providersThrottleDuration=0 \
          --experimental.fastproxy --global.checkNewVersion=false --global.sendAnonymousUsage=false"
     );
-    let process = Command::new(program).args(host.expand(flags).split_whitespace()).start();
-    Ok(started("Traefik, file provider", port, stage, process))
+    let process = Command::new(program)
+        .args(host.expand(flags).split_whitespace())
+        .start();
+    started("Traefik, file provider", port, stage, process)
 }
 
 /// Ends nginx's workers too, which outlive a master that is killed.
@@ -63,7 +78,7 @@ impl Drop for Master {
     }
 }
 
-pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Result<Proxy<'a>, Missing> {
+pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
     let port = free_port();
     let write = move |version: &str| {
         let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
@@ -73,8 +88,7 @@ pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Result<Proxy<'a>, Mi
             "upstream app {{ server 127.0.0.1:{}; keepalive 64; keepalive_requests 1000000; }}",
             backends.port(version)
         );
-        let location =
-            "location / { proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection ''; }";
+        let location = "location / { proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection ''; }";
         let http = format!(
             "access_log off; keepalive_requests 1000000; {folders} {upstream} server {{ listen 127.0.0.1:{port}; {location} }}"
         );
@@ -85,29 +99,41 @@ pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Result<Proxy<'a>, Mi
     };
     write(VERSIONS[0]);
     let master = Master(
-        unpacked("nginx", "usr/sbin/nginx")?
+        unpacked("nginx", "usr/sbin/nginx")
             .args(["-e", "stderr", "-c"])
             .arg(host.path("nginx/conf"))
             .start(),
     );
-    await_answer(port);
+    await_response(port);
     let stage: Stage<'a> = Box::new(move |version| {
         write(version);
         // What `nginx -s reload` does, without the time that it takes to start.
         let pid = master.0.pid();
         Box::new(move || signal(pid, Signal::HUP))
     });
-    Ok(Proxy { name: "nginx, reload, new connections", port, stage, reconnects: true, process: None })
+    Proxy {
+        name: "nginx, reload, new connections",
+        port,
+        stage,
+        reconnects: true,
+        process: None,
+    }
 }
 
-pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Result<Proxy<'a>, Missing> {
+pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Proxy<'a> {
     let port = free_port();
     let pools = VERSIONS
-        .map(|version| format!("backend {version}\n server one 127.0.0.1:{}\n", backends.port(version)))
+        .map(|version| {
+            format!(
+                "backend {version}\n server one 127.0.0.1:{}\n",
+                backends.port(version)
+            )
+        })
         .concat();
     let defaults = "defaults\n mode http\n http-reuse always\n timeout connect 1s\n timeout client 1h\n timeout server 1h\n";
-    let front =
-        format!("frontend web\n bind 127.0.0.1:{port}\n use_backend %[str(all),map($DIR/haproxy/map)]\n");
+    let front = format!(
+        "frontend web\n bind 127.0.0.1:{port}\n use_backend %[str(all),map($DIR/haproxy/map)]\n"
+    );
     host.write_file("haproxy/map", "all a\n");
     host.write_file(
         "haproxy/conf",
@@ -115,7 +141,10 @@ pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Result<Proxy<'a>, Mis
             "global\n maxconn 1000\n stats socket $DIR/haproxy/api level admin\n{defaults}{front}{pools}"
         ),
     );
-    let process = unpacked("haproxy", "usr/sbin/haproxy")?.arg("-f").arg(host.path("haproxy/conf")).start();
+    let process = unpacked("haproxy", "usr/sbin/haproxy")
+        .arg("-f")
+        .arg(host.path("haproxy/conf"))
+        .start();
     let stage: Stage<'a> = Box::new(move |version| {
         let command = host.expand(format!("set map $DIR/haproxy/map all {version}\n"));
         Box::new(move || {
@@ -124,18 +153,31 @@ pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Result<Proxy<'a>, Mis
             api.read_to_end(&mut Vec::new()).unwrap();
         })
     });
-    Ok(started("HAProxy, runtime API", port, stage, process))
+    started("HAProxy, runtime API", port, stage, process)
 }
 
 /// The floor, cutover, and each peer that has been fetched.
-pub fn all<'a>(host: &'a Host, backends: &'a Backends) -> Result<Vec<Proxy<'a>>, Missing> {
+pub fn all<'a>(host: &'a Host, backends: &'a Backends) -> Vec<Proxy<'a>> {
     let ours = cutover(host, backends, 0);
-    let mut proxies = vec![bare_envoy(host, backends, 0, Routes::Minimal, workers(host))?, ours];
-    for peer in [traefik(host, backends), nginx(host, backends), haproxy(host, backends)] {
-        match peer {
-            Ok(peer) => proxies.push(peer),
-            Err(Missing(what)) => println!("Left out for want of {what}."),
+    let mut proxies = vec![
+        bare_envoy(host, backends, 0, Routes::Minimal, workers(host)),
+        ours,
+    ];
+    let is_fetched = |name: &str| {
+        let found = has_tool(name);
+        if !found {
+            println!("Left out {name}: run `tests/fetch-tools.sh {name}` to include it.");
         }
+        found
+    };
+    if is_fetched("traefik") {
+        proxies.push(traefik(host, backends));
     }
-    Ok(proxies)
+    if is_fetched("nginx") {
+        proxies.push(nginx(host, backends));
+    }
+    if is_fetched("haproxy") {
+        proxies.push(haproxy(host, backends));
+    }
+    proxies
 }

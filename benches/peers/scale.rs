@@ -11,23 +11,32 @@ use rustix::process::Signal;
 use crate::cold::containers;
 use crate::contender::Backends;
 use crate::figures::{percentile, processor_time, resident_megabytes};
-use crate::harness::{Host, Missing};
 use crate::proxies::neighbours;
+use cutover_test_support::Host;
 
 const WINDOW: Duration = Duration::from_secs(20);
 const MANY: usize = 1000;
 
-pub fn at_rest() -> Result<(), Missing> {
-    println!("\nThe controller at rest over {WINDOW:?}, probing each service's instance every second");
-    print_rest(&Host::new()?, "10 containers", containers(10));
+pub fn at_rest() {
+    println!(
+        "\nThe controller at rest over {WINDOW:?}, probing each service's instance every second"
+    );
+    print_rest(&Host::new(), "10 containers", containers(10));
     for is_tcp in [false, true] {
-        let (host, backends) = (Host::without_docker()?, Backends::start());
+        let (host, backends) = (Host::without_docker(), Backends::start());
         let _on_socket = host.start_app("a");
         let (title, endpoint) = match is_tcp {
-            true => ("endpoints on TCP", format!("127.0.0.1:{}", backends.port("a"))),
+            true => (
+                "endpoints on TCP",
+                format!("127.0.0.1:{}", backends.port("a")),
+            ),
             false => ("endpoints on Unix sockets", "unix:$DIR/a.sock".to_owned()),
         };
-        print_rest(&host, &format!("{MANY} {title}"), neighbours(MANY, &endpoint));
+        print_rest(
+            &host,
+            &format!("{MANY} {title}"),
+            neighbours(MANY, &endpoint),
+        );
         host.stop(Signal::TERM);
         let share = match is_tcp {
             true => bare_probes(|| TcpStream::connect(("127.0.0.1", backends.port("a")))),
@@ -35,12 +44,11 @@ pub fn at_rest() -> Result<(), Missing> {
         };
         println!("    {:<40} {share:>5.2}% of a core", "as many bare probes");
     }
-    let host = Host::without_docker()?;
+    let host = Host::without_docker();
     let _on_socket = host.start_app("a");
-    let seldom =
-        neighbours(MANY, "unix:$DIR/a.sock").replace("versions:", "health: {interval: 60s}\nversions:");
+    let seldom = neighbours(MANY, "unix:$DIR/a.sock")
+        .replace("versions:", "health: {interval: 60s}\nversions:");
     print_rest(&host, &format!("{MANY}, probed once a minute"), seldom);
-    Ok(())
 }
 
 fn print_rest(host: &Host, title: &str, manifest: String) {
@@ -48,8 +56,14 @@ fn print_rest(host: &Host, title: &str, manifest: String) {
     let pid = host.controller_pid();
     let before = processor_time(pid);
     sleep(WINDOW);
-    let share = processor_time(pid).saturating_sub(before).div_duration_f64(WINDOW) * 100.0;
-    println!("  {title:<32} {:>5.1} MB  {share:>5.2}% of a core", resident_megabytes(pid));
+    let share = processor_time(pid)
+        .saturating_sub(before)
+        .div_duration_f64(WINDOW)
+        * 100.0;
+    println!(
+        "  {title:<32} {:>5.1} MB  {share:>5.2}% of a core",
+        resident_megabytes(pid)
+    );
 }
 
 /// The floor: the percentage of a core that goes on connecting, asking and reading, with nothing parsed.
@@ -61,28 +75,42 @@ fn bare_probes<S: Read + Write>(connect: impl Fn() -> io::Result<S>) -> f64 {
     for turn in 1..=WINDOW.as_secs() as usize * MANY / TOGETHER {
         let mut streams: Vec<_> = (0..TOGETHER).map(|_| connect().unwrap()).collect();
         for stream in &mut streams {
-            stream.write_all(b"GET / HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n").unwrap();
+            stream
+                .write_all(b"GET / HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")
+                .unwrap();
         }
-        streams.into_iter().for_each(|mut stream| assert!(stream.read(&mut [0; 512]).unwrap() > 0));
+        streams
+            .into_iter()
+            .for_each(|mut stream| assert!(stream.read(&mut [0; 512]).unwrap() > 0));
         let next = Duration::from_secs_f64((turn * TOGETHER) as f64 / MANY as f64);
         sleep(next.saturating_sub(start.elapsed()));
     }
-    used().saturating_sub(before).div_duration_f64(start.elapsed()) * 100.0
+    used()
+        .saturating_sub(before)
+        .div_duration_f64(start.elapsed())
+        * 100.0
 }
 
-pub fn plan() -> Result<(), Missing> {
+pub fn plan() {
     println!("\n`plan`, median of 5");
     for count in [MANY, 10 * MANY] {
         let host = Host::bare();
         host.write(neighbours(count, "127.0.0.1:$OTHER_PORT"));
-        print_plan(&host, &format!("a first deploy of {count} services"), host.source);
+        print_plan(
+            &host,
+            &format!("a first deploy of {count} services"),
+            host.source,
+        );
     }
-    let (host, backends) = (Host::without_docker()?, Backends::start());
+    let (host, backends) = (Host::without_docker(), Backends::start());
     let others = neighbours(MANY - 1, &format!("127.0.0.1:{}", backends.port("a")));
     host.deploy(backends.manifest("a") + &others);
     host.write_file("next/desired.yaml", backends.manifest("b") + &others);
-    print_plan(&host, &format!("one edit among {MANY} that run"), "next/desired.yaml");
-    Ok(())
+    print_plan(
+        &host,
+        &format!("one edit among {MANY} that run"),
+        "next/desired.yaml",
+    );
 }
 
 fn print_plan(host: &Host, title: &str, file: &str) {
@@ -91,5 +119,8 @@ fn print_plan(host: &Host, title: &str, file: &str) {
         host.cutover(&format!("plan -f {file}")).exits(1);
         start.elapsed()
     };
-    println!("  {title:<36} {:.2?}", percentile(&(0..5).map(time).collect::<Vec<_>>(), 50));
+    println!(
+        "  {title:<36} {:.2?}",
+        percentile(&(0..5).map(time).collect::<Vec<_>>(), 50)
+    );
 }

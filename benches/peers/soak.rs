@@ -1,7 +1,7 @@
 //! Whether anything grows, or any request fails, over many changes under load.
 
 use crate::figures::{descriptors, resident_megabytes};
-use crate::harness::{Host, Missing, web};
+use cutover_test_support::{Host, web};
 
 const RELEASES: usize = 200;
 const WEIGHTS_IN_EACH: usize = 5;
@@ -19,16 +19,20 @@ const WATCHED: [(&str, f64); 6] = [
     ("state kB, without logs and events", 1.25),
 ];
 
-pub fn measure() -> Result<(), Missing> {
-    let host = Host::new()?;
+pub fn measure() {
+    let host = Host::new();
     let manifest = |release: usize, weight: usize| {
-        web(&format!("v{release} v{}", release + 1)).with(format!("canary: {{v{}: {weight}}}", release + 1))
+        web(&format!("v{release} v{}", release + 1))
+            .with(format!("canary: {{v{}: {weight}}}", release + 1))
     };
     host.write(manifest(0, 1));
     host.start(host.evicting_every(EVICTION_SECONDS));
     host.wait().exits(0);
     let load = host.load();
-    println!("\n{RELEASES} releases and {} changes of weight under load", RELEASES * WEIGHTS_IN_EACH);
+    println!(
+        "\n{RELEASES} releases and {} changes of weight under load",
+        RELEASES * WEIGHTS_IN_EACH
+    );
     println!("  Envoy looks for idle stats every {EVICTION_SECONDS} s here, and not every hour");
     let mut readings = Vec::new();
     for release in 1..=RELEASES {
@@ -53,15 +57,19 @@ pub fn measure() -> Result<(), Missing> {
         report.failures.len(),
         report.closed
     );
-    assert!(report.failures.is_empty() && report.closed == 0, "{report:?}");
+    assert!(
+        report.failures.is_empty() && report.closed == 0,
+        "{report:?}"
+    );
     assert!(grown.is_empty(), "these have grown: {grown:?}");
-    Ok(())
 }
 
 /// In the order of `WATCHED`.
 fn take_readings(host: &Host) -> [f64; WATCHED.len()] {
     let (controller, envoy) = (host.controller_pid(), host.envoy_pid());
-    let state = host.shell("du -sk --exclude logs --exclude 'events.*' state | cut -f1").stdout;
+    let state = host
+        .shell("du -sk --exclude logs --exclude 'events.*' state | cut -f1")
+        .stdout;
     [
         resident_megabytes(controller),
         descriptors(controller) as f64,

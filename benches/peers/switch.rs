@@ -6,29 +6,40 @@ use std::time::{Duration, Instant};
 use crate::bare::{Routes, bare_envoy, workers};
 use crate::contender::{Backends, Proxy, VERSIONS};
 use crate::figures::print_times;
-use crate::harness::{Connection, Host, Missing, get};
 use crate::proxies;
+use cutover_test_support::{Connection, Host, get};
 
 /// Each contender begins as cold as the others. Also, nginx's old workers go on accepting for 100 ms.
 const PAUSE: Duration = Duration::from_millis(200);
 
-pub fn one_service() -> Result<(), Missing> {
-    let (host, backends) = (Host::without_docker()?, Backends::start());
-    let mut all = proxies::all(&host, &backends)?;
-    all.insert(1, bare_envoy(&host, &backends, 0, Routes::of(&host), workers(&host))?);
+pub fn one_service() {
+    let (host, backends) = (Host::without_docker(), Backends::start());
+    let mut all = proxies::all(&host, &backends);
+    all.insert(
+        1,
+        bare_envoy(&host, &backends, 0, Routes::of(&host), workers(&host)),
+    );
     compare("Warm switch", &host, &all, 51);
-    Ok(())
 }
 
-pub fn among_many() -> Result<(), Missing> {
+pub fn among_many() {
     for count in [100, 1000] {
-        let (host, backends) = (Host::without_docker()?, Backends::start());
+        let (host, backends) = (Host::without_docker(), Backends::start());
         let ours = proxies::cutover(&host, &backends, count - 1);
         let bare = |routes| bare_envoy(&host, &backends, count - 1, routes, workers(&host));
-        let all = [bare(Routes::Minimal)?, bare(Routes::of(&host))?, bare(Routes::RuntimeWeights)?, ours];
-        compare(&format!("Warm switch of one service among {count}"), &host, &all, 21);
+        let all = [
+            bare(Routes::Minimal),
+            bare(Routes::of(&host)),
+            bare(Routes::RuntimeWeights),
+            ours,
+        ];
+        compare(
+            &format!("Warm switch of one service among {count}"),
+            &host,
+            &all,
+            21,
+        );
     }
-    Ok(())
 }
 
 #[derive(Default)]
@@ -41,26 +52,55 @@ struct Row {
 
 fn compare(title: &str, host: &Host, proxies: &[Proxy<'_>], rounds: usize) {
     let mut rows: Vec<_> = proxies.iter().map(|_| Row::default()).collect();
-    for (round, version) in VERSIONS.into_iter().cycle().skip(1).take(rounds).enumerate() {
+    for (round, version) in VERSIONS
+        .into_iter()
+        .cycle()
+        .skip(1)
+        .take(rounds)
+        .enumerate()
+    {
         let mut turns: Vec<_> = proxies.iter().zip(&mut rows).collect();
         turns.rotate_left(round % proxies.len());
         for (proxy, row) in turns {
             let mut idle = Connection::open(proxy.port).unwrap();
             idle.send(&get("/")).unwrap();
             let set_off = (proxy.stage)(version);
-            row.times.push(first_answer((proxy.port, proxy.reconnects), version, set_off, &mut row.failed));
+            row.times.push(first_answer(
+                (proxy.port, proxy.reconnects),
+                version,
+                set_off,
+                &mut row.failed,
+            ));
             host.wait().exits(0);
             sleep(PAUSE);
             row.closed += usize::from(idle.send(&get("/")).is_err());
         }
     }
-    let ours = proxies.iter().zip(&rows).find(|(proxy, _)| proxy.port == host.port);
+    let ours = proxies
+        .iter()
+        .zip(&rows)
+        .find(|(proxy, _)| proxy.port == host.port);
     let is_flawless = ours.is_some_and(|(_, row)| row.failed + row.closed == 0);
-    let named = proxies.iter().zip(rows).map(|(proxy, Row { times, failed, closed })| {
-        (format!("{} ({failed} failed, {closed} closed)", proxy.name), times)
-    });
+    let named = proxies.iter().zip(rows).map(
+        |(
+            proxy,
+            Row {
+                times,
+                failed,
+                closed,
+            },
+        )| {
+            (
+                format!("{} ({failed} failed, {closed} closed)", proxy.name),
+                times,
+            )
+        },
+    );
     print_times(title, &named.collect::<Vec<_>>());
-    assert!(is_flawless, "cutover has failed a request or closed a connection");
+    assert!(
+        is_flawless,
+        "cutover has failed a request or closed a connection"
+    );
 }
 
 /// Asks over one connection unless it `reconnects`, and counts the requests that fail meanwhile.
@@ -72,9 +112,16 @@ pub fn first_answer(
 ) -> Duration {
     let (mut connection, request) = (Connection::open(port).unwrap(), get("/"));
     let mut has_switched = || {
-        let answer = connection.send(&request).ok().filter(|answer| answer.status == 200);
+        let answer = connection
+            .send(&request)
+            .ok()
+            .filter(|answer| answer.status == 200);
         *failed += usize::from(answer.is_none());
-        if reconnects || answer.as_ref().is_none_or(|answer| answer.header("connection") == "close") {
+        if reconnects
+            || answer
+                .as_ref()
+                .is_none_or(|answer| answer.header("connection") == "close")
+        {
             connection = Connection::open(port).unwrap();
         }
         answer.is_some_and(|answer| answer.version() == version)
@@ -83,7 +130,10 @@ pub fn first_answer(
     let start = Instant::now();
     set_off();
     while !has_switched() {
-        assert!(start.elapsed() < Duration::from_secs(30), "the switch did not take effect");
+        assert!(
+            start.elapsed() < Duration::from_secs(30),
+            "the switch did not take effect"
+        );
         // A client that asks flat out would take a core from what is measured.
         sleep(start.elapsed() / 50);
     }

@@ -33,7 +33,9 @@ pub async fn answer(app: &'static App, request: Request<Incoming>) -> Answer {
     });
     let mut trailers = HeaderMap::new();
     trailers.insert("grpc-status", status.into());
-    let frames = messages.chain(stream::iter([Frame::trailers(trailers)])).map(Ok);
+    let frames = messages
+        .chain(stream::iter([Frame::trailers(trailers)]))
+        .map(Ok);
     Ok(Response::builder()
         .header("content-type", "application/grpc")
         .header("x-app-version", &app.settings.version)

@@ -51,10 +51,18 @@ async fn route(app: &'static App, request: Request<Incoming>) -> Answer {
             app.rebind.notify_one();
             text(200, "recreating the socket")
         }
-        ("header", name) => text(200, request.headers().get(name).map_or(Ok(""), |value| value.to_str())?),
+        ("header", name) => text(
+            200,
+            request
+                .headers()
+                .get(name)
+                .map_or(Ok(""), |value| value.to_str())?,
+        ),
         ("env", name) => text(200, &env::var(name).unwrap_or_default()),
         ("status", code) => text(code.parse()?, code),
-        ("broken-in", version) if version == app.settings.version => text(500, "broken in this version"),
+        ("broken-in", version) if version == app.settings.version => {
+            text(500, "broken in this version")
+        }
         ("sleep", millis) => {
             sleep(Duration::from_millis(millis.parse()?)).await;
             text(200, "awake")
@@ -78,7 +86,8 @@ async fn ordinary(app: &App, request: Request<Incoming>) -> Answer {
 
 impl App {
     pub fn is_healthy(&self) -> bool {
-        self.healthy.load(Ordering::Relaxed) && self.settings.healthy_if.as_ref().is_none_or(|f| f.exists())
+        self.healthy.load(Ordering::Relaxed)
+            && self.settings.healthy_if.as_ref().is_none_or(|f| f.exists())
     }
 
     /// Counts a request, misbehaves as configured, and tells whether the request succeeds.
@@ -95,7 +104,9 @@ impl App {
 }
 
 fn text(status: u16, body: &str) -> Answer {
-    Ok(Response::builder().status(status).body(Full::from(body.to_owned()).boxed())?)
+    Ok(Response::builder()
+        .status(status)
+        .body(Full::from(body.to_owned()).boxed())?)
 }
 
 /// Server-sent events, which double as a slow download.
@@ -105,18 +116,26 @@ fn events(count: u64) -> Answer {
         Ok(Frame::data(Bytes::from(format!("data: {number}\n\n"))))
     });
     let body = BodyExt::boxed(StreamBody::new(events));
-    Ok(Response::builder().header("content-type", "text/event-stream").body(body)?)
+    Ok(Response::builder()
+        .header("content-type", "text/event-stream")
+        .body(body)?)
 }
 
 fn websocket(app: &'static App, request: Request<Incoming>) -> Answer {
-    let key = request.headers().get("sec-websocket-key").ok_or("not a WebSocket handshake")?;
+    let key = request
+        .headers()
+        .get("sec-websocket-key")
+        .ok_or("not a WebSocket handshake")?;
     let accept = derive_accept_key(key.as_bytes());
     tokio::spawn(async move {
         let stream = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
         let mut socket = WebSocketStream::from_raw_socket(stream, Role::Server, None).await;
         while let Some(Ok(message)) = socket.next().await {
             if message.is_text() {
-                socket.send(format!("{} {message}", app.settings.version).into()).await.ok()?;
+                socket
+                    .send(format!("{} {message}", app.settings.version).into())
+                    .await
+                    .ok()?;
             }
         }
         Some(())
@@ -133,10 +152,20 @@ fn websocket(app: &'static App, request: Request<Incoming>) -> Answer {
 async fn call(app: &App, chain: &str) -> Answer {
     let (service, path) = chain.split_once('/').unwrap_or((chain, ""));
     let stream = UnixStream::connect(env::var("CUTOVER_EGRESS")?).await?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let request = Request::get(format!("/{path}")).header("host", service).body(Empty::<Bytes>::new())?;
+    let request = Request::get(format!("/{path}"))
+        .header("host", service)
+        .body(Empty::<Bytes>::new())?;
     let (head, body) = sender.send_request(request).await?.into_parts();
     let body = body.collect().await?.to_bytes();
-    text(head.status.as_u16(), &format!("{}>{}", app.settings.version, String::from_utf8_lossy(&body)))
+    text(
+        head.status.as_u16(),
+        &format!(
+            "{}>{}",
+            app.settings.version,
+            String::from_utf8_lossy(&body)
+        ),
+    )
 }

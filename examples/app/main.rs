@@ -67,13 +67,21 @@ async fn main() -> io::Result<()> {
 impl App {
     /// Appends to a journal that outlives the container, where one is mounted.
     fn record(&self, event: &str) {
-        if let Ok(mut journal) = File::options().create(true).append(true).open("/journal/log") {
+        if let Ok(mut journal) = File::options()
+            .create(true)
+            .append(true)
+            .open("/journal/log")
+        {
             let _ = journal.write_all(format!("{} {event}\n", self.settings.version).as_bytes());
         }
     }
 
     fn crash_if_due(&self, served: u64) {
-        if self.settings.crash_after.is_some_and(|limit| served >= limit) {
+        if self
+            .settings
+            .crash_after
+            .is_some_and(|limit| served >= limit)
+        {
             eprintln!("crashing as asked");
             process::exit(42);
         }
@@ -115,7 +123,10 @@ impl App {
                 let _ = http1::Builder::new()
                     .timer(TokioTimer::new())
                     .header_read_timeout(self.settings.idle_timeout)
-                    .serve_connection(TokioIo::new(stream), service_fn(|r| http::answer(self, connection, r)))
+                    .serve_connection(
+                        TokioIo::new(stream),
+                        service_fn(|r| http::answer(self, connection, r)),
+                    )
                     .with_upgrades()
                     .await;
             }
@@ -133,7 +144,10 @@ impl App {
     async fn echo_lines(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
         let mut lines = BufReader::new(stream).lines();
         while let Some(line) = lines.next_line().await? {
-            lines.get_mut().write_all(format!("{} {line}\n", self.settings.version).as_bytes()).await?;
+            lines
+                .get_mut()
+                .write_all(format!("{} {line}\n", self.settings.version).as_bytes())
+                .await?;
         }
         Ok(())
     }

@@ -48,7 +48,9 @@ impl Settings {
             .or(read("CUTOVER_SOCKET")?)
             .ok_or_else(|| io::Error::other("set APP_LISTEN or CUTOVER_SOCKET"))?;
         Ok(Self {
-            version: read("APP_VERSION")?.or(read("CUTOVER_VERSION")?).unwrap_or_else(|| "dev".into()),
+            version: read("APP_VERSION")?
+                .or(read("CUTOVER_VERSION")?)
+                .unwrap_or_else(|| "dev".into()),
             instance: read("HOSTNAME")?.unwrap_or_else(|| process::id().to_string()),
             listen: match listen.parse() {
                 Ok(port) => Listen::Port(port),
@@ -59,7 +61,9 @@ impl Settings {
                 None | Some("http") => Protocol::Http,
                 Some("grpc") => Protocol::Grpc,
                 Some("tcp") => Protocol::Tcp,
-                Some(other) => return Err(io::Error::other(format!("unknown APP_PROTOCOL: {other}"))),
+                Some(other) => {
+                    return Err(io::Error::other(format!("unknown APP_PROTOCOL: {other}")));
+                }
             },
             error_percent: read("APP_ERROR_PERCENT")?.unwrap_or(0),
             delay: Duration::from_millis(read("APP_DELAY_MS")?.unwrap_or(0)),
@@ -73,6 +77,9 @@ impl Settings {
 }
 
 fn read<T: FromStr>(name: &str) -> io::Result<Option<T>> {
-    let parse = |text: String| text.parse().map_err(|_| io::Error::other(format!("bad {name}: {text}")));
+    let parse = |text: String| {
+        text.parse()
+            .map_err(|_| io::Error::other(format!("bad {name}: {text}")))
+    };
     env::var(name).ok().map(parse).transpose()
 }

@@ -1,27 +1,21 @@
 //! Plays a whole release by editing a real `desired.yaml` under load. Run it with `make demo`.
 
-#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
-#[path = "../../tests/e2e/harness/mod.rs"]
-mod harness;
 mod stage;
 
 use std::process::ExitCode;
 
 use rustix::process::Signal;
 
-use harness::{Host, Missing, Request, get};
+use cutover_test_support::{Host, Request, get};
 use stage::Stage;
 
 const ROLLOUT: &str = "rollout:\n  steps: [{weight: 10, hold: 1m}, {weight: 50, hold: 1m}]\n";
 
 fn main() -> ExitCode {
-    match Stage::build() {
-        Ok(stage) if play(&stage) => ExitCode::SUCCESS,
-        Ok(_) => ExitCode::FAILURE,
-        Err(Missing(what)) => {
-            eprintln!("The demo needs {what}.");
-            ExitCode::from(2)
-        }
+    if play(&Stage::build()) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
     }
 }
 
@@ -36,16 +30,40 @@ fn play(stage: &Stage) -> bool {
 
     release("Deploy v1", &["v1"], "");
     let load = host.load();
-    release("Add v2, reached only by header", &["v1", "v2"], "default: v1\n");
-    show_split(host, "requests with x-server-version: v2", get("/").version("v2"));
-    release("Give v2 5%", &["v1", "v2"], "default: v1\ncanary: {v2: 5}\n");
-    release("Give v2 50%", &["v1", "v2"], "default: v1\ncanary: {v2: 50}\n");
+    release(
+        "Add v2, reached only by header",
+        &["v1", "v2"],
+        "default: v1\n",
+    );
+    show_split(
+        host,
+        "requests with x-server-version: v2",
+        get("/").version("v2"),
+    );
+    release(
+        "Give v2 5%",
+        &["v1", "v2"],
+        "default: v1\ncanary: {v2: 5}\n",
+    );
+    release(
+        "Give v2 50%",
+        &["v1", "v2"],
+        "default: v1\ncanary: {v2: 50}\n",
+    );
     release("Make v2 the default", &["v1", "v2"], "default: v2\n");
     release("Remove v1", &["v2"], "");
     let good = load.finish();
     heading("The release is done");
-    println!("{} requests, {} failed, {} connections closed", good.sent, good.failures.len(), good.closed);
-    good.failures.iter().take(10).for_each(|failure| println!("  {failure}"));
+    println!(
+        "{} requests, {} failed, {} connections closed",
+        good.sent,
+        good.failures.len(),
+        good.closed
+    );
+    good.failures
+        .iter()
+        .take(10)
+        .for_each(|failure| println!("  {failure}"));
 
     let load = host.load();
     propose(
@@ -54,11 +72,18 @@ fn play(stage: &Stage) -> bool {
         &stage.manifest(&["v3"], ROLLOUT),
     );
     println!("$ cutover wait\n{}", host.wait().exits(1).text());
-    host.await_share("v2", 100);
+    host.await_weight("v2", 100);
     let bad = load.finish();
     heading("v3 was turned back, with nobody watching");
-    println!("$ cutover status\n{}", host.cutover("status").exits(0).stdout);
-    println!("{} of {} requests failed while v3 was being judged", bad.failures.len(), bad.sent);
+    println!(
+        "$ cutover status\n{}",
+        host.cutover("status").exits(0).stdout
+    );
+    println!(
+        "{} of {} requests failed while v3 was being judged",
+        bad.failures.len(),
+        bad.sent
+    );
     show_split(host, "requests since", get("/"));
 
     host.stop(Signal::TERM);
@@ -75,14 +100,20 @@ fn propose(host: &Host, title: &str, manifest: &str) {
         print!("{} {change}", change.tag());
     }
     host.write_file("next.yaml", manifest);
-    println!("\n$ cutover plan\n{}", host.cutover("plan -f next.yaml").exits(1).stdout);
+    println!(
+        "\n$ cutover plan\n{}",
+        host.cutover("plan -f next.yaml").exits(1).stdout
+    );
     host.apply(manifest);
 }
 
 fn show_split(host: &Host, what: &str, request: Request) {
     println!("Measured over 1,000 {what}:");
     for (version, percent) in host.split(request).0 {
-        println!("  {version} {percent:5.1}% {}", "#".repeat((percent / 2.0).ceil() as usize));
+        println!(
+            "  {version} {percent:5.1}% {}",
+            "#".repeat((percent / 2.0).ceil() as usize)
+        );
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::harness::{Host, Image, Missing, Process};
+use cutover_test_support::{Host, Image, Process, docker_is_running};
 
 /// Each version, and the percentage of requests that it fails.
 const VERSIONS: [(&str, u8); 3] = [("v1", 0), ("v2", 0), ("v3", 30)];
@@ -15,9 +15,10 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn build() -> Result<Self, Missing> {
+    pub fn build() -> Self {
         let (mut sources, mut processes) = (BTreeMap::new(), Vec::new());
-        let host = if let Ok(host) = Host::with_docker() {
+        let host = if docker_is_running() {
+            let host = Host::with_docker();
             println!("Building the sample application into images.");
             for (version, errors) in VERSIONS {
                 let settings = format!("ENV APP_VERSION={version} APP_ERROR_PERCENT={errors}");
@@ -29,22 +30,31 @@ impl Stage {
             }
             host
         } else {
-            let host = Host::without_docker()?;
+            let host = Host::without_docker();
             println!(
                 "No Docker engine answers, so the versions run as plain processes, listed as `endpoints`."
             );
             for (version, errors) in VERSIONS {
                 processes.push(host.start_failing_app(version, errors));
-                sources.insert(version, format!("endpoints: [\"unix:$DIR/{version}.sock\"]"));
+                sources.insert(
+                    version,
+                    format!("endpoints: [\"unix:$DIR/{version}.sock\"]"),
+                );
             }
             host
         };
-        Ok(Self { host, sources, _processes: processes })
+        Self {
+            host,
+            sources,
+            _processes: processes,
+        }
     }
 
     pub fn manifest(&self, versions: &[&str], rest: &str) -> String {
         let head = "kind: Service\nname: web\nlisten: 127.0.0.1:$PORT\nhealth: {path: /healthz}\nversions:\n";
-        let lines = versions.iter().map(|version| format!("  {version}: {{{}}}\n", self.sources[version]));
+        let lines = versions
+            .iter()
+            .map(|version| format!("  {version}: {{{}}}\n", self.sources[version]));
         format!("{head}{}{rest}", lines.collect::<String>())
     }
 }

@@ -1,35 +1,11 @@
 //! The real stores, as the end-to-end tests start them.
-#![allow(dead_code)]
 
-#[path = "../../tests/e2e/harness/port.rs"]
-mod port;
-#[path = "../../tests/e2e/harness/process.rs"]
-mod process;
-#[path = "../../tests/e2e/harness/relay.rs"]
-mod relay;
-#[path = "../../tests/e2e/harness/stores.rs"]
-mod stores;
-#[path = "../../tests/e2e/harness/tools.rs"]
-mod tools;
-#[path = "../../tests/e2e/harness/wait.rs"]
-mod wait;
+pub use cutover_test_support::{Consul, DEADLINE, Etcd, Relay};
 
-use port::free_port;
-use process::{Output, Process, Run};
-pub use relay::Relay;
-pub use stores::{Consul, Etcd};
-pub use tools::Missing;
-use tools::tool;
-pub use wait::DEADLINE;
-use wait::until;
-
-/// The server, or else the end of the test: a loud skip, or under `CI=true` a failure.
+/// Has no effect: the harness itself fails a test whose server is missing.
 macro_rules! need {
     ($server:expr) => {
-        match $server {
-            Ok(server) => server,
-            Err(missing) => return missing.skip(),
-        }
+        $server
     };
 }
 pub(super) use need;

@@ -2,20 +2,20 @@
 
 use serde_json::json;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// The hold is never reached, so only acting on the evidence can end the step.
 const WATCHED: &str = "steps: [{weight: 50, hold: 10m}], analysis: {minRequests: 30}";
 
 /// Ships a v2 with this variable under load, and sees it turned back for this reason, for good.
 fn assert_turned_back(keys: &str, variable: &str, reason: &str) {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(rolling("v1", WATCHED));
     let load = Load::of(host.port, &[get("/")]);
     host.apply(rolling("v2", keys).container(format!("env: {{{variable}}}")));
     host.wait().exits(1).says(reason);
     host.await_phase("web", "failed");
-    host.await_share("v1", 100);
+    host.await_weight("v1", 100);
     drop(load);
 
     let load = host.load();
@@ -23,7 +23,7 @@ fn assert_turned_back(keys: &str, variable: &str, reason: &str) {
     host.wait().exits(1).says(reason);
     until("v2 is gone", || host.containers().len() == 1);
     host.apply(rolling("v3", WATCHED));
-    host.await_share("v3", 50);
+    host.await_weight("v3", 50);
     load.assert_flawless();
 }
 
@@ -40,13 +40,14 @@ fn a_slow_version_is_rolled_back_and_stays_back() {
 #[test]
 fn a_version_that_crashes_is_rolled_back_although_the_fallback_hides_it() {
     // Under any limit, the requests that it dropped may turn it back before its end is seen.
-    let keys = "steps: [{weight: 50, hold: 10m}], analysis: {maxErrorIncrease: 100%, latencyFloor: 30s}";
+    let keys =
+        "steps: [{weight: 50, hold: 10m}], analysis: {maxErrorIncrease: 100%, latencyFloor: 30s}";
     assert_turned_back(keys, "APP_CRASH_AFTER: '20'", "crashed");
 }
 
 #[test]
 fn a_slowdown_below_the_latency_floor_fails_nothing() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let keys = "steps: [{weight: 50, hold: 2s}], analysis: {minRequests: 50, latencyFloor: 500ms}";
     host.deploy(rolling("v1", keys));
     let load = host.load();
@@ -57,45 +58,48 @@ fn a_slowdown_below_the_latency_floor_fails_nothing() {
 
 #[test]
 fn with_no_traffic_nothing_is_promoted_and_the_deadline_turns_it_back() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let keys = "steps: [{weight: 50}], analysis: {minRequests: 77}, deadline: 3s";
     host.deploy(rolling("v1", keys));
     host.apply(rolling("v2", keys));
-    until("the status says what is missing", || host.cutover("status").stdout.contains("of the 77 requests"));
+    until("the status says what is missing", || {
+        host.cutover("status").stdout.contains("of the 77 requests")
+    });
     host.wait().exits(1).says("deadline");
-    host.await_share("v1", 100);
+    host.await_weight("v1", 100);
 }
 
 #[test]
 fn failure_is_acted_on_while_paused_or_awaiting_approval() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let keys = "steps: [{weight: 50, approve: true}], analysis: {minRequests: 30}";
     host.deploy(rolling("v1", keys));
     for (version, state) in [("v2", "awaitingApproval"), ("v3", "paused")] {
         let healthy_load = host.load();
         host.apply(rolling(version, keys));
-        host.await_share(version, 50);
+        host.await_weight(version, 50);
         host.await_step(1, "awaitingApproval");
         if state == "paused" {
             host.cutover("pause web").exits(0);
             host.await_step(1, state);
         }
         drop(healthy_load);
-        let _only_the_candidate_fails = Load::of(host.port, &[get(&format!("/broken-in/{version}"))]);
+        let _only_the_candidate_fails =
+            Load::of(host.port, &[get(&format!("/broken-in/{version}"))]);
         host.await_phase("web", "failed");
-        host.await_share("v1", 100);
+        host.await_weight("v1", 100);
     }
 }
 
 /// A host on which v2 is held at its one step by this check alone.
-fn checked_by(check: &str) -> Result<(Host, Load), Missing> {
-    let host = Host::new()?;
+fn checked_by(check: &str) -> (Host, Load) {
+    let host = Host::new();
     let checks = format!("[{{name: orders, interval: 300ms, {check}}}]");
     let keys = format!("steps: [{{weight: 50}}], analysis: {{minRequests: 10, checks: {checks}}}");
     host.deploy(rolling("v1", &keys));
     let load = host.load();
     host.apply(rolling("v2", &keys));
-    Ok((host, load))
+    (host, load)
 }
 
 fn prometheus_says(value: &str) -> String {
@@ -105,16 +109,21 @@ fn prometheus_says(value: &str) -> String {
 
 #[test]
 fn a_prometheus_threshold_holds_then_fails_then_passes_a_candidate() {
-    let prometheus = Mock::answering(503, "starting up");
-    let check = format!("prometheus: {{url: '{}', query: order_errors, max: 5}}", prometheus.url);
-    let (host, load) = need!(checked_by(&check));
-    until("Prometheus was asked a few times", || prometheus.received().len() >= 5);
+    let prometheus = Mock::responding(503, "starting up");
+    let check = format!(
+        "prometheus: {{url: '{}', query: order_errors, max: 5}}",
+        prometheus.url
+    );
+    let (host, load) = checked_by(&check);
+    until("Prometheus was asked a few times", || {
+        prometheus.received().len() >= 5
+    });
     assert!(prometheus.received()[0].path.starts_with("/api/v1/query"));
     host.await_step(1, "holding");
 
-    prometheus.answer(200, &prometheus_says("12.5"));
+    prometheus.respond_with(200, &prometheus_says("12.5"));
     host.wait().exits(1).says("orders").says("12.5");
-    prometheus.answer(200, &prometheus_says("1"));
+    prometheus.respond_with(200, &prometheus_says("1"));
     host.cutover("retry web").exits(0);
     host.wait().exits(0);
     host.assert_serves("v2");
@@ -123,9 +132,12 @@ fn a_prometheus_threshold_holds_then_fails_then_passes_a_candidate() {
 
 #[test]
 fn a_webhook_check_can_pass_a_candidate() {
-    let judge = Mock::answering(200, "");
-    let check = format!("webhook: {{url: '{}', headers: {{authorization: Bearer hush}}}}", judge.url);
-    let (host, _load) = need!(checked_by(&check));
+    let judge = Mock::responding(200, "");
+    let check = format!(
+        "webhook: {{url: '{}', headers: {{authorization: Bearer hush}}}}",
+        judge.url
+    );
+    let (host, _load) = checked_by(&check);
     host.wait().exits(0);
     assert_eq!(judge.received()[0].authorization, "Bearer hush");
     host.cutover("events").omits("hush");
@@ -133,8 +145,12 @@ fn a_webhook_check_can_pass_a_candidate() {
 
 #[test]
 fn an_unreachable_check_is_too_little_data_and_never_a_pass() {
-    let (host, _load) = need!(checked_by("webhook: {url: 'http://127.0.0.1:$OTHER_PORT'}"));
-    until("the status names the check", || host.cutover("status").stdout.contains("orders"));
-    host.await_share("v2", 50);
-    throughout(4, "the step is held", || host.rollout()["state"] == "holding");
+    let (host, _load) = checked_by("webhook: {url: 'http://127.0.0.1:$OTHER_PORT'}");
+    until("the status names the check", || {
+        host.cutover("status").stdout.contains("orders")
+    });
+    host.await_weight("v2", 50);
+    throughout(4, "the step is held", || {
+        host.rollout()["state"] == "holding"
+    });
 }

@@ -2,11 +2,11 @@
 
 use std::env;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn the_playbook_releases_is_idempotent_and_keeps_a_bad_manifest_off_the_host() {
-    let (mut host, root) = (need!(Host::new()), need!(tool("ansible")));
+    let (mut host, root) = (Host::new(), tool("ansible"));
     host.source = "manifests";
     host.shell("mkdir manifests").exits(0);
     host.start("");
@@ -18,12 +18,17 @@ fn the_playbook_releases_is_idempotent_and_keeps_a_bad_manifest_off_the_host() {
             root.display()
         ));
         unpacked("ansible", "usr/bin/python3")
-            .unwrap()
             .arg(root.join("usr/bin/ansible-playbook"))
             .args(["-i", "localhost,", "-c", "local", "-e", &variables])
             .arg(format!("{ROOT}/examples/ansible/deploy.yml"))
-            .env("PATH", format!("{}:{}", built("").display(), env::var("PATH").unwrap()))
-            .envs([("CUTOVER_STATE_DIR", host.path("state")), ("ANSIBLE_REMOTE_TMP", host.path("ansible"))])
+            .env(
+                "PATH",
+                format!("{}:{}", built("").display(), env::var("PATH").unwrap()),
+            )
+            .envs([
+                ("CUTOVER_STATE_DIR", host.path("state")),
+                ("ANSIBLE_REMOTE_TMP", host.path("ansible")),
+            ])
             .envs([("HOME", host.path("")), ("LC_ALL", "C.UTF-8".into())])
             .run()
     };
@@ -35,7 +40,10 @@ fn the_playbook_releases_is_idempotent_and_keeps_a_bad_manifest_off_the_host() {
     host.assert_serves("two");
 
     let good = host.read_file("manifests/web.yaml");
-    play("three", "Not An Image").exits(2).says("failed to validate").says("image reference");
+    play("three", "Not An Image")
+        .exits(2)
+        .says("failed to validate")
+        .says("image reference");
     assert_eq!(host.read_file("manifests/web.yaml"), good);
     host.assert_serves("two");
 }

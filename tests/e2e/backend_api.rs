@@ -5,7 +5,7 @@ use std::thread;
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 const WEB: &str = "kind: Service\nname: web\nlisten: 127.0.0.1:$PORT\nhealth: {interval: 200ms}\n";
 
@@ -19,11 +19,16 @@ fn call(port: u16, request: Request) -> (u16, String) {
 }
 
 fn edit(host: &Host, action: &str, fields: &str) -> (u16, String) {
-    call(host.other_port, post_form(&format!("/backend/{action}"), &host.expand(fields)))
+    call(
+        host.other_port,
+        post_form(&format!("/backend/{action}"), &host.expand(fields)),
+    )
 }
 
 fn list(host: &Host) -> String {
-    call(host.other_port, get("/backend")).1.replace(&host.expand("$DIR/"), "")
+    call(host.other_port, get("/backend"))
+        .1
+        .replace(&host.expand("$DIR/"), "")
 }
 
 fn ok() -> (u16, String) {
@@ -40,15 +45,25 @@ fn assert_refused((status, body): (u16, String), expected: u16, words: &str) {
 
 #[test]
 fn a_script_releases_with_no_failed_request_and_each_answer_comes_once_it_is_true() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _apps = [host.start_app("v1"), host.start_app("v2")];
     host.deploy(with_api("127.0.0.1:$OTHER_PORT"));
     assert_eq!((host.get("/").status, list(&host)), (503, String::new()));
 
-    assert_eq!(edit(&host, "add", "version=v1&sock=$DIR/v1.sock&latest=1&deployer=ci"), ok());
+    assert_eq!(
+        edit(
+            &host,
+            "add",
+            "version=v1&sock=$DIR/v1.sock&latest=1&deployer=ci"
+        ),
+        ok()
+    );
     host.assert_serves("v1");
     let (load, held) = (host.load(), host.hold_request());
-    assert_eq!(edit(&host, "add", "version=v2&sock=$DIR/v2.sock&hc=/healthz"), ok());
+    assert_eq!(
+        edit(&host, "add", "version=v2&sock=$DIR/v2.sock&hc=/healthz"),
+        ok()
+    );
     assert_eq!(host.send(get("/").version("v2")).version(), "v2");
     host.assert_serves("v1");
     assert_eq!(list(&host), "v1\tv1.sock\t*\nv2\tv2.sock\n");
@@ -58,7 +73,12 @@ fn a_script_releases_with_no_failed_request_and_each_answer_comes_once_it_is_tru
     host.assert_serves("v2");
     let port = host.other_port;
     let removal = thread::spawn(move || call(port, post_form("/backend/remove", "version=v1")));
-    until("v1 drains", || host.service("web")["message"].as_str().unwrap().contains("1 in flight"));
+    until("v1 drains", || {
+        host.service("web")["message"]
+            .as_str()
+            .unwrap()
+            .contains("1 in flight")
+    });
     assert!(!removal.is_finished());
     drop(held);
     assert_eq!(removal.join().unwrap(), ok());
@@ -72,7 +92,11 @@ fn a_script_releases_with_no_failed_request_and_each_answer_comes_once_it_is_tru
         ("update-latest", "version=v2"),
         ("remove", "version=v1"),
     ] {
-        assert_eq!(edit(&host, action, fields), (200, "no updates".into()), "{action}");
+        assert_eq!(
+            edit(&host, action, fields),
+            (200, "no updates".into()),
+            "{action}"
+        );
     }
     host.plan("").exits(0);
     host.stop(Signal::TERM);
@@ -82,7 +106,7 @@ fn a_script_releases_with_no_failed_request_and_each_answer_comes_once_it_is_tru
 
 #[test]
 fn it_works_beside_a_dead_version_a_rejected_manifest_and_a_damaged_record() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let (v1, _v2) = (host.start_app("v1"), host.start_app("v2"));
     host.deploy(with_api("127.0.0.1:$OTHER_PORT"));
     assert_eq!(edit(&host, "add", "version=v1&sock=$DIR/v1.sock"), ok());
@@ -91,9 +115,16 @@ fn it_works_beside_a_dead_version_a_rejected_manifest_and_a_damaged_record() {
     host.write("kind: [");
     host.wait().exits(2);
 
-    assert_eq!(edit(&host, "add", "version=v2&sock=$DIR/v2.sock&latest=1"), ok());
+    assert_eq!(
+        edit(&host, "add", "version=v2&sock=$DIR/v2.sock&latest=1"),
+        ok()
+    );
     host.assert_serves("v2");
-    assert_refused(edit(&host, "update-latest", "version=v1"), 400, "not healthy");
+    assert_refused(
+        edit(&host, "update-latest", "version=v1"),
+        400,
+        "not healthy",
+    );
     assert_eq!(edit(&host, "remove", "version=v1"), ok());
 
     host.stop(Signal::TERM);
@@ -105,11 +136,17 @@ fn it_works_beside_a_dead_version_a_rejected_manifest_and_a_damaged_record() {
 
 #[test]
 fn bad_fields_and_forbidden_sockets_are_refused_with_the_reason() {
-    let mut host = need!(Host::without_docker());
+    let mut host = Host::without_docker();
     host.set_env("DOCKER_HOST", host.expand("unix://$DIR/apps/engine.sock"));
     host.shell("mkdir apps apps-2").exits(0);
-    let _apps = [host.start_app("apps/v1"), host.start_app("apps-2/v2"), host.start_app("apps/engine")];
-    host.deploy(with_api("{listen: '127.0.0.1:$OTHER_PORT', socketDirs: [apps]}"));
+    let _apps = [
+        host.start_app("apps/v1"),
+        host.start_app("apps-2/v2"),
+        host.start_app("apps/engine"),
+    ];
+    host.deploy(with_api(
+        "{listen: '127.0.0.1:$OTHER_PORT', socketDirs: [apps]}",
+    ));
     let _in_state = UnixListener::bind(host.path("state/own.sock")).unwrap();
     host.shell(
         "cd apps; touch file; ln -s engine.sock soft; ln engine.sock hard; ln -s ../state/own.sock in; ln -s ../apps-2/v2.sock out",
@@ -121,8 +158,16 @@ fn bad_fields_and_forbidden_sockets_are_refused_with_the_reason() {
         ("version=a%09b&sock=$DIR/apps/v1.sock", 400, "version: "),
         ("version=v1&sock=v1.sock", 400, "absolute path"),
         ("version=v1&sock=$DIR/apps/v1.sock&hc=healthz", 400, "hc: "),
-        ("version=v1&sock=$DIR/apps/v1.sock&latest=maybe", 400, "latest: "),
-        ("version=v1&sock=$DIR/apps/v1.sock&hc=/status/500", 400, "GET /status/500: 500"),
+        (
+            "version=v1&sock=$DIR/apps/v1.sock&latest=maybe",
+            400,
+            "latest: ",
+        ),
+        (
+            "version=v1&sock=$DIR/apps/v1.sock&hc=/status/500",
+            400,
+            "GET /status/500: 500",
+        ),
         ("version=v1&sock=$DIR/apps/none", 400, "No such file"),
         ("version=v1&sock=$DIR/apps/file", 400, "not a socket"),
         ("version=v1&sock=$DIR/apps/engine.sock", 403, "Docker's"),
@@ -130,31 +175,58 @@ fn bad_fields_and_forbidden_sockets_are_refused_with_the_reason() {
         ("version=v1&sock=$DIR/apps/hard", 403, "Docker's"),
         ("version=v1&sock=$DIR/apps/in", 403, "state directory"),
         ("version=v1&sock=$DIR/apps/out", 403, "socketDirs"),
-        ("version=v1&sock=$DIR/apps/../apps-2/v2.sock", 403, "socketDirs"),
+        (
+            "version=v1&sock=$DIR/apps/../apps-2/v2.sock",
+            403,
+            "socketDirs",
+        ),
     ] {
         assert_refused(edit(&host, "add", fields), status, words);
     }
-    assert_refused(edit(&host, "update-latest", "version=v9"), 404, "no version v9");
+    assert_refused(
+        edit(&host, "update-latest", "version=v9"),
+        404,
+        "no version v9",
+    );
     assert_refused(edit(&host, "delete", "version=v1"), 404, "/backend/remove");
-    assert_refused(call(host.other_port, get("/backend/add")), 405, "POST /backend/add");
-    let add = post_form("/backend/add", &host.expand("version=v1&sock=$DIR/apps/v1.sock"));
-    assert_refused(call(host.other_port, add.clone().header("origin", "null")), 403, "Origin");
-    assert_refused(call(host.other_port, add.clone().host("shop.example.com")), 403, "Host");
+    assert_refused(
+        call(host.other_port, get("/backend/add")),
+        405,
+        "POST /backend/add",
+    );
+    let add = post_form(
+        "/backend/add",
+        &host.expand("version=v1&sock=$DIR/apps/v1.sock"),
+    );
+    assert_refused(
+        call(host.other_port, add.clone().header("origin", "null")),
+        403,
+        "Origin",
+    );
+    assert_refused(
+        call(host.other_port, add.clone().host("shop.example.com")),
+        403,
+        "Host",
+    );
     assert_eq!(list(&host), "");
     assert_eq!(call(host.other_port, add), ok());
 }
 
 #[test]
 fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     host.write(with_api("0.0.0.0:$OTHER_PORT"));
     host.run("").exits(2).says("needs a token");
 
     host.write(with_api("127.0.0.1:$OTHER_PORT"));
-    host.cutover("plan").exits(1).says("answer 503: no version has been added");
+    host.cutover("plan")
+        .exits(1)
+        .says("answer 503: no version has been added");
 
     host.write_file("token", "\n");
-    host.apply(with_api("{listen: '127.0.0.1:$OTHER_PORT', tokenFile: token}"));
+    host.apply(with_api(
+        "{listen: '127.0.0.1:$OTHER_PORT', tokenFile: token}",
+    ));
     assert!(host.await_error("backendApi").contains("it is empty"));
     assert!(Connection::open(host.other_port).is_err());
     let _app = host.start_app("v1");
@@ -164,8 +236,17 @@ fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
 
     host.write_file("token", "first\n");
     host.wait().exits(0);
-    let status = |token: &str| call(host.other_port, get("/backend").header("authorization", token)).0;
-    assert_eq!(["", "Bearer ", "Bearer firs", "Bearer first"].map(status), [401, 401, 401, 200]);
+    let status = |token: &str| {
+        call(
+            host.other_port,
+            get("/backend").header("authorization", token),
+        )
+        .0
+    };
+    assert_eq!(
+        ["", "Bearer ", "Bearer firs", "Bearer first"].map(status),
+        [401, 401, 401, 200]
+    );
     host.write_file("token", "");
     assert_eq!(["Bearer first", "Bearer "].map(status), [503, 503]);
     assert!(host.await_error("backendApi").contains("it is empty"));
@@ -173,6 +254,8 @@ fn off_loopback_it_needs_a_token_and_stays_closed_without_one() {
     assert_eq!(["Bearer first", "Bearer second"].map(status), [401, 200]);
 
     let mut stalled = Connection::open(host.other_port).unwrap();
-    stalled.send_head(&post("/backend/add", 9).header("authorization", "Bearer second")).unwrap();
+    stalled
+        .send_head(&post("/backend/add", 9).header("authorization", "Bearer second"))
+        .unwrap();
     assert_eq!(stalled.receive().unwrap().status, 408);
 }

@@ -3,51 +3,57 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
-fn on_directory(remove_after: &str) -> Result<Host, Missing> {
-    let mut host = Host::new()?;
+fn on_directory(remove_after: &str) -> Host {
+    let mut host = Host::new();
     host.source = "etc";
     host.write_file("etc/web.yaml", web("v1"));
     host.write_file("etc/api.yaml", service("api", "v1"));
     host.start(&format!("--remove-after {remove_after}"));
     host.wait().exits(0);
-    Ok(host)
+    host
 }
 
 #[test]
 fn a_rejected_file_keeps_its_last_good_content_while_the_others_apply() {
-    let host = need!(on_directory("3s"));
+    let host = on_directory("3s");
     let load = host.load();
     host.write_file("etc/web.yaml", web("v2").with("canery: {}"));
     host.wait().exits(2).says("canery");
     host.restart();
     assert!(host.await_error("web.yaml").contains("canery"));
     host.write_file("etc/api.yaml", service("api", "v2"));
-    until("the other file applies", || host.service("api")["traffic"]["v2"] == 100);
+    until("the other file applies", || {
+        host.service("api")["traffic"]["v2"] == 100
+    });
     load.assert_flawless();
 
-    let removed = host.strike("rm -f", "v1");
-    until("the last good content is repaired", || host.serves("v1") && host.instance("v1") != removed);
+    let removed = host.docker_on_instance("rm -f", "v1");
+    until("the last good content is repaired", || {
+        host.serves("v1") && host.instance("v1") != removed
+    });
     host.write_file("etc/web.yaml", web("v2"));
     host.wait().exits(0);
 }
 
 #[test]
 fn a_missing_or_empty_source_never_means_remove_everything() {
-    let host = need!(on_directory("1s"));
+    let host = on_directory("1s");
     let (load, containers) = (host.load(), host.containers());
     for script in ["truncate -s 0 etc/*", "rm etc/*", "rmdir etc"] {
         host.shell(script).exits(0);
         host.wait().exits(2);
-        throughout(2, &format!("`{script}` removes nothing"), || host.containers() == containers);
+        throughout(2, &format!("`{script}` removes nothing"), || {
+            host.containers() == containers
+        });
     }
     load.assert_flawless();
 }
 
 #[test]
 fn a_service_that_disappears_is_removed_late_and_never_while_a_file_is_rejected() {
-    let host = need!(on_directory("3s"));
+    let host = on_directory("3s");
     let containers = host.containers();
     fs::remove_file(host.path("etc/api.yaml")).unwrap();
     host.await_phase("api", "waiting");
@@ -62,7 +68,7 @@ fn a_service_that_disappears_is_removed_late_and_never_while_a_file_is_rejected(
 
 #[test]
 fn a_file_is_not_read_while_its_writer_is_part_way_through() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1 v2"));
     let containers = host.containers();
     let whole = host.expand(web("v1 v2 v3"));
@@ -91,7 +97,10 @@ fn a_file_as_people_save_it_gives_the_same_result_as_a_clean_one() {
         clean.replace('\n', "\r\n"),
         format!("---\n---\n{clean}---\n# nothing\n"),
         clean.replace("v2: 5", "v2: '5'"),
-        format!("x-base: &base {{image: '$IMAGE'}}\n{}", clean.replace("  image: '$IMAGE'", "  <<: *base")),
+        format!(
+            "x-base: &base {{image: '$IMAGE'}}\n{}",
+            clean.replace("  image: '$IMAGE'", "  <<: *base")
+        ),
     ] {
         assert_eq!(render(&saved), expected, "for {saved:?}");
     }
@@ -109,14 +118,19 @@ fn common_slips_get_a_message_that_names_the_cause() {
         (String::new(), "empty"),
     ] {
         host.write(text);
-        host.cutover("validate").exits(2).says("desired.yaml").says(cause);
+        host.cutover("validate")
+            .exits(2)
+            .says("desired.yaml")
+            .says(cause);
     }
 }
 
 #[test]
 fn a_thousand_services_load_and_what_passes_the_limits_is_refused() {
     let host = Host::bare();
-    let services: Vec<_> = (0..1000).map(|number| service(&format!("s{number}"), "v1").to_string()).collect();
+    let services: Vec<_> = (0..1000)
+        .map(|number| service(&format!("s{number}"), "v1").to_string())
+        .collect();
     host.write(services.join("---\n"));
     host.cutover("validate").exits(0);
 
@@ -127,13 +141,16 @@ fn a_thousand_services_load_and_what_passes_the_limits_is_refused() {
         host.write(format!("{}{excess}", web("v1")));
         host.cutover("validate").exits(2).says("desired.yaml");
     }
-    File::create(host.path(host.source)).unwrap().set_len(1 << 32).unwrap();
+    File::create(host.path(host.source))
+        .unwrap()
+        .set_len(1 << 32)
+        .unwrap();
     host.cutover("validate").exits(2).says("MiB");
 }
 
 #[test]
 fn waiting_for_a_service_that_a_rejected_file_also_defines_exits_2() {
-    let mut host = need!(Host::new());
+    let mut host = Host::new();
     host.source = "manifests";
     host.write_file("manifests/web.yaml", web("v1"));
     host.write_file("manifests/old.yaml/ignored", "");

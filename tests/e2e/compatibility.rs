@@ -1,9 +1,12 @@
 //! What docs/compatibility.md promises. Add to these; a change to one breaks somebody's host.
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 const PROMISED_FLAGS: &[(&str, &str)] = &[
-    ("run", "file once timeout dry-run envoy envoy-image envoy-external templates remove-after json"),
+    (
+        "run",
+        "file once timeout dry-run envoy envoy-image envoy-external templates remove-after json",
+    ),
     ("run", "http http-token-file state-dir log-level log-format"),
     ("run", "node label advertise lease"),
     ("plan", "file diff templates remove-after json"),
@@ -32,7 +35,10 @@ fn every_promised_command_and_flag_is_still_there() {
         for command in commands.split(' ') {
             let help = host.cutover(&format!("{command} --help")).exits(0).stdout;
             for flag in flags.split(' ').map(|flag| format!("--{flag}")) {
-                assert!(help.split_whitespace().any(|word| word == flag), "{command} has lost {flag}");
+                assert!(
+                    help.split_whitespace().any(|word| word == flag),
+                    "{command} has lost {flag}"
+                );
             }
         }
     }
@@ -113,7 +119,11 @@ fn a_manifest_gives_the_revisions_that_it_always_gave_so_an_upgrade_replaces_not
 fn the_pinned_revisions_use_every_container_key() {
     let schema: serde_json::Value =
         serde_json::from_str(&Host::bare().cutover("schema").exits(0).stdout).unwrap();
-    for key in schema["definitions"]["Container"]["properties"].as_object().unwrap().keys() {
+    for key in schema["definitions"]["Container"]["properties"]
+        .as_object()
+        .unwrap()
+        .keys()
+    {
         let is_used = EVERY_CONTAINER_KEY
             .split([' ', '{', '\n'])
             .any(|word| word.strip_suffix(':') == Some(key.as_str()));

@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn container_keys_reach_docker() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.write_file("data/file", "mounted");
     let keys = [
         "entrypoint: /app",
@@ -24,7 +24,9 @@ fn container_keys_reach_docker() {
         "init: true",
         "logging: {driver: json-file, options: {max-size: 1m}}",
     ];
-    let manifest = web("v1").version("v1", "env: {OWN: mine}, labels: {tier: front}").with("strategy: surge");
+    let manifest = web("v1")
+        .version("v1", "env: {OWN: mine}, labels: {tier: front}")
+        .with("strategy: surge");
     host.deploy(keys.iter().fold(manifest, Service::container));
 
     let container = inspect(&host.instance("v1"));
@@ -37,7 +39,10 @@ fn container_keys_reach_docker() {
         ("/Config/WorkingDir", json!("/tmp")),
         ("/HostConfig/Memory", json!(64 << 20)),
         ("/HostConfig/NanoCpus", json!(500_000_000)),
-        ("/HostConfig/Ulimits", json!([{"Name": "nofile", "Soft": 512, "Hard": 1024}])),
+        (
+            "/HostConfig/Ulimits",
+            json!([{"Name": "nofile", "Soft": 512, "Hard": 1024}]),
+        ),
         ("/HostConfig/ReadonlyRootfs", json!(true)),
         ("/HostConfig/CapAdd", json!(["NET_BIND_SERVICE"])),
         ("/HostConfig/CapDrop", json!(["ALL"])),
@@ -46,51 +51,75 @@ fn container_keys_reach_docker() {
     ] {
         assert_eq!(container.pointer(pointer), Some(&expected), "{pointer}");
     }
-    assert_eq!([host.get("/env/SHARED").body, host.get("/env/OWN").body], ["all", "mine"]);
-    host.cutover("exec web -- sh -c 'touch /scratch/new && cat /data/file'").exits(0).says("mounted");
-    host.cutover("exec web -- touch /data/new").exits(1).says("read-only");
+    assert_eq!(
+        [host.get("/env/SHARED").body, host.get("/env/OWN").body],
+        ["all", "mine"]
+    );
+    host.cutover("exec web -- sh -c 'touch /scratch/new && cat /data/file'")
+        .exits(0)
+        .says("mounted");
+    host.cutover("exec web -- touch /data/new")
+        .exits(1)
+        .says("read-only");
 }
 
 #[test]
 fn an_image_may_have_its_socket_elsewhere() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(
-        web("v1").container("socket: /run/app/x.sock").container("env: {APP_LISTEN: /run/app/x.sock}"),
+        web("v1")
+            .container("socket: /run/app/x.sock")
+            .container("env: {APP_LISTEN: /run/app/x.sock}"),
     );
     host.assert_serves("v1");
 }
 
 fn on_tcp(version: &str) -> Service {
-    web(version).container("port: 3000").container("env: {APP_LISTEN: '3000'}")
+    web(version)
+        .container("port: 3000")
+        .container("env: {APP_LISTEN: '3000'}")
 }
 
 #[test]
 fn an_image_that_listens_on_tcp_is_replaced_with_no_published_port() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(on_tcp("v1"));
     let load = host.load();
     for version in ["v2", "v3", "v4"] {
         host.deploy(on_tcp(version));
         host.assert_serves(version);
     }
-    assert_eq!(host.shell(&format!("docker port {}", host.instance("v4"))).exits(0).stdout, "");
+    assert_eq!(
+        host.shell(&format!("docker port {}", host.instance("v4")))
+            .exits(0)
+            .stdout,
+        ""
+    );
     load.assert_flawless();
 }
 
 #[test]
 fn an_address_that_docker_gives_to_another_container_gets_none_of_the_traffic() {
-    let mut host = need!(Host::new());
+    let mut host = Host::new();
     let proxy = DockerProxy::install(&mut host);
     host.defer("docker rm -f stranger-$OWNER; docker network rm net-$OWNER");
     host.deploy(on_tcp("v1").container("network: net-$OWNER"));
     let environment = "-e APP_LISTEN=3000 -e APP_VERSION=stranger";
-    host.shell(&format!("docker create --name stranger-$OWNER --network net-$OWNER {environment} $IMAGE"))
-        .exits(0);
+    host.shell(&format!(
+        "docker create --name stranger-$OWNER --network net-$OWNER {environment} $IMAGE"
+    ))
+    .exits(0);
     // With no replacement to take it, the freed address goes to the stranger.
     proxy.inject(Fault::Hang("/containers/create"));
     let load = host.load();
-    host.shell(&format!("docker rm -f {}; docker start stranger-$OWNER", host.instance("v1"))).exits(0);
-    throughout(3, "the stranger gets no request", || !host.serves("stranger"));
+    host.shell(&format!(
+        "docker rm -f {}; docker start stranger-$OWNER",
+        host.instance("v1")
+    ))
+    .exits(0);
+    throughout(3, "the stranger gets no request", || {
+        !host.serves("stranger")
+    });
     proxy.heal();
     host.await_serves("v1");
     assert!(!load.finish().versions.contains("stranger"));
@@ -98,7 +127,7 @@ fn an_address_that_docker_gives_to_another_container_gets_none_of_the_traffic() 
 
 #[test]
 fn the_stop_signal_and_timeout_are_honoured_and_hold_up_nothing_else() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let stubborn = "env: {APP_IGNORE_SIGNALS: 'true'}, stopSignal: SIGINT, stopTimeout: 10m";
     host.deploy(web("v1").journaled().version("v1", stubborn));
     let old = host.instance("v1");
@@ -117,7 +146,7 @@ fn the_stop_signal_and_timeout_are_honoured_and_hold_up_nothing_else() {
 
 #[test]
 fn a_volume_of_the_image_that_the_manifest_forgot_is_pointed_out_and_kept() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.derive_image("forgetful-$OWNER", "VOLUME /data");
     let forgetful = |version| web(version).container("image: forgetful-$OWNER");
     host.deploy(forgetful("v1"));
@@ -132,8 +161,12 @@ fn a_volume_of_the_image_that_the_manifest_forgot_is_pointed_out_and_kept() {
     };
     let volume = volume_of("v1");
     host.defer(&format!("docker volume rm {volume}"));
-    host.cutover("exec web -- sh -c 'echo precious >/data/file'").exits(0);
+    host.cutover("exec web -- sh -c 'echo precious >/data/file'")
+        .exits(0);
     host.deploy(forgetful("v2"));
-    host.shell(&format!("docker run --rm -v {volume}:/old $IMAGE cat /old/file")).says("precious");
+    host.shell(&format!(
+        "docker run --rm -v {volume}:/old $IMAGE cat /old/file"
+    ))
+    .says("precious");
     assert!(host.controller_log().contains(&volume));
 }

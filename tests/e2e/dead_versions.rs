@@ -2,26 +2,32 @@
 
 use std::collections::BTreeSet;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn a_dead_canary_hands_its_requests_to_the_default_and_no_post_is_sent_twice() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1 v2").with("canary: {v2: 50}").journaled());
     let load = Load::of(host.port, &[get("/"), get("/").version("v2"), post("/", 9)]);
     let mut in_flight = [get("/sleep/3000"), post("/sleep/60000", 0)].map(|request| {
         let mut connection = host.connect();
-        connection.send_head(&request.version("v2").header("x-journal", "slow")).unwrap();
+        connection
+            .send_head(&request.version("v2").header("x-journal", "slow"))
+            .unwrap();
         connection
     });
     until("v2 has both requests", || {
         host.journal_count("v2 GET slow") + host.journal_count("v2 POST slow") == 2
     });
 
-    let dead = host.strike("kill", "v2");
-    let [rescued, lost] = in_flight.each_mut().map(|connection| connection.receive().unwrap());
+    let dead = host.docker_on_instance("kill", "v2");
+    let [rescued, lost] = in_flight
+        .each_mut()
+        .map(|connection| connection.receive().unwrap());
     assert_eq!((rescued.status, lost.status / 100), (200, 5));
-    until("v2 is back", || !host.containers().contains(&dead) && host.is_converged());
+    until("v2 is back", || {
+        !host.containers().contains(&dead) && host.is_converged()
+    });
     load.finish().assert_none_failed("GET");
     let mut seen = BTreeSet::new();
     for line in host.journal() {
@@ -33,52 +39,61 @@ fn a_dead_canary_hands_its_requests_to_the_default_and_no_post_is_sent_twice() {
 
 #[test]
 fn envoy_alone_falls_back_while_no_controller_runs() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.write(web("v1 v2").with("canary: {v2: 50}"));
     host.run("--once").exits(0);
     let load = Load::of(host.port, &[get("/"), get("/").version("v2")]);
-    host.strike("kill", "v2");
+    host.docker_on_instance("kill", "v2");
     host.assert_serves("v1");
     load.assert_flawless();
 }
 
 #[test]
 fn a_dead_default_hands_its_requests_to_a_canary_but_not_to_a_header_only_version() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.write(web("v1 v2 v3").with("canary: {v2: 1}"));
     host.run("--once").exits(0);
     let load = Load::of(host.port, &[get("/")]);
-    host.strike("kill", "v1");
+    host.docker_on_instance("kill", "v1");
     host.assert_serves("v2");
     load.assert_flawless();
-    host.strike("kill", "v2");
+    host.docker_on_instance("kill", "v2");
     assert_eq!(host.get("/").status, 503);
 }
 
 #[test]
 fn a_canary_that_turns_unhealthy_loses_its_share_and_is_replaced() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1 v2").with("canary: {v2: 50}"));
     let (load, ill) = (host.load(), host.instance("v2"));
     host.send(get("/health/off").version("v2"));
     host.await_phase("web", "degraded");
     until("v2 gets no requests", || {
-        host.answers(30, &get("/")).iter().all(|answer| answer.version() == "v1")
+        host.responses(30, &get("/"))
+            .iter()
+            .all(|answer| answer.version() == "v1")
     });
     assert_eq!(host.send(get("/").version("v2")).version(), "v1");
-    until("v2 is replaced", || !host.containers().contains(&ill) && host.is_converged());
+    until("v2 is replaced", || {
+        !host.containers().contains(&ill) && host.is_converged()
+    });
     host.split(get("/")).assert_near(&[("v1", 50), ("v2", 50)]);
     load.assert_flawless();
 }
 
 #[test]
 fn a_crash_loop_backs_off_and_shows_the_exit_code_and_the_last_lines() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").journaled());
     let load = host.load();
-    let crashing = web("v2").journaled().container("env: {APP_CRASH_AFTER: '0'}");
+    let crashing = web("v2")
+        .journaled()
+        .container("env: {APP_CRASH_AFTER: '0'}");
     host.apply(crashing.with("health: {path: /healthz, startTimeout: 10s}"));
-    host.wait().exits(1).says("code 42").says("crashing as asked");
+    host.wait()
+        .exits(1)
+        .says("code 42")
+        .says("crashing as asked");
     host.cutover("status").says("crashing as asked");
     // Without a backoff, ten seconds hold some thirty starts.
     let starts = host.journal_count("v2 start");
@@ -88,14 +103,18 @@ fn a_crash_loop_backs_off_and_shows_the_exit_code_and_the_last_lines() {
 
 #[test]
 fn a_version_that_never_gets_healthy_leaves_the_old_one_serving_and_others_carry_on() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").and(service("api", "v1")));
     let load = host.load();
     let ill = web("v2")
         .container("env: {APP_UNHEALTHY: 'true'}")
         .with("health: {path: /healthz, startTimeout: 3s}");
     host.apply(ill.and(service("api", "v2")));
-    host.cutover("wait web").exits(1).says("/healthz").says("503").says("v2 is starting");
+    host.cutover("wait web")
+        .exits(1)
+        .says("/healthz")
+        .says("503")
+        .says("v2 is starting");
     assert!(host.await_phase("web", "failed").contains("503"));
     host.cutover("wait api").exits(0);
     assert_eq!(host.service("api")["traffic"]["v2"], 100);
@@ -107,7 +126,7 @@ fn a_version_that_never_gets_healthy_leaves_the_old_one_serving_and_others_carry
 
 #[test]
 fn an_image_that_cannot_be_pulled_leaves_the_old_version_serving() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
     let load = host.load();
     let absent = web("v2").container("image: '127.0.0.1:$OTHER_PORT/absent:1'");
@@ -124,7 +143,7 @@ fn an_image_that_cannot_be_pulled_leaves_the_old_version_serving() {
 
 #[test]
 fn the_health_check_takes_any_answer_below_500_or_the_statuses_it_is_given() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").without("health"));
     host.deploy(web("v2").with("health: {path: /status/302, status: [200, 300-399]}"));
     host.apply(web("v3").with("health: {path: /status/302, startTimeout: 2s}"));

@@ -5,23 +5,28 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 fn discovering(versions: &[(&str, &str)]) -> String {
-    let versions: String =
-        versions.iter().map(|(name, source)| format!("  {name}: {{discover: {{{source}}}}}\n")).collect();
+    let versions: String = versions
+        .iter()
+        .map(|(name, source)| format!("  {name}: {{discover: {{{source}}}}}\n"))
+        .collect();
     let head = "kind: Service\nname: web\nlisten: 127.0.0.1:$PORT\nhealth: {path: /healthz, interval: 200ms}";
     format!("{head}\ndefault: v1\nversions:\n{versions}")
 }
 
 fn sockets(names: &str) -> String {
-    names.split_whitespace().map(|name| format!("unix:$DIR/{name}.sock\n")).collect()
+    names
+        .split_whitespace()
+        .map(|name| format!("unix:$DIR/{name}.sock\n"))
+        .collect()
 }
 
 #[track_caller]
 fn assert_answered_by(host: &Host, names: &str) {
-    let answers = host.answers(200, &get("/"));
-    let seen: BTreeSet<_> = answers.iter().map(Answer::version).collect();
+    let answers = host.responses(200, &get("/"));
+    let seen: BTreeSet<_> = answers.iter().map(Response::version).collect();
     assert_eq!(seen, names.split(' ').collect());
 }
 
@@ -31,30 +36,46 @@ fn message(host: &Host) -> String {
 
 #[test]
 fn a_changed_list_changes_the_members_of_the_same_revision() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _apps = ["a", "b", "c"].map(|name| host.start_app(name));
     host.write_file("servers", sockets("a"));
     let rollout = "rollout: {steps: [{weight: 5, approve: true}]}\nwarmup: 1s\n";
     host.deploy(discovering(&[("v1", "file: servers")]) + rollout);
-    let (revision, load, held) = (host.revision("v1")["id"].clone(), host.load(), host.hold_request());
+    let (revision, load, held) = (
+        host.revision("v1")["id"].clone(),
+        host.load(),
+        host.hold_request(),
+    );
 
     // The warm-up is too short to be caught by polling.
     let mut watch = host.command("status --watch").start();
-    until("the status is watched", || !watch.output().stdout.is_empty());
+    until("the status is watched", || {
+        !watch.output().stdout.is_empty()
+    });
     host.write_file("servers", sockets("a b c nothing"));
-    until("the watched file is followed", || watch.output().stdout.contains("warming up v1"));
+    until("the watched file is followed", || {
+        watch.output().stdout.contains("warming up v1")
+    });
     host.wait().exits(0);
     assert_answered_by(&host, "a b c");
-    assert!(message(&host).contains("nothing.sock (GET /healthz: nothing listens"), "{}", message(&host));
+    assert!(
+        message(&host).contains("nothing.sock (GET /healthz: nothing listens"),
+        "{}",
+        message(&host)
+    );
 
     host.write_file("servers", sockets("b c"));
-    until("a drains", || message(&host).contains("draining v1: 1 in flight"));
+    until("a drains", || {
+        message(&host).contains("draining v1: 1 in flight")
+    });
     assert_answered_by(&host, "b c");
     drop(held);
     host.wait().exits(0);
 
     let sick = host.get("/health/off").version().to_owned();
-    until("the sick server is ejected", || host.revision("v1")["ready"] == 1);
+    until("the sick server is ejected", || {
+        host.revision("v1")["ready"] == 1
+    });
     host.wait().exits(0);
     assert_answered_by(&host, if sick == "b" { "c" } else { "b" });
 
@@ -62,13 +83,17 @@ fn a_changed_list_changes_the_members_of_the_same_revision() {
     host.wait().exits(0);
     assert_answered_by(&host, "a");
     assert_eq!(host.revision("v1")["id"], revision);
-    assert!(host.events().iter().all(|event| event["kind"] != "rolloutStarted"));
+    assert!(
+        host.events()
+            .iter()
+            .all(|event| event["kind"] != "rolloutStarted")
+    );
     load.assert_flawless();
 }
 
 #[test]
 fn a_failed_lookup_keeps_the_last_list_across_a_restart() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _apps = ["a", "b"].map(|name| host.start_app(name));
     host.write_file("servers", sockets("a b"));
     host.deploy(discovering(&[("v1", "file: servers")]));
@@ -83,13 +108,19 @@ fn a_failed_lookup_keeps_the_last_list_across_a_restart() {
         until(words, || message(&host).contains(words));
         host.restart();
         let message = host.await_phase("web", "degraded");
-        assert!(message.contains("servers fails") && message.contains(words), "{message}");
+        assert!(
+            message.contains("servers fails") && message.contains(words),
+            "{message}"
+        );
         assert_answered_by(&host, "a b");
     }
     host.stop(Signal::TERM);
     host.shell("rm state/state/services/*.json").exits(0);
     host.start("");
-    assert!(host.await_phase("web", "degraded").contains("keeping the last list, of 2"));
+    assert!(
+        host.await_phase("web", "degraded")
+            .contains("keeping the last list, of 2")
+    );
     assert_answered_by(&host, "a b");
 
     host.write_file("servers", sockets("b"));
@@ -100,7 +131,7 @@ fn a_failed_lookup_keeps_the_last_list_across_a_restart() {
 
 #[test]
 fn a_version_with_no_server_takes_nothing_over() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _apps = ["a", "b"].map(|name| host.start_app(name));
     host.write_file("old", sockets("a"));
     host.write_file("new", "# none yet\n");
@@ -108,11 +139,17 @@ fn a_version_with_no_server_takes_nothing_over() {
     let load = host.load();
 
     host.write(discovering(&[("v1", "file: new")]));
-    assert!(host.await_phase("web", "waiting").contains("waiting for a server of v1"));
+    assert!(
+        host.await_phase("web", "waiting")
+            .contains("waiting for a server of v1")
+    );
     assert_answered_by(&host, "a");
     host.stop(Signal::TERM);
     host.write_file("new", sockets("b"));
-    host.plan("").exits(1).says("add to the servers of v1: unix:").says("route 100% to v1");
+    host.plan("")
+        .exits(1)
+        .says("add to the servers of v1: unix:")
+        .says("route 100% to v1");
     host.run("--once").exits(0);
     assert_answered_by(&host, "b");
     host.plan("").exits(0);
@@ -121,59 +158,93 @@ fn a_version_with_no_server_takes_nothing_over() {
 
 #[test]
 fn an_ingress_names_the_version_to_its_hosts_in_probes_and_in_each_attempt() {
-    let [ingress, host] = [need!(Host::without_docker()), need!(Host::without_docker())];
+    let [ingress, host] = [Host::without_docker(), Host::without_docker()];
     let _apps = [host.start_app("v1"), host.start_app("v2")];
-    let both = web("v1 v2").endpoint("v1", "unix:$DIR/v1.sock").endpoint("v2", "unix:$DIR/v2.sock");
-    host.deploy(both.with("versionHeader: {from: 127.0.0.0/8}").with("health: {interval: 200ms}"));
+    let both = web("v1 v2")
+        .endpoint("v1", "unix:$DIR/v1.sock")
+        .endpoint("v2", "unix:$DIR/v2.sock");
+    host.deploy(
+        both.with("versionHeader: {from: 127.0.0.0/8}")
+            .with("health: {interval: 200ms}"),
+    );
     let by_name = format!("dns: 'localhost:{}'", host.port);
     let manifest = discovering(&[("v1", &by_name), ("v2", &by_name)]) + "canary: {v2: 30}\n";
     ingress.deploy(&manifest);
-    ingress.split(get("/")).assert_near(&[("v1", 70), ("v2", 30)]);
+    ingress
+        .split(get("/"))
+        .assert_near(&[("v1", 70), ("v2", 30)]);
 
     ingress.deploy(manifest.clone() + "retry: {on: [500]}\n");
     let rescued = ingress.send(get("/broken-in/v2").version("v2"));
     assert_eq!((rescued.status, rescued.version()), (200, "v1"));
 
-    assert_eq!(ingress.send(get("/health/off").version("v2")).version(), "v2");
-    until("v2 alone is ejected", || ingress.service("web")["traffic"] == serde_json::json!({"v1": 100}));
+    assert_eq!(
+        ingress.send(get("/health/off").version("v2")).version(),
+        "v2"
+    );
+    until("v2 alone is ejected", || {
+        ingress.service("web")["traffic"] == serde_json::json!({"v1": 100})
+    });
     ingress.assert_serves("v1");
 }
 
 fn start_on_port(name: &str) -> (u16, Process) {
     let port = free_port();
-    let app = Command::new(app()).env("APP_VERSION", name).env("APP_LISTEN", port.to_string()).start();
+    let app = Command::new(app())
+        .env("APP_VERSION", name)
+        .env("APP_LISTEN", port.to_string())
+        .start();
     until("the application listens", || Connection::open(port).is_ok());
     (port, app)
 }
 
 #[track_caller]
 fn await_ready(host: &Host, servers: usize) {
-    until("the list is in force", || host.revision("v1")["replicas"] == servers && host.is_converged());
+    until("the list is in force", || {
+        host.revision("v1")["replicas"] == servers && host.is_converged()
+    });
 }
 
 #[test]
 fn an_etcd_prefix_is_followed_and_outlasts_etcd() {
-    let (mut host, mut etcd) = (need!(Host::without_docker()), need!(Etcd::start(1)));
+    let (mut host, mut etcd) = (Host::without_docker(), Etcd::start(1));
     let [(a, _a), (b, _b)] = ["a", "b"].map(start_on_port);
     let _local = host.start_app("local");
     host.apply(discovering(&[("v1", "etcd: /servers/web")]));
-    assert!(host.await_phase("web", "degraded").contains("ETCDCTL_ENDPOINTS is not set"));
-    host.set_env("ETCDCTL_ENDPOINTS", format!("http://127.0.0.1:{}", etcd.ports[0]));
-    etcd.ctl(&format!("put /servers/web/a 127.0.0.1:{a}")).exits(0);
-    etcd.ctl(&format!("put /servers/web-admin/b 127.0.0.1:{b}")).exits(0);
-    etcd.ctl(&host.expand("put /servers/web/local unix:$DIR/local.sock")).exits(0);
+    assert!(
+        host.await_phase("web", "degraded")
+            .contains("ETCDCTL_ENDPOINTS is not set")
+    );
+    host.set_env(
+        "ETCDCTL_ENDPOINTS",
+        format!("http://127.0.0.1:{}", etcd.ports[0]),
+    );
+    etcd.ctl(&format!("put /servers/web/a 127.0.0.1:{a}"))
+        .exits(0);
+    etcd.ctl(&format!("put /servers/web-admin/b 127.0.0.1:{b}"))
+        .exits(0);
+    etcd.ctl(&host.expand("put /servers/web/local unix:$DIR/local.sock"))
+        .exits(0);
     host.restart();
     await_ready(&host, 1);
     assert_answered_by(&host, "a");
     let load = host.load();
 
-    etcd.ctl(&format!(r#"put /servers/web/b '{{"Addr": "127.0.0.1:{b}"}}'"#)).exits(0);
+    etcd.ctl(&format!(
+        r#"put /servers/web/b '{{"Addr": "127.0.0.1:{b}"}}'"#
+    ))
+    .exits(0);
     await_ready(&host, 2);
     etcd.kill(0);
-    assert!(host.await_phase("web", "degraded").contains("the etcd prefix /servers/web/ fails"));
+    assert!(
+        host.await_phase("web", "degraded")
+            .contains("the etcd prefix /servers/web/ fails")
+    );
     assert_answered_by(&host, "a b");
     etcd.revive(0);
-    until("etcd is back", || etcd.ctl("del /servers/web/a").succeeded());
+    until("etcd is back", || {
+        etcd.ctl("del /servers/web/a").succeeded()
+    });
     await_ready(&host, 1);
     assert_answered_by(&host, "b");
     load.assert_flawless();
@@ -181,21 +252,30 @@ fn an_etcd_prefix_is_followed_and_outlasts_etcd() {
 
 #[test]
 fn a_consul_service_is_followed_by_its_checks_and_outlasts_consul() {
-    let (mut host, consul) = (need!(Host::without_docker()), need!(Consul::start()));
+    let (mut host, consul) = (Host::without_docker(), Consul::start());
     let [(a, _a), (b, _b)] = ["a", "b"].map(start_on_port);
     host.set_env("CONSUL_HTTP_ADDR", format!("127.0.0.1:{}", consul.port));
-    consul.ctl(&format!("services register -name web -id a -port {a}")).exits(0);
+    consul
+        .ctl(&format!("services register -name web -id a -port {a}"))
+        .exits(0);
     host.apply(discovering(&[("v1", "consul: web")]));
     await_ready(&host, 1);
     let load = host.load();
 
-    consul.ctl(&format!("services register -name web -id b -address 127.0.0.1 -port {b}")).exits(0);
+    consul
+        .ctl(&format!(
+            "services register -name web -id b -address 127.0.0.1 -port {b}"
+        ))
+        .exits(0);
     await_ready(&host, 2);
     assert_answered_by(&host, "a b");
     consul.ctl("maint -enable -service a").exits(0);
     await_ready(&host, 1);
     drop(consul);
-    assert!(host.await_phase("web", "degraded").contains("the Consul service web fails"));
+    assert!(
+        host.await_phase("web", "degraded")
+            .contains("the Consul service web fails")
+    );
     assert_answered_by(&host, "b");
     load.assert_flawless();
 }

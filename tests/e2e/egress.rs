@@ -1,12 +1,14 @@
 //! Versions follow the call.
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn an_instance_reaches_the_version_of_its_own_name_or_else_the_default() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let chain = |api: &str| {
-        let rest = service("api", api).with("egress: [db]").and(service("db", "v1 v2"));
+        let rest = service("api", api)
+            .with("egress: [db]")
+            .and(service("db", "v1 v2"));
         web("v1 v2").with("egress: [api]").and(rest)
     };
     let call = |version| host.send(get("/call/api/call/db").version(version)).body;
@@ -21,8 +23,12 @@ fn an_instance_reaches_the_version_of_its_own_name_or_else_the_default() {
 
 #[test]
 fn only_the_listed_services_can_be_reached_and_only_this_way() {
-    let host = need!(Host::new());
-    host.deploy(web("v1").with("egress: [api]").and(service("api", "a1").and(service("db", "d1"))));
+    let host = Host::new();
+    host.deploy(
+        web("v1")
+            .with("egress: [api]")
+            .and(service("api", "a1").and(service("db", "d1"))),
+    );
     assert_eq!(host.get("/call/api").body, "v1>a1");
     assert_eq!(host.get("/call/db").status / 100, 4);
     assert_eq!(host.send(get("/").host("api")).version(), "v1");
@@ -30,9 +36,12 @@ fn only_the_listed_services_can_be_reached_and_only_this_way() {
 
 #[test]
 fn a_rollback_takes_the_whole_chain_back() {
-    let host = need!(Host::new());
-    let chain =
-        |version, api| rolling(version, "standby: 10m").with("egress: [api]").and(service("api", api));
+    let host = Host::new();
+    let chain = |version, api| {
+        rolling(version, "standby: 10m")
+            .with("egress: [api]")
+            .and(service("api", api))
+    };
     host.deploy(chain("v1", "v1"));
     let load = Load::of(host.port, &[get("/call/api")]);
     host.deploy(chain("v2", "v2 v1"));

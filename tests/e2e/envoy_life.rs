@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 fn start_with_own_templates(host: &Host, manifest: Service) {
     fs::create_dir(host.path("templates")).unwrap();
@@ -16,28 +16,36 @@ fn start_with_own_templates(host: &Host, manifest: Service) {
 
 #[test]
 fn an_update_that_envoy_rejects_is_reported_with_its_reason_and_removes_nothing() {
-    let host = need!(Host::new());
+    let host = Host::new();
     start_with_own_templates(&host, web("v1 v2"));
     let (load, containers) = (host.load(), host.containers());
     let broken = template("virtual_host").replace("\"domains\"", "\"no_domains\"");
     assert_ne!(broken, template("virtual_host"));
     host.write_file("templates/virtual_host.json.j2", broken);
     host.await_error("envoy");
-    until("the status gives Envoy's reason", || host.await_error("envoy").to_lowercase().contains("domains"));
+    until("the status gives Envoy's reason", || {
+        host.await_error("envoy").to_lowercase().contains("domains")
+    });
 
     host.apply(web("v2"));
     host.cutover("wait --timeout 2s").exits(1);
-    assert_eq!(host.service("web")["traffic"]["v1"], 100, "traffic is what Envoy has confirmed");
+    assert_eq!(
+        host.service("web")["traffic"]["v1"],
+        100,
+        "traffic is what Envoy has confirmed"
+    );
     assert_eq!(host.containers(), containers);
 
     host.write_file("templates/virtual_host.json.j2", template("virtual_host"));
-    until("the release has ended", || host.is_converged() && host.serves("v2"));
+    until("the release has ended", || {
+        host.is_converged() && host.serves("v2")
+    });
     load.assert_flawless();
 }
 
 #[test]
 fn nothing_is_stopped_while_envoy_has_missed_the_update() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1 v2"));
     let (load, envoy, containers) = (host.load(), host.envoy_pid(), host.containers());
     signal(envoy, Signal::STOP);
@@ -45,7 +53,9 @@ fn nothing_is_stopped_while_envoy_has_missed_the_update() {
     host.await_error("envoy");
     assert_eq!(host.containers(), containers);
     signal(envoy, Signal::CONT);
-    until("the release has ended", || host.is_converged() && host.serves("v2"));
+    until("the release has ended", || {
+        host.is_converged() && host.serves("v2")
+    });
     load.assert_flawless();
 }
 
@@ -54,15 +64,22 @@ fn assert_hot_restart(host: &Host, change: impl FnOnce()) {
     let (load, old, containers) = (host.load(), host.envoy_pid(), host.containers());
     let mut download = host.connect();
     download.send_head(&get("/events/30")).unwrap();
-    download.await_answer().unwrap();
+    download.await_response().unwrap();
     let mut upload = host.connect();
-    upload.send_head(&post("/", 10).header("expect", "100-continue")).unwrap();
+    upload
+        .send_head(&post("/", 10).header("expect", "100-continue"))
+        .unwrap();
     assert_eq!(upload.receive().unwrap().status, 100);
     change();
     until("a new Envoy has taken over", || {
-        host.status()["envoy"]["pid"].as_u64().is_some_and(|pid| pid != u64::from(old))
+        host.status()["envoy"]["pid"]
+            .as_u64()
+            .is_some_and(|pid| pid != u64::from(old))
     });
-    assert_eq!(download.receive().unwrap().body.matches("data:").count(), 30);
+    assert_eq!(
+        download.receive().unwrap().body.matches("data:").count(),
+        30
+    );
     assert!(is_alive(old), "the old Envoy did not wait for the upload");
     upload.write("first half").unwrap();
     assert_eq!(upload.receive().unwrap().status, 200);
@@ -76,30 +93,37 @@ fn assert_hot_restart(host: &Host, change: impl FnOnce()) {
 
 #[test]
 fn a_new_bootstrap_goes_in_by_hot_restart() {
-    let host = need!(Host::new());
+    let host = Host::new();
     start_with_own_templates(&host, web("v1"));
     assert_hot_restart(&host, || {
-        host.write_file("templates/bootstrap.json.j2", template("bootstrap") + "\n\n")
+        host.write_file(
+            "templates/bootstrap.json.j2",
+            template("bootstrap") + "\n\n",
+        )
     });
 }
 
 #[test]
 fn a_new_envoy_binary_goes_in_by_hot_restart() {
-    let mut host = need!(Host::new());
-    fs::copy(need!(envoy()), host.path("envoy")).unwrap();
+    let mut host = Host::new();
+    fs::copy(envoy(), host.path("envoy")).unwrap();
     host.envoy_flags = "--envoy $DIR/envoy".into();
     host.deploy(web("v1"));
     assert_hot_restart(&host, || {
-        host.shell("cp envoy upgraded; echo >>upgraded; mv upgraded envoy").exits(0);
+        host.shell("cp envoy upgraded; echo >>upgraded; mv upgraded envoy")
+            .exits(0);
         host.restart();
     });
 }
 
 #[test]
 fn envoy_runs_as_a_container() {
-    let mut host = need!(Host::new());
-    let image = Image::default().program(&need!(envoy()), "/usr/local/bin/envoy");
-    host.envoy_flags = format!("--envoy-image {}", image.instruction(r#"ENTRYPOINT ["envoy"]"#).pack());
+    let mut host = Host::new();
+    let image = Image::default().program(&envoy(), "/usr/local/bin/envoy");
+    host.envoy_flags = format!(
+        "--envoy-image {}",
+        image.instruction(r#"ENTRYPOINT ["envoy"]"#).pack()
+    );
     host.deploy(web("v1"));
     let load = host.load();
     host.restart();
@@ -113,19 +137,21 @@ fn envoy_runs_as_a_container() {
 
 #[test]
 fn with_no_flag_and_no_envoy_on_the_path_the_official_image_is_used() {
-    let mut host = need!(Host::new());
+    let mut host = Host::new();
     let proxy = DockerProxy::install(&mut host);
     // Keeps the pull from leaving this machine.
     proxy.inject(Fault::Fail("/images/"));
     host.set_env("PATH", host.expand("$DIR/empty"));
     host.envoy_flags.clear();
     host.apply(web("v1"));
-    until("Docker is asked for the official image", || proxy.count("envoyproxy") > 0);
+    until("Docker is asked for the official image", || {
+        proxy.count("envoyproxy") > 0
+    });
 }
 
 #[test]
 fn an_external_envoy_is_only_configured() {
-    let mut host = need!(Host::new());
+    let mut host = Host::new();
     host.envoy_flags = "--envoy-external".into();
     host.apply(web("v1"));
     let bootstrap = host.path("state/envoy/bootstrap.json");
@@ -133,8 +159,11 @@ fn an_external_envoy_is_only_configured() {
     host.cutover("wait --timeout 2s").exits(1);
     assert!(host.envoy_processes().is_empty());
 
-    let mut external =
-        Command::new(need!(envoy())).arg("--disable-hot-restart").arg("-c").arg(bootstrap).start();
+    let mut external = Command::new(envoy())
+        .arg("--disable-hot-restart")
+        .arg("-c")
+        .arg(bootstrap)
+        .start();
     host.wait().exits(0);
     let load = host.load();
     host.deploy(web("v2"));
@@ -146,17 +175,22 @@ fn an_external_envoy_is_only_configured() {
 #[test]
 fn an_envoy_that_is_too_old_is_named_as_such() {
     let host = Host::bare();
-    host.write_file("envoy", "#!/bin/sh\necho 'envoy  version: 0a1b2c/1.20.0/Clean/RELEASE/BoringSSL'\n");
+    host.write_file(
+        "envoy",
+        "#!/bin/sh\necho 'envoy  version: 0a1b2c/1.20.0/Clean/RELEASE/BoringSSL'\n",
+    );
     host.shell("chmod +x envoy").exits(0);
     host.write(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
     let mut run = host.command("run --envoy $DIR/envoy").start();
-    until("the old version is named", || run.output().stderr.contains("1.20.0"));
+    until("the old version is named", || {
+        run.output().stderr.contains("1.20.0")
+    });
     run.output().says("old");
 }
 
 #[test]
 fn envoy_comes_back_although_it_refuses_the_newest_template() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.shell("mkdir templates").exits(0);
     host.write(web("v1"));
     host.start("--templates templates");

@@ -2,22 +2,22 @@
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// A host on which `v1` and `v2` are plain processes.
-fn member(name: &str, url: &str) -> Result<(Host, [Process; 2]), Missing> {
-    Ok(member_on(Host::without_docker()?, name, url))
+fn member(name: &str, url: &str) -> (Host, [Process; 2]) {
+    member_on(Host::without_docker(), name, url)
 }
 
 /// Its silence is noticed sooner. An election can take longer than this lease.
-fn brisk_member(name: &str, url: &str) -> Result<(Host, [Process; 2]), Missing> {
-    let mut host = Host::without_docker()?;
+fn brisk_member(name: &str, url: &str) -> (Host, [Process; 2]) {
+    let mut host = Host::without_docker();
     host.set_env("CUTOVER_LEASE", "10s");
-    Ok(member_on(host, name, url))
+    member_on(host, name, url)
 }
 
 fn member_on(host: Host, name: &str, url: &str) -> (Host, [Process; 2]) {
-    let host = host.enrol(name, "web", url);
+    let host = host.join_fleet(name, "web", url);
     let apps = ["v1", "v2"].map(|version| host.start_app(version));
     (host, apps)
 }
@@ -30,163 +30,272 @@ fn release(version: &str) -> Service {
 }
 
 fn gated(version: &str) -> Service {
-    release(version)
-        .with("rollout: {steps: [{weight: 5, hold: 100ms, approve: true}], analysis: false, standby: 0s}")
+    release(version).with(
+        "rollout: {steps: [{weight: 5, hold: 100ms, approve: true}], analysis: false, standby: 0s}",
+    )
 }
 
 #[test]
 fn a_release_goes_on_when_etcd_loses_its_leader_and_people_steer_every_host() {
-    let mut etcd = need!(Etcd::start(3));
-    let desk = Desk::new(etcd.url("shop"));
-    let members =
-        [need!(member("a", &desk.url)), need!(member("b", &desk.url)), need!(member("c", &desk.url))];
+    let mut etcd = Etcd::start(3);
+    let publisher = Publisher::new(etcd.url("shop"));
+    let members = [
+        member("a", &publisher.url),
+        member("b", &publisher.url),
+        member("c", &publisher.url),
+    ];
     let [a, b, c] = members.each_ref().map(|(host, _)| host);
-    desk.await_hosts(3);
-    desk.fleet("status").exits(0).says("nothing has been published").says("no release yet");
-    desk.publish(gated("v1"), "--wait").exits(0).says("3 hosts");
+    publisher.await_hosts(3);
+    publisher
+        .fleet("status")
+        .exits(0)
+        .says("nothing has been published")
+        .says("no release yet");
+    publisher
+        .publish(gated("v1"), "--wait")
+        .exits(0)
+        .says("3 hosts");
     let loads = [a, b, c].map(Host::load);
 
-    desk.publish(gated("v2"), "--waves 1,2,100% -m 'the second'").exits(0).says("wave 3: c");
-    desk.await_approval(0);
+    publisher
+        .publish(gated("v2"), "--waves 1,2,100% -m 'the second'")
+        .exits(0)
+        .says("wave 3: c");
+    publisher.await_approval(0);
     etcd.kill(etcd.leader());
     // A host that is made in mid-release gets the last good one.
-    let (late, _apps) = need!(member("d", &desk.url));
+    let (late, _apps) = member("d", &publisher.url);
     late.wait().exits(0);
     late.assert_serves("v1");
     // Reads go on once there is a new leader, but a write that went to the old one has to time out.
-    desk.await_hosts(4);
-    b.cutover("status").says("b is on release 1").says("this host is in wave 2");
+    publisher.await_hosts(4);
+    b.cutover("status")
+        .says("b is on release 1")
+        .says("this host is in wave 2");
 
-    desk.fleet("pause").exits(0).says("paused");
+    publisher.fleet("pause").exits(0).says("paused");
     a.await_step(1, "paused");
-    desk.fleet("resume").exits(0);
+    publisher.fleet("resume").exits(0);
     a.await_step(1, "awaitingApproval");
-    desk.await_approval(0);
-    desk.fleet("promote").exits(0).says("web past step 1");
-    desk.publish(gated("v2"), "--wait").exits(0).says("nothing to publish");
-    [a, b, c, &late].iter().for_each(|host| host.assert_serves("v2"));
-    assert_eq!(desk.status()["hosts"][2]["traffic"]["web"]["v2"], 100);
+    publisher.await_approval(0);
+    publisher.fleet("promote").exits(0).says("web past step 1");
+    publisher
+        .publish(gated("v2"), "--wait")
+        .exits(0)
+        .says("nothing to publish");
+    [a, b, c, &late]
+        .iter()
+        .for_each(|host| host.assert_serves("v2"));
+    assert_eq!(publisher.status()["hosts"][2]["traffic"]["web"]["v2"], 100);
 
     // Neither way back waits for an approval.
-    desk.fleet("rollback --wait").exits(0).says("release 3").says("release 1 again");
-    desk.fleet("rollback").exits(2).says("already a rollback");
-    [a, b, c, &late].iter().for_each(|host| host.assert_serves("v1"));
-    desk.publish(release("v2"), "--waves 1 --dry-run").exits(1).says("-  v1:").says("wave 2: b, c, d");
-    desk.publish(gated("v2"), "--waves 1").exits(0);
-    desk.await_approval(0);
-    desk.fleet("abort").exits(0).says("aborted");
+    publisher
+        .fleet("rollback --wait")
+        .exits(0)
+        .says("release 3")
+        .says("release 1 again");
+    publisher
+        .fleet("rollback")
+        .exits(2)
+        .says("already a rollback");
+    [a, b, c, &late]
+        .iter()
+        .for_each(|host| host.assert_serves("v1"));
+    publisher
+        .publish(release("v2"), "--waves 1 --dry-run")
+        .exits(1)
+        .says("-  v1:")
+        .says("wave 2: b, c, d");
+    publisher.publish(gated("v2"), "--waves 1").exits(0);
+    publisher.await_approval(0);
+    publisher.fleet("abort").exits(0).says("aborted");
     a.wait().exits(0);
     a.assert_serves("v1");
-    desk.fleet("pause").exits(2).says("no release is under way");
-    desk.fleet("rollback 4").exits(2).says("never finished");
-    desk.fleet("history")
+    publisher
+        .fleet("pause")
+        .exits(2)
+        .says("no release is under way");
+    publisher
+        .fleet("rollback 4")
+        .exits(2)
+        .says("never finished");
+    publisher
+        .fleet("history")
         .exits(0)
         .says("the second; changes web")
         .says("rollback to release 1")
         .says("aborted by");
-    loads.into_iter().for_each(|load| drop(load.assert_flawless()));
+    loads
+        .into_iter()
+        .for_each(|load| drop(load.assert_flawless()));
 }
 
 #[test]
 fn on_consul_a_bad_release_touches_only_the_first_wave_and_a_cut_off_host_catches_up() {
-    let consul = need!(Consul::secured());
+    let consul = Consul::secured();
     let (url, relay) = (consul.url("shop"), Relay::to(consul.port));
     bad_release_and_cut_off_host(&url, &relay.in_place_of(consul.port, &url), &relay, || {});
 }
 
 #[test]
 fn on_etcd_a_bad_release_touches_only_the_first_wave_and_a_cut_off_host_catches_up() {
-    let etcd = need!(Etcd::start(3));
+    let etcd = Etcd::start(3);
     let (port, relay) = (etcd.ports[0], Relay::to(etcd.ports[0]));
     let far = relay.in_place_of(port, &format!("etcd://127.0.0.1:{port}/shop"));
     bad_release_and_cut_off_host(&etcd.url("shop"), &far, &relay, || etcd.compact());
 }
 
 /// The third host reaches the store at `far`, through `relay`.
-fn bad_release_and_cut_off_host(url: &str, far: &str, relay: &Relay, before_its_return: impl FnOnce()) {
-    let desk = Desk::new(url.to_owned());
-    let members =
-        [need!(brisk_member("a", url)), need!(brisk_member("b", url)), need!(brisk_member("c", far))];
+fn bad_release_and_cut_off_host(
+    url: &str,
+    far: &str,
+    relay: &Relay,
+    before_its_return: impl FnOnce(),
+) {
+    let publisher = Publisher::new(url.to_owned());
+    let members = [
+        brisk_member("a", url),
+        brisk_member("b", url),
+        brisk_member("c", far),
+    ];
     let [a, b, c] = members.each_ref().map(|(host, _)| host);
-    desk.await_hosts(3);
-    desk.publish(release("v1"), "").exits(0);
+    publisher.await_hosts(3);
+    publisher.publish(release("v1"), "").exits(0);
     c.wait().exits(0);
     c.assert_serves("v1");
-    desk.publish(release("v1"), "--wait").exits(0);
+    publisher.publish(release("v1"), "--wait").exits(0);
     let loads = [a, b, c].map(Host::load);
 
     let bad = release("v9").with("health: {startTimeout: 1s}");
-    desk.publish(bad, "--waves 1,100% --wait")
+    publisher
+        .publish(bad, "--waves 1,100% --wait")
         .exits(1)
         .says("has failed: a: web")
         .says("return to release 1");
     a.wait().exits(0);
-    a.cutover("status").says("a is on release 1; release 2 has failed");
-    assert_eq!(desk.status()["converged"], false);
+    a.cutover("status")
+        .says("a is on release 1; release 2 has failed");
+    assert_eq!(publisher.status()["converged"], false);
     assert!(a.controller_log().contains("taking release 2"));
-    assert!(![b, c].iter().any(|host| host.controller_log().contains("taking release 2")));
+    assert!(
+        ![b, c]
+            .iter()
+            .any(|host| host.controller_log().contains("taking release 2"))
+    );
 
     relay.cut();
     c.restart();
     c.cutover("wait --timeout 1s").exits(1).says("cannot reach");
     assert_eq!(c.status()["fleet"]["release"], 1);
-    desk.publish(release("v2"), "--waves 1,100% --wait").exits(0);
-    desk.fleet("status").exits(0).says("SILENT").says("should be on release 3");
+    publisher
+        .publish(release("v2"), "--waves 1,100% --wait")
+        .exits(0);
+    publisher
+        .fleet("status")
+        .exits(0)
+        .says("SILENT")
+        .says("should be on release 3");
     b.assert_serves("v2");
     c.assert_serves("v1");
-    c.cutover(&format!("plan -f {}", desk.url)).exits(1).says("v2");
+    c.cutover(&format!("plan -f {}", publisher.url))
+        .exits(1)
+        .says("v2");
     before_its_return();
     relay.mend();
     c.wait().exits(0);
     c.assert_serves("v2");
-    until("the fleet has heard", || desk.status()["hosts"][2]["release"] == 3);
-    loads.into_iter().for_each(|load| drop(load.assert_flawless()));
+    until("the fleet has heard", || {
+        publisher.status()["hosts"][2]["release"] == 3
+    });
+    loads
+        .into_iter()
+        .for_each(|load| drop(load.assert_flawless()));
 
     // With no controller, the commands ask the store themselves.
     b.stop(Signal::TERM);
     b.wait().exits(0);
     b.run("--once").exits(0).says("0 steps");
-    b.cutover(&format!("render -f {}", desk.url)).exits(0).says(&b.expand("$DIR/v2.sock"));
-    desk.host.cutover(&format!("validate -f {}", desk.url)).exits(0).says("1 service");
+    b.cutover(&format!("render -f {}", publisher.url))
+        .exits(0)
+        .says(&b.expand("$DIR/v2.sock"));
+    publisher
+        .host
+        .cutover(&format!("validate -f {}", publisher.url))
+        .exits(0)
+        .says("1 service");
 }
 
 #[test]
 fn publish_checks_every_role_and_every_live_host_and_reads_no_secret() {
-    let etcd = need!(Etcd::start(1));
-    let desk = Desk::new(etcd.url("shop"));
-    let (host, _apps) = need!(member("a", &desk.url));
-    desk.await_hosts(1);
+    let etcd = Etcd::start(1);
+    let publisher = Publisher::new(etcd.url("shop"));
+    let (host, _apps) = member("a", &publisher.url);
+    publisher.await_hosts(1);
     let job = service("job", "v1").with("nodes: {role: job}");
-    desk.publish(release("v1").and(job.clone().with("replica: 2")), "")
+    publisher
+        .publish(release("v1").and(job.clone().with("replica: 2")), "")
         .exits(2)
         .says("unknown key `replica`");
-    desk.publish(release("v1").with("timeout: ${node.labels.wait}"), "")
+    publisher
+        .publish(release("v1").with("timeout: ${node.labels.wait}"), "")
         .exits(2)
         .says("on a: the host has no label");
-    desk.publish(release("v1"), "--waves 50%,10%").exits(2).says("cumulative");
-    desk.host.cutover("publish --to etcd://me:hunter2@127.0.0.1/shop").exits(2).omits("hunter2");
+    publisher
+        .publish(release("v1"), "--waves 50%,10%")
+        .exits(2)
+        .says("cumulative");
+    publisher
+        .host
+        .cutover("publish --to etcd://me:hunter2@127.0.0.1/shop")
+        .exits(2)
+        .omits("hunter2");
     for (check, hint) in [
         ("basicAuth: {users: {me: hunter2}}", "usersFile"),
-        ("jwt: {secret: hunter2hunter2hunter2hunter2hunter2}", "secretFile"),
+        (
+            "jwt: {secret: hunter2hunter2hunter2hunter2hunter2}",
+            "secretFile",
+        ),
     ] {
-        let steps =
-            format!("[{{name: check, validate: {{{check}}}}}, {{name: pass, proxy: {{service: web}}}}]");
-        let pipeline = format!("kind: Pipeline\nname: guard\nnodes: {{role: web}}\nsteps: {steps}\n");
-        desk.publish(release("v1").and(pipeline), "").exits(2).says(hint).omits("hunter2");
+        let steps = format!(
+            "[{{name: check, validate: {{{check}}}}}, {{name: pass, proxy: {{service: web}}}}]"
+        );
+        let pipeline =
+            format!("kind: Pipeline\nname: guard\nnodes: {{role: web}}\nsteps: {steps}\n");
+        publisher
+            .publish(release("v1").and(pipeline), "")
+            .exits(2)
+            .says(hint)
+            .omits("hunter2");
     }
-    desk.publish(
-        release("v1").and(job.clone().container("env: {DB_PASSWORD: sesame, MODE: fast}")),
-        "--dry-run",
-    )
-    .exits(1)
-    .says("DB_PASSWORD of job looks like a secret")
-    .omits("MODE of job");
-    desk.fleet("abort").exits(2).says("nothing has been published");
-    desk.host.write(release("v1"));
-    desk.host.cutover(&format!("publish --to {} --wait", etcd.url("shpo"))).exits(0).says("no host is live");
+    publisher
+        .publish(
+            release("v1").and(
+                job.clone()
+                    .container("env: {DB_PASSWORD: sesame, MODE: fast}"),
+            ),
+            "--dry-run",
+        )
+        .exits(1)
+        .says("DB_PASSWORD of job looks like a secret")
+        .omits("MODE of job");
+    publisher
+        .fleet("abort")
+        .exits(2)
+        .says("nothing has been published");
+    publisher.host.write(release("v1"));
+    publisher
+        .host
+        .cutover(&format!("publish --to {} --wait", etcd.url("shpo")))
+        .exits(0)
+        .says("no host is live");
 
-    desk.host.write_file("job.env", "TOKEN=hunter2");
-    desk.publish(release("v1").and(job.container("envFile: [$DIR/job.env, absent.env]")), "--wait").exits(0);
+    publisher.host.write_file("job.env", "TOKEN=hunter2");
+    publisher
+        .publish(
+            release("v1").and(job.container("envFile: [$DIR/job.env, absent.env]")),
+            "--wait",
+        )
+        .exits(0);
     etcd.ctl("get --prefix /").says("job.env").omits("hunter2");
     assert_eq!(host.status()["services"].as_array().unwrap().len(), 1);
 
@@ -199,98 +308,147 @@ fn publish_checks_every_role_and_every_live_host_and_reads_no_secret() {
 
 #[test]
 fn a_fleet_hook_runs_on_one_host_and_its_result_holds_for_all() {
-    let etcd = need!(Etcd::start(1));
-    let desk = Desk::new(etcd.url("shop"));
-    let hosts =
-        [need!(Host::new()).enrol("a", "web", &desk.url), need!(Host::new()).enrol("b", "web", &desk.url)];
-    desk.await_hosts(2);
+    let etcd = Etcd::start(1);
+    let publisher = Publisher::new(etcd.url("shop"));
+    let hosts = [
+        Host::new().join_fleet("a", "web", &publisher.url),
+        Host::new().join_fleet("b", "web", &publisher.url),
+    ];
+    publisher.await_hosts(2);
     let migrating = |version: &str, ending: &str| {
         let script = format!(
             "echo $CUTOVER_VERSION hook >>/journal/log; until test -e /journal/go; do sleep 0.1; done; {ending}"
         );
         web(version)
             .with("listen: 127.0.0.1:${node.labels.port}")
-            .with(format!("hooks: {{preStart: {{command: [sh, -c, '{script}'], scope: fleet}}}}"))
+            .with(format!(
+                "hooks: {{preStart: {{command: [sh, -c, '{script}'], scope: fleet}}}}"
+            ))
             .with("strategy: surge")
             .container(format!("image: '{}'", hosts[0].image))
             .container("env: {NODE: '${node.name}'}")
             .container("volumes: ['$DIR/journal:/journal']")
     };
-    desk.publish(migrating("v1", "test -e /journal/up"), "").exits(0);
+    publisher
+        .publish(migrating("v1", "test -e /journal/up"), "")
+        .exits(0);
     until("one host waits for the other", || {
         let message = |host: &Host| host.status()["services"][0]["message"].to_string();
         message(&hosts[0]).contains("waiting for b") || message(&hosts[1]).contains("waiting for a")
     });
-    until("the hook runs", || desk.host.journal() == ["v1 hook"]);
-    desk.host.write_file("journal/go", "");
-    until("the release has failed", || desk.status()["release"]["stage"] == "failed");
-    hosts.iter().for_each(|host| drop(host.await_phase("web", "failed")));
+    until("the hook runs", || publisher.host.journal() == ["v1 hook"]);
+    publisher.host.write_file("journal/go", "");
+    until("the release has failed", || {
+        publisher.status()["release"]["stage"] == "failed"
+    });
+    hosts
+        .iter()
+        .for_each(|host| drop(host.await_phase("web", "failed")));
     // With no release to return to they keep the failed one, and the same text must get another try.
-    desk.host.write_file("journal/up", "");
-    desk.publish(migrating("v1", "test -e /journal/up"), "--wait").exits(0);
+    publisher.host.write_file("journal/up", "");
+    publisher
+        .publish(migrating("v1", "test -e /journal/up"), "--wait")
+        .exits(0);
 
-    desk.publish(migrating("v2", "echo no such table; exit 7"), "--wait").exits(1).says("no such table");
+    publisher
+        .publish(migrating("v2", "echo no such table; exit 7"), "--wait")
+        .exits(1)
+        .says("no such table");
     for host in &hosts {
         host.wait().exits(0);
         host.assert_serves("v1");
     }
-    let count = |line| desk.host.journal_count(line);
-    assert_eq!([count("v1 hook"), count("v1 start"), count("v2 hook"), count("v2 start")], [2, 2, 1, 0]);
+    let count = |line| publisher.host.journal_count(line);
+    assert_eq!(
+        [
+            count("v1 hook"),
+            count("v1 start"),
+            count("v2 hook"),
+            count("v2 start")
+        ],
+        [2, 2, 1, 0]
+    );
 }
 
 #[test]
 fn a_host_that_does_not_run_the_release_opens_no_wave_and_fails_it_in_time() {
-    let etcd = need!(Etcd::start(1));
-    let desk = Desk::new(etcd.url("shop"));
-    let members = [need!(member("a", &desk.url)), need!(member("b", &desk.url))];
+    let etcd = Etcd::start(1);
+    let publisher = Publisher::new(etcd.url("shop"));
+    let members = [member("a", &publisher.url), member("b", &publisher.url)];
     let [a, b] = members.each_ref().map(|(host, _)| host);
-    desk.await_hosts(2);
-    desk.publish(release("v1"), "--wait").exits(0);
+    publisher.await_hosts(2);
+    publisher.publish(release("v1"), "--wait").exits(0);
 
-    desk.publish(gated("v2"), "--waves 1").exits(0);
-    desk.await_approval(0);
+    publisher.publish(gated("v2"), "--waves 1").exits(0);
+    publisher.await_approval(0);
     a.cutover("rollback web").exits(0);
     a.wait().exits(0);
-    until("the fleet has heard of the pin", || desk.status()["hosts"][0]["phase"] == "degraded");
-    desk.fleet("status").says("is in wave 1 of 2").says("pinned");
+    until("the fleet has heard of the pin", || {
+        publisher.status()["hosts"][0]["phase"] == "degraded"
+    });
+    publisher
+        .fleet("status")
+        .says("is in wave 1 of 2")
+        .says("pinned");
 
-    desk.publish(release("v9"), "--waves 1").exits(0);
-    until("a is starting it", || desk.status()["hosts"][0]["release"] == 3);
-    desk.fleet("promote").exits(2).says("a is still starting release 3");
+    publisher.publish(release("v9"), "--waves 1").exits(0);
+    until("a is starting it", || {
+        publisher.status()["hosts"][0]["release"] == 3
+    });
+    publisher
+        .fleet("promote")
+        .exits(2)
+        .says("a is still starting release 3");
 
-    let gateway = format!("kind: Gateway\nname: side\nlisten: 127.0.0.1:{}\n", etcd.ports[0]);
+    let gateway = format!(
+        "kind: Gateway\nname: side\nlisten: 127.0.0.1:{}\n",
+        etcd.ports[0]
+    );
     let clashing = release("v1").and(gateway + "nodes: {role: web}\nroutes: [{service: web}]\n");
-    desk.publish(clashing, "--waves 1 --patience 3s --wait")
+    publisher
+        .publish(clashing, "--waves 1 --patience 3s --wait")
         .exits(1)
-        .says(&format!("a has been degraded for 3s: web: cannot listen on 127.0.0.1:{}", etcd.ports[0]));
+        .says(&format!(
+            "a has been degraded for 3s: web: cannot listen on 127.0.0.1:{}",
+            etcd.ports[0]
+        ));
     assert_eq!(b.controller_log().matches("taking release").count(), 1);
 
-    desk.fleet("promote --full").exits(0);
-    let again = format!("publish --to {} --patience 1s --wait", desk.url);
-    desk.host.cutover(&again).exits(1).says("is in force, but");
+    publisher.fleet("promote --full").exits(0);
+    let again = format!("publish --to {} --patience 1s --wait", publisher.url);
+    publisher
+        .host
+        .cutover(&again)
+        .exits(1)
+        .says("is in force, but");
 }
 
 #[test]
 fn a_host_returns_to_its_last_good_release_though_the_store_has_lost_it() {
-    let etcd = need!(Etcd::start(1));
-    let desk = Desk::new(etcd.url("shop"));
-    let (host, _apps) = need!(member("a", &desk.url));
-    desk.await_hosts(1);
-    desk.publish(release("v1"), "--wait").exits(0);
-    until("the host has heard that it finished", || host.path("state/state/fleet/good.json").exists());
+    let etcd = Etcd::start(1);
+    let publisher = Publisher::new(etcd.url("shop"));
+    let (host, _apps) = member("a", &publisher.url);
+    publisher.await_hosts(1);
+    publisher.publish(release("v1"), "--wait").exits(0);
+    until("the host has heard that it finished", || {
+        host.path("state/state/fleet/good.json").exists()
+    });
     host.stop(Signal::KILL);
     etcd.ctl("del --prefix /shop/").exits(0);
     host.start("");
-    desk.await_hosts(1);
-    desk.publish(release("v9").with("health: {startTimeout: 1s}"), "--wait").exits(1).says("has failed");
+    publisher.await_hosts(1);
+    publisher
+        .publish(release("v9").with("health: {startTimeout: 1s}"), "--wait")
+        .exits(1)
+        .says("has failed");
     host.wait().exits(0);
     host.assert_serves("v1");
 
     // What `--once` has put in force is what a restart without the store goes on with.
-    desk.publish(release("v1"), "--wait").exits(0);
+    publisher.publish(release("v1"), "--wait").exits(0);
     host.stop(Signal::TERM);
-    desk.publish(release("v2"), "").exits(0);
-    desk.fleet("promote --full").exits(0);
+    publisher.publish(release("v2"), "").exits(0);
+    publisher.fleet("promote --full").exits(0);
     host.run("--once").exits(0);
     drop(etcd);
     host.start("");

@@ -4,12 +4,14 @@ use std::net::TcpListener;
 
 use serde_json::Value;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn init_writes_a_valid_manifest_and_never_overwrites_one() {
     let host = Host::bare();
-    host.cutover("init --image 'Not An Image'").exits(2).says("image reference");
+    host.cutover("init --image 'Not An Image'")
+        .exits(2)
+        .says("image reference");
     host.cutover("init").exits(0).says("cutover run");
     host.cutover("validate").exits(0);
     let starter = host.read_file("desired.yaml");
@@ -17,14 +19,16 @@ fn init_writes_a_valid_manifest_and_never_overwrites_one() {
     assert_eq!(host.read_file("desired.yaml"), starter);
     assert_eq!(host.cutover("init -f -").exits(0).stdout, starter);
 
-    let advice = starter.replace("# default", "default").replace("# canary", "canary");
+    let advice = starter
+        .replace("# default", "default")
+        .replace("# canary", "canary");
     host.write(advice.replace("versions:\n", "versions:\n  v2: {image: 'web:2'}\n"));
     host.cutover("validate").exits(0);
 }
 
 #[test]
 fn a_converted_compose_file_runs_and_its_services_find_each_other() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.defer("docker network rm co-$OWNER_default");
     host.write_file(
         "compose.yaml",
@@ -40,11 +44,16 @@ services:
   api: {image: '$IMAGE', environment: [APP_LISTEN=4000]}
 ",
     );
-    host.cutover("init --from compose.yaml").exits(0).says("web.privileged: has no counterpart");
+    host.cutover("init --from compose.yaml")
+        .exits(0)
+        .says("web.privileged: has no counterpart");
     host.start("");
     host.wait().exits(0);
     host.assert_serves("composed");
-    until("web reaches api by name", || host.cutover("exec web -- wget -qO- http://api:4000/").succeeded());
+    until("web reaches api by name", || {
+        host.cutover("exec web -- wget -qO- http://api:4000/")
+            .succeeded()
+    });
 }
 
 #[test]
@@ -61,36 +70,68 @@ fn init_heeds_what_compose_reads_beside_the_file() {
     host.write_file("here.env", "A=b");
     host.write_file(".env", "COMPOSE_PROJECT_NAME=acme\nTAG=hunter2");
     host.write_file("compose.override.yml", "services: {}");
-    let converted = host.cutover("init --from compose.yaml").exits(0).omits("hunter2");
-    converted.says("compose.override.yml: is not read").says("`.env` overrides").says("left out absent.env");
+    let converted = host
+        .cutover("init --from compose.yaml")
+        .exits(0)
+        .omits("hunter2");
+    converted
+        .says("compose.override.yml: is not read")
+        .says("`.env` overrides")
+        .says("left out absent.env");
     let manifest = host.read_file("desired.yaml");
-    assert!(manifest.contains("acme_data:/data") && manifest.contains("here.env"), "{manifest}");
+    assert!(
+        manifest.contains("acme_data:/data") && manifest.contains("here.env"),
+        "{manifest}"
+    );
     host.cutover("validate").exits(0);
 
     let mut in_shell = host.command("init --from compose.yaml -f -");
-    in_shell.env("COMPOSE_PROJECT_NAME", "other").run().exits(0).says("other_data:/data");
-    let piped = format!("(echo name: piped; cat compose.yaml) | '{}'", built("cutover").display());
-    host.shell(&format!("{piped} --state-dir state init --from - -f -")).exits(0).says("piped_data:/data");
+    in_shell
+        .env("COMPOSE_PROJECT_NAME", "other")
+        .run()
+        .exits(0)
+        .says("other_data:/data");
+    let piped = format!(
+        "(echo name: piped; cat compose.yaml) | '{}'",
+        built("cutover").display()
+    );
+    host.shell(&format!("{piped} --state-dir state init --from - -f -"))
+        .exits(0)
+        .says("piped_data:/data");
 }
 
 #[test]
 fn init_knows_when_a_controller_watches_the_file() {
-    let mut host = need!(Host::without_docker());
+    let mut host = Host::without_docker();
     host.source = "manifests";
     host.shell("mkdir manifests").exits(0);
     host.start("");
-    until("the source is on record", || host.read_file("state/state/host.json").contains("manifests"));
+    until("the source is on record", || {
+        host.read_file("state/state/host.json")
+            .contains("manifests")
+    });
     host.write_file("compose.yaml", "services: {db: {image: db}}");
-    host.cutover("init --from compose.yaml -f manifests/db.yaml").exits(2).says("on their volumes");
+    host.cutover("init --from compose.yaml -f manifests/db.yaml")
+        .exits(2)
+        .says("on their volumes");
     assert!(!host.path("manifests/db.yaml").exists());
     host.cutover("init --from compose.yaml -f db.yaml").exits(0);
-    host.cutover("init --from compose.yaml -f manifests/.next.yaml").exits(0).omits("controller reads");
-    host.cutover("init -f manifests/web.yaml").exits(0).says("`cutover wait`").omits("cutover run");
+    host.cutover("init --from compose.yaml -f manifests/.next.yaml")
+        .exits(0)
+        .omits("controller reads");
+    host.cutover("init -f manifests/web.yaml")
+        .exits(0)
+        .says("`cutover wait`")
+        .omits("cutover run");
 }
 
 /// The names of the checks with this grade. Each must come with a remedy.
 fn graded(report: &Value, grade: &str) -> Vec<String> {
-    let checks = report["checks"].as_array().unwrap().iter().filter(|check| check["grade"] == grade);
+    let checks = report["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|check| check["grade"] == grade);
     checks
         .inspect(|check| assert!(check["remedy"].is_string()))
         .map(|check| check["name"].as_str().unwrap().into())
@@ -102,27 +143,47 @@ fn doctor_names_each_fault_with_its_remedy_and_changes_nothing() {
     let host = Host::bare();
     let _squatter = TcpListener::bind(("127.0.0.1", host.port)).unwrap();
     host.write(web("v1"));
-    let doctor = format!("doctor {} --state-dir desired.yaml/{}", host.envoy_flags, "long".repeat(25));
+    let doctor = format!(
+        "doctor {} --state-dir desired.yaml/{}",
+        host.envoy_flags,
+        "long".repeat(25)
+    );
     let report = host.cutover(&format!("{doctor} --json")).exits(1).json();
-    assert_eq!(graded(&report, "fail"), ["docker", "envoy", "ports", "permissions", "paths"]);
-    host.cutover(&doctor).exits(1).says("another program listens").says("fix:").says("5 checks failed");
+    assert_eq!(
+        graded(&report, "fail"),
+        ["docker", "envoy", "ports", "permissions", "paths"]
+    );
+    host.cutover(&doctor)
+        .exits(1)
+        .says("another program listens")
+        .says("fix:")
+        .says("5 checks failed");
     host.write("kind: Servise");
-    assert_eq!(graded(&host.cutover("doctor --json").exits(1).json(), "fail")[0], "manifests");
+    assert_eq!(
+        graded(&host.cutover("doctor --json").exits(1).json(), "fail")[0],
+        "manifests"
+    );
     assert!(!host.path("state").exists());
 }
 
 #[test]
 fn doctor_accepts_the_port_that_envoy_holds_and_no_docker_where_none_is_needed() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _app = host.start_app("v1");
     host.deploy(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
     let doctor = format!("doctor {}", host.envoy_flags);
-    host.cutover(&doctor).exits(0).says("held by Envoy").says("do not need it");
+    host.cutover(&doctor)
+        .exits(0)
+        .says("held by Envoy")
+        .says("do not need it");
     host.shell("chmod 755 state").exits(0);
     host.cutover(&doctor).exits(0).says("chmod 700");
     host.stop(rustix::process::Signal::TERM);
     host.write_file("state/state/host.json", r#"{"format": 999, "data": {}}"#);
-    host.cutover(&doctor).exits(1).says("a newer cutover wrote").omits("another program");
+    host.cutover(&doctor)
+        .exits(1)
+        .says("a newer cutover wrote")
+        .omits("another program");
 }
 
 #[test]
@@ -134,23 +195,31 @@ fn doctor_checks_the_ports_of_gateways_and_backend_apis() {
     for manifest in [
         format!("{gateway}\nlisten: 127.0.0.1:$PORT"),
         format!("{gateway}\nlisten: 127.0.0.1:$OTHER_PORT\n{acme}"),
-        "kind: Service\nname: web\nlisten: 127.0.0.1:$OTHER_PORT\nbackendApi: 127.0.0.1:$PORT".to_owned(),
+        "kind: Service\nname: web\nlisten: 127.0.0.1:$OTHER_PORT\nbackendApi: 127.0.0.1:$PORT"
+            .to_owned(),
     ] {
         host.write(&manifest);
-        let report = host.cutover(&format!("doctor {} --json", host.envoy_flags)).exits(1).json();
+        let report = host
+            .cutover(&format!("doctor {} --json", host.envoy_flags))
+            .exits(1)
+            .json();
         assert_eq!(graded(&report, "fail"), ["envoy", "ports"], "{manifest}");
     }
 }
 
 #[test]
 fn doctor_checks_what_the_controller_watches_with_its_labels() {
-    let mut host = need!(Host::without_docker());
+    let mut host = Host::without_docker();
     host.source = "elsewhere.yaml";
     host.write("kind: Service\nname: web\nlisten: '127.0.0.1:${node.labels.port}'\nbackendApi: 127.0.0.1:$OTHER_PORT");
     host.start("--label port=$PORT");
     host.wait().exits(0);
-    let report = host.cutover(&format!("doctor {}", host.envoy_flags)).exits(0);
-    report.says("elsewhere.yaml is valid").says(&host.expand("127.0.0.1:$PORT is held by Envoy"));
+    let report = host
+        .cutover(&format!("doctor {}", host.envoy_flags))
+        .exits(0);
+    report
+        .says("elsewhere.yaml is valid")
+        .says(&host.expand("127.0.0.1:$PORT is held by Envoy"));
 }
 
 #[test]
@@ -161,43 +230,78 @@ for path in sys.argv[1:]:
     for document in yaml.safe_load_all(open(path)):
         jsonschema.validate(document, schema)";
     let host = Host::bare();
-    need!(tool("jsonschema"));
+    tool("jsonschema");
     host.cutover("init").exits(0);
-    std::fs::write(host.path("schema.json"), host.cutover("schema").exits(0).stdout).unwrap();
+    std::fs::write(
+        host.path("schema.json"),
+        host.cutover("schema").exits(0).stdout,
+    )
+    .unwrap();
     let validate = |files: &str| {
-        let mut python = unpacked("jsonschema", "usr/bin/python3").unwrap();
-        python.current_dir(host.path("")).args(["-c", VALIDATE]).args(files.lines()).run()
+        let mut python = unpacked("jsonschema", "usr/bin/python3");
+        python
+            .current_dir(host.path(""))
+            .args(["-c", VALIDATE])
+            .args(files.lines())
+            .run()
     };
-    let shipped = host.shell(&format!("grep -l ^kind: desired.yaml '{ROOT}'/manifests/*.yaml")).stdout;
+    let shipped = host
+        .shell(&format!(
+            "grep -l ^kind: desired.yaml '{ROOT}'/manifests/*.yaml"
+        ))
+        .stdout;
     assert!(shipped.lines().count() > 4);
     validate(&shipped).exits(0);
-    for (mistake, word) in [("lisen: 80", "lisen"), ("protocol: smtp", "smtp"), ("kind: Servise", "Servise")]
-    {
+    for (mistake, word) in [
+        ("lisen: 80", "lisen"),
+        ("protocol: smtp", "smtp"),
+        ("kind: Servise", "Servise"),
+    ] {
         host.write(web("v1").with(mistake));
-        validate("desired.yaml").exits(1).says("ValidationError").says(word);
+        validate("desired.yaml")
+            .exits(1)
+            .says("ValidationError")
+            .says(word);
     }
 }
 
 #[test]
 fn bash_completes_commands_and_each_has_a_man_page_with_examples() {
     let host = Host::bare();
-    std::fs::write(host.path("complete"), host.cutover("completions bash").exits(0).stdout).unwrap();
+    std::fs::write(
+        host.path("complete"),
+        host.cutover("completions bash").exits(0).stdout,
+    )
+    .unwrap();
     let press_tab =
         "source complete; COMP_WORDS=(cutover rollb); COMP_CWORD=1; _cutover cutover rollb cutover";
-    let completed = host.shell(&format!("bash -c '{press_tab}; echo \"${{COMPREPLY[*]}}\"'")).exits(0);
+    let completed = host
+        .shell(&format!(
+            "bash -c '{press_tab}; echo \"${{COMPREPLY[*]}}\"'"
+        ))
+        .exits(0);
     assert_eq!(completed.stdout, "rollback\n");
 
     host.cutover("man pages").exits(0);
     assert!(host.read_file("pages/cutover.1").contains("EXIT CODES"));
     let page = host.read_file("pages/cutover-run.1");
-    assert!(page.contains("EXAMPLES") && page.contains("CUTOVER_HTTP"), "{page}");
+    assert!(
+        page.contains("EXAMPLES") && page.contains("CUTOVER_HTTP"),
+        "{page}"
+    );
 }
 
 #[test]
 fn the_manifests_inside_the_cloud_init_and_butane_examples_are_valid() {
-    let (host, page) = (Host::bare(), std::fs::read_to_string(format!("{ROOT}/docs/install.md")).unwrap());
+    let (host, page) = (
+        Host::bare(),
+        std::fs::read_to_string(format!("{ROOT}/docs/install.md")).unwrap(),
+    );
     let example = |start: &str| {
-        let block = page.split("```yaml\n").find(|block| block.starts_with(start)).unwrap();
+        let block = page
+            .split("```yaml\n")
+            .find(|block| block.starts_with(start))
+            .unwrap();
         serde_yaml::from_str::<Value>(block.split("```").next().unwrap()).unwrap()
     };
     for manifest in [

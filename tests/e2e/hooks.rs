@@ -4,35 +4,44 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 fn migrating(version: &str, script: &str, timeout: &str) -> Service {
-    let hook = format!("hooks: {{preStart: {{command: [sh, -c, '{script}'], timeout: {timeout}}}}}");
+    let hook =
+        format!("hooks: {{preStart: {{command: [sh, -c, '{script}'], timeout: {timeout}}}}}");
     web(version).journaled().container("replicas: 2").with(hook)
 }
 
 #[test]
 fn a_hook_runs_once_for_each_revision_before_any_instance_even_across_restarts() {
-    let host = need!(Host::new());
-    let script = "echo $CUTOVER_VERSION hook >>/journal/log; until test -e /journal/go; do sleep 0.1; done";
+    let host = Host::new();
+    let script =
+        "echo $CUTOVER_VERSION hook >>/journal/log; until test -e /journal/go; do sleep 0.1; done";
     host.apply(migrating("v1", script, "1m"));
     until("the hook runs", || host.journal() == ["v1 hook"]);
     host.restart();
-    throughout(1, "nothing else has started", || host.journal() == ["v1 hook"]);
+    throughout(1, "nothing else has started", || {
+        host.journal() == ["v1 hook"]
+    });
     host.write_file("journal/go", "");
     host.wait().exits(0);
 
     host.restart();
     docker(&format!("rm -f {}", host.instances("web", "v1")[0])).exits(0);
-    until("the instance is repaired", || host.journal_count("v1 start") == 3);
+    until("the instance is repaired", || {
+        host.journal_count("v1 start") == 3
+    });
     host.deploy(migrating("v2", script, "1m"));
-    assert_eq!([host.journal_count("v1 hook"), host.journal_count("v2 hook")], [1, 1]);
+    assert_eq!(
+        [host.journal_count("v1 hook"), host.journal_count("v2 hook")],
+        [1, 1]
+    );
     assert_eq!(host.containers().len(), 2);
 }
 
 #[test]
 fn a_hook_that_fails_or_times_out_stops_the_release_and_shows_its_output() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
     host.apply(migrating("v2", "echo no such table; exit 7", "1m"));
     host.wait().exits(1).says("no such table").says("code 7");
@@ -90,11 +99,14 @@ versions:
 
 #[test]
 fn a_web_application_a_worker_and_postgresql_keep_their_data_through_a_release_and_down() {
-    let mut host = need!(Host::with_docker());
-    let mut installed = fs::read_dir(need!(tool("postgresql/usr/lib/postgresql"))).unwrap();
+    let mut host = Host::with_docker();
+    let mut installed = fs::read_dir(tool("postgresql/usr/lib/postgresql")).unwrap();
     let major = installed.next().unwrap().unwrap().file_name();
     let path = format!("ENV PATH=/usr/lib/postgresql/{}/bin:/bin", major.display());
-    host.image = need!(Image::of_packages("postgresql")).with_app().instruction(&path).pack();
+    host.image = Image::of_packages("postgresql")
+        .with_app()
+        .instruction(&path)
+        .pack();
     host.defer("docker volume rm data-$OWNER");
     host.defer("docker network rm net-$OWNER");
 
@@ -107,6 +119,12 @@ fn a_web_application_a_worker_and_postgresql_keep_their_data_through_a_release_a
     assert!(host.containers().is_empty());
 
     host.deploy(SHOP.replace("RELEASE", "v3"));
-    let log = host.cutover("exec web -- psql -Atc 'select line from log order by id'").exits(0).stdout;
-    assert_eq!(log, "migrated v1\nworked v1\nmigrated v2\nworked v2\nmigrated v3\nworked v3\n");
+    let log = host
+        .cutover("exec web -- psql -Atc 'select line from log order by id'")
+        .exits(0)
+        .stdout;
+    assert_eq!(
+        log,
+        "migrated v1\nworked v1\nmigrated v2\nworked v2\nmigrated v3\nworked v3\n"
+    );
 }

@@ -4,11 +4,11 @@ use std::net::TcpListener;
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn a_taken_port_is_named_and_is_used_once_it_is_free() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
     let load = host.load();
     let squatter = TcpListener::bind(("127.0.0.1", host.other_port)).unwrap();
@@ -27,9 +27,12 @@ fn a_taken_port_is_named_and_is_used_once_it_is_free() {
 
 #[test]
 fn a_move_to_a_taken_address_of_the_same_port_keeps_the_old_one() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
-    let (load, _squatter) = (host.load(), TcpListener::bind(("127.0.0.2", host.port)).unwrap());
+    let (load, _squatter) = (
+        host.load(),
+        TcpListener::bind(("127.0.0.2", host.port)).unwrap(),
+    );
     host.apply(web("v1").with("listen: 127.0.0.2:$PORT"));
     assert!(host.await_phase("web", "degraded").contains("in use"));
     host.assert_serves("v1");
@@ -38,7 +41,7 @@ fn a_move_to_a_taken_address_of_the_same_port_keeps_the_old_one() {
 
 #[test]
 fn a_port_that_is_taken_while_envoy_is_down_holds_up_no_other_service() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").and(service("api", "a1").with("listen: 127.0.0.1:$OTHER_PORT")));
     let envoy = host.envoy_pid();
     host.stop(Signal::TERM);
@@ -49,45 +52,65 @@ fn a_port_that_is_taken_while_envoy_is_down_holds_up_no_other_service() {
         squatter.is_some()
     });
     host.start("");
-    until("the port is named", || host.service("api")["message"].as_str().unwrap().contains("in use"));
+    until("the port is named", || {
+        host.service("api")["message"]
+            .as_str()
+            .unwrap()
+            .contains("in use")
+    });
     host.await_phase("web", "converged");
     drop(squatter);
     host.await_converged();
 }
 
 /// A host whose state directory is a small file system of its own.
-fn on_small_disk() -> Result<Host, Missing> {
-    let host = Host::new()?;
-    if !host.shell("mkdir state; mount -t tmpfs -o size=16m,mode=0700 tmpfs state").succeeded() {
-        return Err(Missing("the right to mount a tmpfs".into()));
-    }
+fn on_small_disk() -> Host {
+    let host = Host::new();
+    let mount = host.shell("mkdir state; mount -t tmpfs -o size=16m,mode=0700 tmpfs state");
+    assert!(
+        mount.succeeded(),
+        "cannot mount a tmpfs: run this test as root\n{}",
+        mount.text()
+    );
     host.defer("while umount --lazy state; do :; done");
-    Ok(host)
+    host
 }
 
 fn assert_rides_out(fault: &str, cause: &str, cure: &str) {
-    let host = need!(on_small_disk());
+    let host = on_small_disk();
     host.deploy(web("v1 v2"));
     let (load, containers) = (host.load(), host.containers());
     host.shell(fault).exits(0);
     host.apply(web("v2"));
-    until(&format!("the status says {cause:?}"), || host.cutover("status").stdout.contains(cause));
+    until(&format!("the status says {cause:?}"), || {
+        host.cutover("status").stdout.contains(cause)
+    });
     host.cutover("wait --timeout 1s").exits(1);
     assert_eq!(host.containers(), containers);
 
     host.shell(cure).exits(0);
-    until("the release has ended", || host.is_converged() && host.serves("v2"));
+    until("the release has ended", || {
+        host.is_converged() && host.serves("v2")
+    });
     assert_eq!(host.containers(), [host.instance("v2")]);
     load.assert_flawless();
 }
 
 #[test]
 fn a_full_disk_is_named_and_loses_nothing() {
-    assert_rides_out("head -c 16M /dev/zero >state/filler || true", "No space left", "rm state/filler");
+    assert_rides_out(
+        "head -c 16M /dev/zero >state/filler || true",
+        "No space left",
+        "rm state/filler",
+    );
 }
 
 #[test]
 fn a_read_only_disk_is_named_and_loses_nothing() {
     // The kernel refuses to remount a file system with files open for writing, so a read-only view covers it.
-    assert_rides_out("mount --bind -o ro state state", "Read-only", "umount --lazy state");
+    assert_rides_out(
+        "mount --bind -o ro state state",
+        "Read-only",
+        "umount --lazy state",
+    );
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// Both roles. The hosts' `v2` is healthy only where the test has made the file `journal/go`.
 fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
@@ -21,8 +21,12 @@ fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
     if versions.contains("v2") {
         app = app.version("v2", "env: {APP_HEALTHY_IF: /journal/go}");
     }
-    let front = role("front").with(format!("canary: {{{canary}}}")).with("warmup: 500ms");
-    app.and(versions.split(' ').fold(front, |front, name| front.version(name, "discover: {fleet: web}")))
+    let front = role("front")
+        .with(format!("canary: {{{canary}}}"))
+        .with("warmup: 500ms");
+    app.and(versions.split(' ').fold(front, |front, name| {
+        front.version(name, "discover: {fleet: web}")
+    }))
 }
 
 /// Waits until the ingress is converged with so many servers for each version.
@@ -30,25 +34,39 @@ fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
 fn await_servers(ingress: &Host, expected: &[u64]) {
     until("the ingress has found the hosts", || {
         let front = ingress.service("front");
-        let ready = front["revisions"].as_array().into_iter().flatten().map(|revision| &revision["ready"]);
+        let ready = front["revisions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|revision| &revision["ready"]);
         front["phase"] == "converged" && ready.eq(expected)
     });
 }
 
 fn instances(host: &Host) -> BTreeSet<String> {
-    host.answers(150, &get("/")).iter().map(|answer| answer.instance().to_owned()).collect()
+    host.responses(150, &get("/"))
+        .iter()
+        .map(|answer| answer.instance().to_owned())
+        .collect()
 }
 
 /// `in_mid_release` is called when the first wave has the canary, and the second is starting it.
 fn canary_promotion_removal_and_drain(url: &str, in_mid_release: impl FnOnce()) {
-    let ingress = need!(Host::without_docker()).enrol("in", "front", url);
-    let hosts = [("a", need!(Host::new())), ("b", need!(Host::new())), ("c", need!(Host::new()))]
-        .map(|(name, host)| host.enrol(name, "web", url));
-    let desk = Desk::new(url.to_owned());
-    desk.await_hosts(4);
+    let ingress = Host::without_docker().join_fleet("in", "front", url);
+    let hosts = [("a", Host::new()), ("b", Host::new()), ("c", Host::new())]
+        .map(|(name, host)| host.join_fleet(name, "web", url));
+    let publisher = Publisher::new(url.to_owned());
+    publisher.await_hosts(4);
     let publish = |versions, default, canary| {
-        desk.host.write(release(&hosts[0].image, versions, default, canary));
-        desk.host.command(&format!("publish --to {url} --waves 1,100% --wait --timeout 100s")).start()
+        publisher
+            .host
+            .write(release(&hosts[0].image, versions, default, canary));
+        publisher
+            .host
+            .command(&format!(
+                "publish --to {url} --waves 1,100% --wait --timeout 100s"
+            ))
+            .start()
     };
     publish("v1", "v1", "").finish().exits(0);
     await_servers(&ingress, &[3]);
@@ -56,13 +74,22 @@ fn canary_promotion_removal_and_drain(url: &str, in_mid_release: impl FnOnce()) 
 
     hosts[0].write_file("journal/go", "");
     let canary = publish("v1 v2", "v1", "v2: 5");
-    until("the second wave has begun", || !hosts[2].revision("v2").is_null());
+    until("the second wave has begun", || {
+        !hosts[2].revision("v2").is_null()
+    });
     in_mid_release();
-    hosts.iter().for_each(|host| host.write_file("journal/go", ""));
+    hosts
+        .iter()
+        .for_each(|host| host.write_file("journal/go", ""));
     canary.finish().exits(0);
     await_servers(&ingress, &[3, 3]);
-    assert_eq!(ingress.service("front")["traffic"], json!({"v1": 95, "v2": 5}));
-    ingress.split(get("/")).assert_near(&[("v1", 95), ("v2", 5)]);
+    assert_eq!(
+        ingress.service("front")["traffic"],
+        json!({"v1": 95, "v2": 5})
+    );
+    ingress
+        .split(get("/"))
+        .assert_near(&[("v1", 95), ("v2", 5)]);
     hosts[0].assert_serves("v1");
 
     publish("v1 v2", "v2", "").finish().exits(0);
@@ -74,7 +101,10 @@ fn canary_promotion_removal_and_drain(url: &str, in_mid_release: impl FnOnce()) 
     let leaving = &hosts[1];
     leaving.cutover("drain --timeout 60s").exits(0);
     let others = instances(&ingress);
-    assert!(others.len() == 2 && others.is_disjoint(&instances(leaving)), "{others:?}");
+    assert!(
+        others.len() == 2 && others.is_disjoint(&instances(leaving)),
+        "{others:?}"
+    );
     leaving.restart();
     leaving.wait().exits(0);
     assert_eq!(instances(&ingress), others);
@@ -89,35 +119,39 @@ fn canary_promotion_removal_and_drain(url: &str, in_mid_release: impl FnOnce()) 
 
 #[test]
 fn on_etcd_no_request_fails_though_its_leader_dies_in_mid_release() {
-    let mut etcd = need!(Etcd::start(3));
+    let mut etcd = Etcd::start(3);
     canary_promotion_removal_and_drain(&etcd.url("shop"), || etcd.kill(etcd.leader()));
 }
 
 #[test]
 fn on_consul_no_request_fails() {
-    let consul = need!(Consul::start());
+    let consul = Consul::start();
     canary_promotion_removal_and_drain(&consul.url("shop"), || {});
 }
 
 #[test]
 fn a_service_that_only_a_gateway_leads_to_is_found() {
-    let etcd = need!(Etcd::start(1));
+    let etcd = Etcd::start(1);
     let url = etcd.url("shop");
-    let ingress = need!(Host::without_docker()).enrol("in", "front", &url);
-    let host = need!(Host::without_docker()).enrol("a", "web", &url);
+    let ingress = Host::without_docker().join_fleet("in", "front", &url);
+    let host = Host::without_docker().join_fleet("a", "web", &url);
     let _app = host.start_app("v1");
     let listen = "listen: 127.0.0.1:${node.labels.port}";
-    let app =
-        service("web", "v1").with("nodes: {role: web}").endpoint("v1", "unix:${node.labels.dir}/v1.sock");
+    let app = service("web", "v1")
+        .with("nodes: {role: web}")
+        .endpoint("v1", "unix:${node.labels.dir}/v1.sock");
     let front = service("front", "v1")
         .with("nodes: {role: front}")
         .with(listen)
         .version("v1", "discover: {fleet: web}");
-    let gateway =
-        format!("kind: Gateway\nname: door\nnodes: {{role: web}}\n{listen}\nroutes: [{{service: web}}]\n");
-    let desk = Host::bare();
-    desk.write(app.and(front.and(gateway)));
-    desk.cutover(&format!("publish --to {url} --wait --timeout 60s")).exits(0);
+    let gateway = format!(
+        "kind: Gateway\nname: door\nnodes: {{role: web}}\n{listen}\nroutes: [{{service: web}}]\n"
+    );
+    let publisher = Host::bare();
+    publisher.write(app.and(front.and(gateway)));
+    publisher
+        .cutover(&format!("publish --to {url} --wait --timeout 60s"))
+        .exits(0);
     await_servers(&ingress, &[1]);
     ingress.assert_serves("v1");
 }

@@ -1,18 +1,6 @@
 //! Black-box tests of the `cutover` binary, against real Docker and real Envoy. `make test` fetches
 //! what they need; `cargo test --test e2e drift` runs one topic.
 
-/// The component, or else the end of the test: a loud skip, or under `CI=true` a failure.
-macro_rules! need {
-    ($component:expr) => {
-        match $component {
-            Ok(component) => component,
-            Err(missing) => return crate::harness::Missing::skip(missing),
-        }
-    };
-}
-
-mod harness;
-
 mod analysis;
 mod ansible;
 mod backend_api;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// Replaces the server 20 times under load. The first replacement finds a download and an upload in flight.
 fn assert_replaced_flawlessly(host: &Host, manifest: impl Fn(&str) -> String) {
@@ -10,7 +10,7 @@ fn assert_replaced_flawlessly(host: &Host, manifest: impl Fn(&str) -> String) {
     let load = host.load();
     let (mut download, mut upload) = (host.connect(), host.connect());
     download.send_head(&get("/slow")).unwrap();
-    download.await_answer().unwrap();
+    download.await_response().unwrap();
     upload.send_head(&post("/upload", 10)).unwrap();
     upload.write("first").unwrap();
     host.apply(manifest("v1"));
@@ -19,7 +19,10 @@ fn assert_replaced_flawlessly(host: &Host, manifest: impl Fn(&str) -> String) {
     let uploaded = upload.receive().unwrap();
     assert_eq!((uploaded.status, uploaded.version()), (200, "v0"));
     let downloaded = download.receive().unwrap();
-    assert_eq!((downloaded.version(), downloaded.body.len()), ("v0", SLOW_BYTES));
+    assert_eq!(
+        (downloaded.version(), downloaded.body.len()),
+        ("v0", SLOW_BYTES)
+    );
 
     for release in 2..=20 {
         let version = format!("v{release}");
@@ -34,8 +37,8 @@ const SLOW_BYTES: usize = 7_000;
 
 #[test]
 fn nginx_is_replaced_under_load_with_no_failed_request() {
-    let mut host = need!(Host::with_docker());
-    host.image = need!(Image::of_packages("nginx")).pack();
+    let mut host = Host::with_docker();
+    host.image = Image::of_packages("nginx").pack();
     host.write_file("slow", "x".repeat(SLOW_BYTES));
     assert_replaced_flawlessly(&host, |version| {
         let config = format!(
@@ -50,16 +53,20 @@ fn nginx_is_replaced_under_load_with_no_failed_request() {
              }} }}"
         );
         host.write_file(&format!("{version}.conf"), config);
-        let volumes =
-            format!("volumes: ['./{version}.conf:/etc/nginx/nginx.conf:ro', './slow:/srv/slow:ro']");
-        web(version).container("command: [nginx]").container(volumes).to_string()
+        let volumes = format!(
+            "volumes: ['./{version}.conf:/etc/nginx/nginx.conf:ro', './slow:/srv/slow:ro']"
+        );
+        web(version)
+            .container("command: [nginx]")
+            .container(volumes)
+            .to_string()
     });
 }
 
 #[test]
 fn starman_is_replaced_under_load_with_no_failed_request() {
-    let mut host = need!(Host::with_docker());
-    host.image = need!(Image::of_packages("starman")).pack();
+    let mut host = Host::with_docker();
+    host.image = Image::of_packages("starman").pack();
     let application = r#"
         my @headers = ('X-App-Version' => $ENV{CUTOVER_VERSION});
         my $slow = sub {
@@ -80,23 +87,33 @@ fn starman_is_replaced_under_load_with_no_failed_request() {
 /// Deploys an example's own manifest, with only its port and its image's name changed, then a second version.
 fn assert_example_deploys(host: &Host, folder: &str, language: &str) {
     let manifest = fs::read_to_string(format!("{ROOT}/examples/{folder}/desired.yaml")).unwrap();
-    let manifest = manifest.replace(":8080", ":$PORT").replace(&format!("hello-{folder}:1"), "$IMAGE");
+    let manifest = manifest
+        .replace(":8080", ":$PORT")
+        .replace(&format!("hello-{folder}:1"), "$IMAGE");
     host.deploy(&manifest);
-    assert_eq!(host.get("/").body, format!("Hello from {language}, version v1\n"));
+    assert_eq!(
+        host.get("/").body,
+        format!("Hello from {language}, version v1\n")
+    );
     let load = host.load();
     host.deploy(manifest.replace("v1:", "v2:"));
-    assert_eq!(host.get("/").body, format!("Hello from {language}, version v2\n"));
+    assert_eq!(
+        host.get("/").body,
+        format!("Hello from {language}, version v2\n")
+    );
     load.assert_flawless();
 }
 
 #[test]
 fn the_go_example_deploys() {
-    let mut host = need!(Host::with_docker());
-    let tools = need!(tool("go"));
+    let mut host = Host::with_docker();
+    let tools = tool("go");
     let tools = tools.display();
-    let build =
-        format!("CGO_ENABLED=0 GOCACHE='{tools}/cache' '{tools}'/usr/lib/go-*/bin/go build -o hello .");
-    host.shell(&format!("cp -r '{ROOT}/examples/go' .; cd go; {build}")).exits(0);
+    let build = format!(
+        "CGO_ENABLED=0 GOCACHE='{tools}/cache' '{tools}'/usr/lib/go-*/bin/go build -o hello ."
+    );
+    host.shell(&format!("cp -r '{ROOT}/examples/go' .; cd go; {build}"))
+        .exits(0);
     host.image = host.expand("hello-go:$OWNER");
     host.build_image(&host.image, "go");
     assert_example_deploys(&host, "go", "Go");
@@ -104,8 +121,10 @@ fn the_go_example_deploys() {
 
 #[test]
 fn the_perl_example_deploys() {
-    let mut host = need!(Host::with_docker());
+    let mut host = Host::with_docker();
     let application = format!("{ROOT}/examples/perl/app.psgi");
-    host.image = need!(Image::of_packages("starman")).file(application, "/app.psgi").pack();
+    host.image = Image::of_packages("starman")
+        .file(application, "/app.psgi")
+        .pack();
     assert_example_deploys(&host, "perl", "Perl");
 }

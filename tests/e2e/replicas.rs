@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 fn three(version: &str) -> Service {
     web(version).journaled().container("replicas: 3")
@@ -10,26 +10,33 @@ fn three(version: &str) -> Service {
 
 /// The fewest and the most instances that ran at once, by the journal, after the first so many had started.
 fn running_range(host: &Host, first: usize) -> (i32, i32) {
-    let changes = host.journal().into_iter().filter_map(|line| match line.split_once(' ')?.1 {
-        "start" => Some(1),
-        "SIGTERM" => Some(-1),
-        _ => None,
-    });
+    let changes = host
+        .journal()
+        .into_iter()
+        .filter_map(|line| match line.split_once(' ')?.1 {
+            "start" => Some(1),
+            "SIGTERM" => Some(-1),
+            _ => None,
+        });
     let running = changes.scan(0, |running, change| {
         *running += change;
         Some(*running)
     });
-    running.skip(first - 1).fold((i32::MAX, 0), |(least, most), now| (least.min(now), most.max(now)))
+    running
+        .skip(first - 1)
+        .fold((i32::MAX, 0), |(least, most), now| {
+            (least.min(now), most.max(now))
+        })
 }
 
 #[test]
 fn three_replicas_are_replaced_under_load_with_never_fewer_than_three() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(three("v1"));
     let load = host.load();
     host.deploy(three("v2"));
-    let answers = host.answers(100, &get("/"));
-    let answering: BTreeSet<_> = answers.iter().map(Answer::instance).collect();
+    let answers = host.responses(100, &get("/"));
+    let answering: BTreeSet<_> = answers.iter().map(Response::instance).collect();
     assert_eq!(Vec::from_iter(answering), host.instances("web", "v2"));
     assert_eq!(running_range(&host, 3), (3, 6));
     load.assert_flawless();
@@ -37,7 +44,7 @@ fn three_replicas_are_replaced_under_load_with_never_fewer_than_three() {
 
 #[test]
 fn max_surge_bounds_how_many_instances_run_at_once() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(three("v1").with("maxSurge: 1"));
     let load = host.load();
     host.deploy(three("v2").with("maxSurge: 1"));
@@ -48,33 +55,46 @@ fn max_surge_bounds_how_many_instances_run_at_once() {
 
 #[test]
 fn scaling_touches_only_the_difference() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(three("v1"));
     let load = host.load();
     host.deploy(three("v1").container("replicas: 4"));
     host.deploy(three("v1").container("replicas: 2"));
-    assert_eq!([host.journal_count("v1 start"), host.journal_count("v1 SIGTERM")], [4, 2]);
+    assert_eq!(
+        [
+            host.journal_count("v1 start"),
+            host.journal_count("v1 SIGTERM")
+        ],
+        [4, 2]
+    );
     assert_eq!(host.containers().len(), 2);
     load.assert_flawless();
 }
 
 #[test]
 fn a_busy_replica_gets_fewer_requests() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").container("replicas: 2"));
     let busy = host.get("/").instance().to_owned();
     let requests = (0..1000).map(|_| host.hold_request());
-    let on_busy =
-        requests.filter_map(|mut held| (held.answering_instance().unwrap() == busy).then_some(held));
+    let on_busy = requests
+        .filter_map(|mut held| (held.responding_instance().unwrap() == busy).then_some(held));
     let _held: Vec<_> = on_busy.take(8).collect();
-    let to_busy = host.answers(400, &get("/")).iter().filter(|answer| answer.instance() == busy).count();
+    let to_busy = host
+        .responses(400, &get("/"))
+        .iter()
+        .filter(|answer| answer.instance() == busy)
+        .count();
     // Taking turns would give it 200; the better of two random picks gives it 100.
-    assert!(to_busy < 150, "the busy replica got {to_busy} of 400 requests");
+    assert!(
+        to_busy < 150,
+        "the busy replica got {to_busy} of 400 requests"
+    );
 }
 
 #[test]
 fn recreate_never_runs_two_at_once_and_the_plan_states_the_gap() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let single = |version| web(version).journaled().with("strategy: recreate");
     host.write(single("v1"));
     host.run("--once").exits(0);
@@ -94,11 +114,15 @@ fn a_service_with_a_writable_volume_must_name_its_strategy() {
 
 #[test]
 fn a_service_waits_for_those_it_depends_on() {
-    let host = need!(Host::new());
-    let database = service("db", "db").journaled().container("env: {APP_HEALTHY_IF: /journal/go}");
+    let host = Host::new();
+    let database = service("db", "db")
+        .journaled()
+        .container("env: {APP_HEALTHY_IF: /journal/go}");
     host.apply(web("v1").journaled().with("dependsOn: [db]").and(database));
     assert!(host.await_phase("web", "waiting").contains("db"));
-    throughout(2, "web has not started", || host.instances("web", "v1").is_empty());
+    throughout(2, "web has not started", || {
+        host.instances("web", "v1").is_empty()
+    });
     host.write_file("journal/go", "");
     host.wait().exits(0);
     assert_eq!(host.journal(), ["db start", "v1 start"]);
@@ -107,6 +131,10 @@ fn a_service_waits_for_those_it_depends_on() {
 #[test]
 fn a_cycle_of_dependencies_is_an_error() {
     let host = Host::bare();
-    host.write(web("v1").with("dependsOn: [db]").and(service("db", "v1").with("dependsOn: [web]")));
+    host.write(
+        web("v1")
+            .with("dependsOn: [db]")
+            .and(service("db", "v1").with("dependsOn: [web]")),
+    );
     host.cutover("validate").exits(2).says("cycle").says("db");
 }

@@ -4,15 +4,19 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn a_server_that_closes_idle_connections_after_a_second_never_causes_a_503() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").container("env: {APP_IDLE_MS: '1000'}"));
     let mut client = host.connect();
     for pause in (994..=1004).map(Duration::from_millis) {
-        assert_eq!(client.send(&post("/", 9)).unwrap().status, 200, "around a pause of {pause:?}");
+        assert_eq!(
+            client.send(&post("/", 9)).unwrap().status,
+            200,
+            "around a pause of {pause:?}"
+        );
         // Not a wait: this aims the next request at the moment when the server closes.
         thread::sleep(pause);
     }
@@ -20,7 +24,7 @@ fn a_server_that_closes_idle_connections_after_a_second_never_causes_a_503() {
 
 #[test]
 fn a_timeout_ends_a_slow_request() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").with("timeout: 1s"));
     assert_eq!(host.get("/sleep/30000").status, 504);
     assert_eq!(host.get("/sleep/1").status, 200);
@@ -28,12 +32,19 @@ fn a_timeout_ends_a_slow_request() {
 
 #[test]
 fn retries_are_for_the_listed_statuses_and_for_idempotent_methods() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let tries = |request: Request, id: &str| {
         host.send(request.header("x-journal", id));
-        host.journal().iter().filter(|line| line.ends_with(id)).count()
+        host.journal()
+            .iter()
+            .filter(|line| line.ends_with(id))
+            .count()
     };
-    host.deploy(web("v1").journaled().with("retry: {attempts: 2, on: [502]}"));
+    host.deploy(
+        web("v1")
+            .journaled()
+            .with("retry: {attempts: 2, on: [502]}"),
+    );
     assert_eq!(tries(get("/status/502"), "listed"), 3);
     assert_eq!(tries(get("/status/500"), "other"), 1);
     assert_eq!(tries(post("/status/502", 0), "posted"), 1);
@@ -43,7 +54,7 @@ fn retries_are_for_the_listed_statuses_and_for_idempotent_methods() {
 
 #[test]
 fn a_circuit_breaker_refuses_what_exceeds_it() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").with("circuitBreaker: {maxRequests: 2, maxPending: 1}"));
     let held = [host.hold_request(), host.hold_request()];
     assert_eq!(host.get("/").status, 503);
@@ -53,10 +64,14 @@ fn a_circuit_breaker_refuses_what_exceeds_it() {
 
 #[test]
 fn connections_to_the_application_are_reused_as_far_as_upstream_allows() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let connections = || {
-        let answers = host.answers(20, &get("/"));
-        answers.iter().map(|answer| answer.header("x-app-connection")).collect::<BTreeSet<_>>().len()
+        let answers = host.responses(20, &get("/"));
+        answers
+            .iter()
+            .map(|answer| answer.header("x-app-connection"))
+            .collect::<BTreeSet<_>>()
+            .len()
     };
     host.deploy(web("v1"));
     assert!(connections() < 10);
@@ -66,7 +81,7 @@ fn connections_to_the_application_are_reused_as_far_as_upstream_allows() {
 
 #[test]
 fn maintenance_answers_while_the_containers_keep_running() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
     let instance = host.instance("v1");
     host.deploy(web("v1").with("maintenance: true"));

@@ -1,20 +1,20 @@
 //! Standby, and rollback as a durable pin.
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 const STANDBY: &str = "standby: 10m";
 
 /// A host that has gone from v1 to v2.
-fn released(manifest: impl Fn(&str) -> Service) -> Result<Host, Missing> {
-    let host = Host::new()?;
+fn released(manifest: impl Fn(&str) -> Service) -> Host {
+    let host = Host::new();
     host.deploy(manifest("v1"));
     host.deploy(manifest("v2"));
-    Ok(host)
+    host
 }
 
 #[test]
 fn rollback_returns_to_the_standby_by_a_route_change_and_is_a_durable_pin() {
-    let host = need!(released(|version| rolling(version, STANDBY)));
+    let host = released(|version| rolling(version, STANDBY));
     let (load, standby, revision) = (host.load(), host.instance("v1"), host.revision("v1"));
     assert_eq!(revision["role"], "standby");
     host.assert_serves("v2");
@@ -37,7 +37,7 @@ fn rollback_returns_to_the_standby_by_a_route_change_and_is_a_durable_pin() {
 
 #[test]
 fn reverting_the_manifest_returns_to_the_standby_with_no_steps() {
-    let host = need!(released(|version| rolling(version, STANDBY)));
+    let host = released(|version| rolling(version, STANDBY));
     let standby = host.instance("v1");
     host.deploy(rolling("v1", "steps: [{weight: 5, approve: true}]"));
     assert_eq!(host.get("/").instance(), standby);
@@ -45,16 +45,18 @@ fn reverting_the_manifest_returns_to_the_standby_with_no_steps() {
 
 #[test]
 fn a_dead_default_hands_its_requests_to_the_standby() {
-    let host = need!(released(|version| rolling(version, STANDBY)));
+    let host = released(|version| rolling(version, STANDBY));
     let load = Load::of(host.port, &[get("/")]);
-    let dead = host.strike("kill", "v2");
-    until("v2 is back", || !host.containers().contains(&dead) && host.serves("v2"));
+    let dead = host.docker_on_instance("kill", "v2");
+    until("v2 is back", || {
+        !host.containers().contains(&dead) && host.serves("v2")
+    });
     assert!(load.assert_flawless().versions.contains("v1"));
 }
 
 #[test]
 fn after_standby_ends_rollback_starts_the_kept_revision() {
-    let host = need!(released(|version| rolling(version, "standby: 1s")));
+    let host = released(|version| rolling(version, "standby: 1s"));
     let load = host.load();
     until("the standby has ended", || host.containers().len() == 1);
     host.cutover("rollback web").exits(0);
@@ -65,12 +67,14 @@ fn after_standby_ends_rollback_starts_the_kept_revision() {
 
 #[test]
 fn with_no_rollout_a_named_revision_is_pinned_until_a_different_one_is_asked_for() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
     let first = host.revision("v1")["id"].as_str().unwrap().to_owned();
     host.deploy(web("v2"));
     host.deploy(web("v3"));
-    host.cutover("rollback web --to v9-000000").exits(2).says("v9-000000");
+    host.cutover("rollback web --to v9-000000")
+        .exits(2)
+        .says("v9-000000");
     host.cutover(&format!("rollback web --to {first}")).exits(0);
     host.wait().exits(0);
     host.assert_serves("v1");
@@ -81,20 +85,24 @@ fn with_no_rollout_a_named_revision_is_pinned_until_a_different_one_is_asked_for
 
 #[test]
 fn a_worker_is_never_kept_on_standby() {
-    let host = need!(released(|version| rolling(version, STANDBY).worker()));
+    let host = released(|version| rolling(version, STANDBY).worker());
     assert_eq!(host.containers(), [host.instance("v2")]);
 }
 
 #[test]
 fn rollback_all_pins_the_host_to_its_previous_desired_state() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1").and(service("api", "v1")));
     host.deploy(web("v2").with("timeout: 100ms").and(service("api", "v2")));
     for _ in 0..2 {
         host.cutover("rollback --all").exits(0);
         host.wait().exits(0);
         assert_eq!(host.service("api")["traffic"]["v1"], 100);
-        assert_eq!(host.get("/sleep/300").status, 200, "the timeout is taken back too");
+        assert_eq!(
+            host.get("/sleep/300").status,
+            200,
+            "the timeout is taken back too"
+        );
     }
     host.assert_stays_on("v1");
     host.deploy(web("v3").and(service("api", "v3")));

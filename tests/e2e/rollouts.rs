@@ -2,31 +2,36 @@
 
 use rustix::process::Signal;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
-const GATED: &str = "steps: [{weight: 20, approve: true}, {weight: 50, approve: true}], analysis: false";
+const GATED: &str =
+    "steps: [{weight: 20, approve: true}, {weight: 50, approve: true}], analysis: false";
 
 /// A host on which v2 awaits its first approval.
-fn at_first_gate() -> Result<Host, Missing> {
-    let host = Host::new()?;
+fn at_first_gate() -> Host {
+    let host = Host::new();
     host.deploy(rolling("v1", GATED));
     host.apply(rolling("v2", GATED));
     host.await_step(1, "awaitingApproval");
-    host.await_share("v2", 20);
-    Ok(host)
+    host.await_weight("v2", 20);
+    host
 }
 
 #[test]
 fn a_good_version_goes_through_every_step_under_load_with_no_failed_request() {
-    let host = need!(Host::new());
-    let keys = "steps: [{weight: 10, hold: 2s}, {weight: 50, hold: 2s}], analysis: {minRequests: 50}";
+    let host = Host::new();
+    let keys =
+        "steps: [{weight: 10, hold: 2s}, {weight: 50, hold: 2s}], analysis: {minRequests: 50}";
     host.deploy(rolling("v1", keys));
     let load = host.load();
     host.write_file("next.yaml", rolling("v2", keys));
-    host.cutover("plan -f next.yaml").exits(1).says("10%").says("50%");
+    host.cutover("plan -f next.yaml")
+        .exits(1)
+        .says("10%")
+        .says("50%");
     host.apply(rolling("v2", keys));
     for share in [10, 50, 100] {
-        host.await_share("v2", share);
+        host.await_weight("v2", share);
     }
     host.wait().exits(0);
     host.assert_serves("v2");
@@ -35,13 +40,13 @@ fn a_good_version_goes_through_every_step_under_load_with_no_failed_request() {
 
 #[test]
 fn each_approval_moves_one_step_and_progress_survives_a_restart() {
-    let host = need!(at_first_gate());
+    let host = at_first_gate();
     let (load, manifest) = (host.load(), host.read_file(host.source));
     host.await_phase("web", "waiting");
     host.split(get("/")).assert_near(&[("v1", 80), ("v2", 20)]);
     host.cutover("promote web").exits(0);
     host.await_step(2, "awaitingApproval");
-    host.await_share("v2", 50);
+    host.await_weight("v2", 50);
 
     host.stop(Signal::KILL);
     host.cutover("promote web").exits(2).says("controller");
@@ -57,7 +62,7 @@ fn each_approval_moves_one_step_and_progress_survives_a_restart() {
 
 #[test]
 fn an_aborted_revision_stays_out_until_someone_says_retry() {
-    let host = need!(at_first_gate());
+    let host = at_first_gate();
     let load = host.load();
     host.cutover("abort web").exits(0);
     host.wait().exits(1);
@@ -70,14 +75,16 @@ fn an_aborted_revision_stays_out_until_someone_says_retry() {
 
 #[test]
 fn a_paused_rollout_holds_its_step_until_it_is_resumed() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let keys = "steps: [{weight: 20, hold: 4s}], analysis: false";
     host.deploy(rolling("v1", keys));
     host.apply(rolling("v2", keys));
-    host.await_share("v2", 20);
+    host.await_weight("v2", 20);
     host.cutover("pause web").exits(0);
     host.await_step(1, "paused");
-    throughout(5, "the share stays", || host.service("web")["traffic"]["v2"] == 20);
+    throughout(5, "the share stays", || {
+        host.service("web")["traffic"]["v2"] == 20
+    });
     host.cutover("resume web").exits(0);
     host.wait().exits(0);
     host.assert_serves("v2");
@@ -85,12 +92,12 @@ fn a_paused_rollout_holds_its_step_until_it_is_resumed() {
 
 #[test]
 fn a_newer_release_in_mid_rollout_starts_afresh_from_the_last_good_revision() {
-    let host = need!(at_first_gate());
+    let host = at_first_gate();
     let load = host.load();
     host.cutover("promote web").exits(0);
-    host.await_share("v2", 50);
+    host.await_weight("v2", 50);
     host.apply(rolling("v3", GATED));
-    host.await_share("v3", 20);
+    host.await_weight("v3", 20);
     host.split(get("/")).assert_near(&[("v1", 80), ("v3", 20)]);
     until("v2 is gone", || host.instances("web", "v2").is_empty());
     load.assert_flawless();
@@ -98,22 +105,30 @@ fn a_newer_release_in_mid_rollout_starts_afresh_from_the_last_good_revision() {
 
 #[test]
 fn changing_the_defaults_settings_in_place_is_a_rollout_too() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(rolling("v1", GATED));
     host.apply(rolling("v1", GATED).container("env: {APP_VERSION: edited}"));
     host.await_step(1, "awaitingApproval");
     host.await_serves("edited");
-    host.split(get("/")).assert_near(&[("v1", 80), ("edited", 20)]);
-    host.split(get("/").version("v1")).assert_near(&[("edited", 100)]);
+    host.split(get("/"))
+        .assert_near(&[("v1", 80), ("edited", 20)]);
+    host.split(get("/").version("v1"))
+        .assert_near(&[("edited", 100)]);
 }
 
 #[test]
 fn steering_what_has_no_rollout_is_refused_with_a_reason() {
-    let host = need!(Host::new());
+    let host = Host::new();
     host.deploy(web("v1"));
     for command in ["promote", "abort", "pause", "rollback"] {
-        let reason = if command == "rollback" { "no previous revision" } else { "no rollout is under way" };
-        host.cutover(&format!("{command} web")).exits(2).says(reason);
+        let reason = if command == "rollback" {
+            "no previous revision"
+        } else {
+            "no rollout is under way"
+        };
+        host.cutover(&format!("{command} web"))
+            .exits(2)
+            .says(reason);
         host.cutover(&format!("{command} wbe")).exits(2).says("wbe");
     }
     host.assert_serves("v1");
@@ -121,7 +136,7 @@ fn steering_what_has_no_rollout_is_refused_with_a_reason() {
 
 #[test]
 fn a_step_cannot_be_approved_before_the_revision_is_healthy() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let steps = "steps: [{weight: 50, approve: true}]";
     host.deploy(rolling("v1", steps));
     host.apply(rolling("v2", steps).container("env: {APP_UNHEALTHY: 'true'}"));

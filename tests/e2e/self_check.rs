@@ -2,14 +2,16 @@
 
 use std::process::Command;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 fn app_on(port: u16, error_percent: &str) -> Process {
     let app = Command::new(app())
         .env("APP_LISTEN", port.to_string())
         .env("APP_ERROR_PERCENT", error_percent)
         .start();
-    until("the application listens", || get("/healthz").send(port).is_ok());
+    until("the application listens", || {
+        get("/healthz").send(port).is_ok()
+    });
     app
 }
 
@@ -22,7 +24,10 @@ fn the_load_counts_failed_requests_and_closed_connections() {
     let load = Load::start(port);
     drop(app);
     let report = load.finish();
-    assert!(report.closed > 0 && !report.failures.is_empty(), "{report:?}");
+    assert!(
+        report.closed > 0 && !report.failures.is_empty(),
+        "{report:?}"
+    );
 
     let _app = app_on(port, "50");
     let report = Load::start(port).finish();
@@ -31,7 +36,7 @@ fn the_load_counts_failed_requests_and_closed_connections() {
 
 #[test]
 fn the_docker_proxy_relays_fails_and_hangs() {
-    let mut host = need!(Host::with_docker());
+    let mut host = Host::with_docker();
     let proxy = DockerProxy::install(&mut host);
     let listing = host.expand("-H unix://$DIR/docker.sock ps");
     docker(&listing).exits(0);
@@ -43,7 +48,9 @@ fn the_docker_proxy_relays_fails_and_hangs() {
     proxy.inject(Fault::Hang("/containers/json"));
     let before = proxy.count("/containers/json");
     let mut hung = Command::new("docker").args(listing.split(' ')).start();
-    until("the listing arrives", || proxy.count("/containers/json") > before);
+    until("the listing arrives", || {
+        proxy.count("/containers/json") > before
+    });
     throughout(1, "the listing hangs", || hung.is_running());
     proxy.heal();
     hung.finish().exits(0);

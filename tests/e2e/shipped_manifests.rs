@@ -3,16 +3,26 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// The files at or under these paths of the repository that have one of the extensions.
 fn files(paths: &[&str], extensions: &[&str]) -> Vec<PathBuf> {
-    let mut pending: Vec<_> = paths.iter().map(|path| Path::new(ROOT).join(path)).collect();
+    let mut pending: Vec<_> = paths
+        .iter()
+        .map(|path| Path::new(ROOT).join(path))
+        .collect();
     let mut found = Vec::new();
     while let Some(path) = pending.pop() {
         if path.is_dir() {
-            pending.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
-        } else if extensions.iter().any(|extension| path.extension() == Some(extension.as_ref())) {
+            pending.extend(
+                fs::read_dir(path)
+                    .unwrap()
+                    .map(|entry| entry.unwrap().path()),
+            );
+        } else if extensions
+            .iter()
+            .any(|extension| path.extension() == Some(extension.as_ref()))
+        {
             found.push(path);
         }
     }
@@ -20,14 +30,17 @@ fn files(paths: &[&str], extensions: &[&str]) -> Vec<PathBuf> {
 }
 
 fn is_complete(manifest: &str) -> bool {
-    ["kind:", "name:"].iter().all(|key| manifest.lines().any(|line| line.starts_with(key)))
+    ["kind:", "name:"]
+        .iter()
+        .all(|key| manifest.lines().any(|line| line.starts_with(key)))
 }
 
 #[test]
 fn every_file_in_manifests_and_examples_loads() {
     let host = Host::bare();
     let mut manifests = files(&["manifests", "examples"], &["yaml", "yml"]);
-    manifests.retain(|path| !path.ends_with("alerts.yaml") && !path.ends_with("ansible/deploy.yml"));
+    manifests
+        .retain(|path| !path.ends_with("alerts.yaml") && !path.ends_with("ansible/deploy.yml"));
     assert!(manifests.len() >= 2);
     for manifest in manifests {
         host.command("validate -f").arg(&manifest).run().exits(0);
@@ -41,7 +54,10 @@ fn every_complete_manifest_in_the_documentation_loads() {
     let mut checked = 0;
     for page in files(&["README.md", "docs"], &["md"]) {
         let text = fs::read_to_string(&page).unwrap();
-        let blocks = text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+        let blocks = text
+            .split("```yaml\n")
+            .skip(1)
+            .filter_map(|rest| rest.split("```").next());
         for manifest in blocks.filter(|block| is_complete(block)) {
             println!("in {}:\n{manifest}", page.display());
             host.write(manifest);

@@ -2,15 +2,15 @@
 
 use std::process::Command;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// A shell command in a tmux server of its own.
 struct Terminal<'a>(&'a Host);
 
 impl<'a> Terminal<'a> {
-    fn open(host: &'a Host, arguments: &str) -> Result<Self, Missing> {
+    fn open(host: &'a Host, arguments: &str) -> Self {
         let cutover = host.command(arguments);
-        let mut tmux = Self::tmux(host)?;
+        let mut tmux = Self::tmux(host);
         tmux.args([
             "new-session",
             "-d",
@@ -23,14 +23,22 @@ impl<'a> Terminal<'a> {
             r#""$0" "$@"; echo "exit $?"; cat"#,
         ]);
         tmux.arg(cutover.get_program()).args(cutover.get_args());
-        tmux.envs(cutover.get_envs().map(|(name, value)| (name, value.unwrap()))).run().exits(0);
-        Ok(Self(host))
+        tmux.envs(
+            cutover
+                .get_envs()
+                .map(|(name, value)| (name, value.unwrap())),
+        )
+        .run()
+        .exits(0);
+        Self(host)
     }
 
-    fn tmux(host: &Host) -> Result<Command, Missing> {
-        let mut tmux = unpacked("tmux", "usr/bin/tmux")?;
-        tmux.current_dir(host.path("")).env("LC_ALL", "C.UTF-8").args(["-f", "/dev/null", "-S", "tmux.sock"]);
-        Ok(tmux)
+    fn tmux(host: &Host) -> Command {
+        let mut tmux = unpacked("tmux", "usr/bin/tmux");
+        tmux.current_dir(host.path(""))
+            .env("LC_ALL", "C.UTF-8")
+            .args(["-f", "/dev/null", "-S", "tmux.sock"]);
+        tmux
     }
 
     /// The whole screen and its scrollback, once they have `text`.
@@ -38,7 +46,10 @@ impl<'a> Terminal<'a> {
     fn await_text(&self, text: &str) -> String {
         let mut screen = String::new();
         until(&format!("the terminal shows {text:?}"), || {
-            screen = Self::tmux(self.0).unwrap().args(["capture-pane", "-p", "-S", "-"]).run().stdout;
+            screen = Self::tmux(self.0)
+                .args(["capture-pane", "-p", "-S", "-"])
+                .run()
+                .stdout;
             screen.contains(text)
         });
         println!("{}", screen.trim_end());
@@ -48,7 +59,7 @@ impl<'a> Terminal<'a> {
 
 impl Drop for Terminal<'_> {
     fn drop(&mut self) {
-        Self::tmux(self.0).unwrap().arg("kill-server").run();
+        Self::tmux(self.0).arg("kill-server").run();
     }
 }
 
@@ -58,15 +69,23 @@ fn has_spinner(screen: &str) -> bool {
 
 #[test]
 fn run_once_shows_what_it_awaits_and_leaves_only_whole_log_lines() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     host.write(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
-    let terminal = need!(Terminal::open(&host, &format!("run --once {}", host.envoy_flags)));
-    assert!(has_spinner(&terminal.await_text("web  starting v1, 0 of 1 ready")));
+    let terminal = Terminal::open(&host, &format!("run --once {}", host.envoy_flags));
+    assert!(has_spinner(
+        &terminal.await_text("web  starting v1, 0 of 1 ready")
+    ));
     let _app = host.start_app("v1");
     let screen = terminal.await_text("exit 0");
-    let log: Vec<_> = screen.lines().take_while(|line| !line.starts_with("Converged after")).collect();
+    let log: Vec<_> = screen
+        .lines()
+        .take_while(|line| !line.starts_with("Converged after"))
+        .collect();
     assert!(
-        log.len() > 2 && log.iter().all(|line| line.starts_with("20") && line.contains("Z  INFO ")),
+        log.len() > 2
+            && log
+                .iter()
+                .all(|line| line.starts_with("20") && line.contains("Z  INFO ")),
         "{screen}"
     );
     assert!(!has_spinner(&screen), "{screen}");
@@ -74,11 +93,13 @@ fn run_once_shows_what_it_awaits_and_leaves_only_whole_log_lines() {
 
 #[test]
 fn wait_is_live_on_a_terminal_and_plain_lines_elsewhere() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     host.apply(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
-    let (terminal, mut piped) = (need!(Terminal::open(&host, "wait")), host.command("wait").start());
+    let (terminal, mut piped) = (Terminal::open(&host, "wait"), host.command("wait").start());
     assert!(has_spinner(&terminal.await_text("web  starting v1")));
-    until("a plain line is printed", || piped.output().stderr.contains("web: starting v1"));
+    until("a plain line is printed", || {
+        piped.output().stderr.contains("web: starting v1")
+    });
     let _app = host.start_app("v1");
     assert_eq!(terminal.await_text("exit 0").trim(), "Converged.\nexit 0");
     piped.finish().exits(0).omits("\x1b").omits("\r");
@@ -86,24 +107,41 @@ fn wait_is_live_on_a_terminal_and_plain_lines_elsewhere() {
 
 #[test]
 fn status_watch_redraws_its_table_in_place() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _apps = (host.start_app("v1"), host.start_app("v2"));
-    let manifest = web("v1 v2").endpoint("v1", "unix:$DIR/v1.sock").endpoint("v2", "unix:$DIR/v2.sock");
+    let manifest = web("v1 v2")
+        .endpoint("v1", "unix:$DIR/v1.sock")
+        .endpoint("v2", "unix:$DIR/v2.sock");
     host.deploy(&manifest);
-    let terminal = need!(Terminal::open(&host, "status --watch"));
+    let terminal = Terminal::open(&host, "status --watch");
     terminal.await_text("100% ━━━━━━━━━━");
     host.deploy(manifest.with("canary: {v2: 25}"));
     let screen = terminal.await_text("25% ━━╸");
-    assert!(screen.matches("SERVICE").count() == 1 && !screen.contains("100%"), "{screen}");
+    assert!(
+        screen.matches("SERVICE").count() == 1 && !screen.contains("100%"),
+        "{screen}"
+    );
 }
 
 #[test]
 fn every_line_of_a_json_log_is_json() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _app = host.start_app("v1");
     host.write(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
-    let log = host.run("--once --log-format json").exits(0).says("web: converged").stderr;
-    for line in log.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).expect(line)) {
-        assert!(["timestamp", "level", "message"].iter().all(|key| line[key].is_string()), "{line}");
+    let log = host
+        .run("--once --log-format json")
+        .exits(0)
+        .says("web: converged")
+        .stderr;
+    for line in log
+        .lines()
+        .map(|line| serde_json::from_str::<serde_json::Value>(line).expect(line))
+    {
+        assert!(
+            ["timestamp", "level", "message"]
+                .iter()
+                .all(|key| line[key].is_string()),
+            "{line}"
+        );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 fn defaulting_to(version: &str) -> Service {
     web("a b")
@@ -13,7 +13,7 @@ fn defaulting_to(version: &str) -> Service {
 
 /// Runs each script with a manifest in `next` that names the other default, and sees it take over.
 fn assert_each_takes_effect(source: &'static str, first: &str, scripts: &[&str]) {
-    let mut host = need!(Host::without_docker());
+    let mut host = Host::without_docker();
     host.source = source;
     let _apps = (host.start_app("a"), host.start_app("b"));
     host.write_file(first, defaulting_to("a"));
@@ -61,8 +61,14 @@ fn a_directory_is_followed_however_it_is_replaced() {
 fn hidden_files_and_editors_backups_are_ignored() {
     let host = Host::bare();
     host.write_file("etc/web.yaml", web("v1"));
-    for name in [".web.yaml", ".web.yaml.swp", "web.yaml~", "#web.yaml#", "web.yaml.bak", "web.yaml.dpkg-old"]
-    {
+    for name in [
+        ".web.yaml",
+        ".web.yaml.swp",
+        "web.yaml~",
+        "#web.yaml#",
+        "web.yaml.bak",
+        "web.yaml.dpkg-old",
+    ] {
         host.write_file(&format!("etc/{name}"), "not: [a manifest");
     }
     std::os::unix::fs::symlink("user@host.1234", host.path("etc/.#web.yaml")).unwrap();

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use crate::harness::Head;
+use cutover_test_support::Head;
 
 /// It answers `NAME|X-TRAIL|BODY-LENGTH`, or for a path with `/show` its whole request. The header
 /// `x-NAME` is a status to answer with, or `drop`. The backend `stuck` answers only its probes.
@@ -18,7 +18,11 @@ pub struct Backend {
 impl Backend {
     pub fn start(name: &'static str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let backend = Self { name, port: listener.local_addr().unwrap().port(), seen: Arc::default() };
+        let backend = Self {
+            name,
+            port: listener.local_addr().unwrap().port(),
+            seen: Arc::default(),
+        };
         let seen = backend.seen.clone();
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -31,7 +35,8 @@ impl Backend {
 
     pub fn service(&self) -> String {
         let Self { name, port, .. } = self;
-        let keys = "health: {path: /healthz, timeout: 60s}\nretry: false\nupstream: {connectTimeout: 60s}";
+        let keys =
+            "health: {path: /healthz, timeout: 60s}\nretry: false\nupstream: {connectTimeout: 60s}";
         format!(
             "---\nkind: Service\nname: {name}\n{keys}\nversions: {{v1: {{endpoints: ['127.0.0.1:{port}']}}}}\n"
         )

@@ -7,7 +7,7 @@ use super::model::{
     self, Action, BEARER, By, Call, Clause, Credentials, GOOD_LOGIN, GOOD_ORIGIN, GOOD_TOKEN, Step,
 };
 use super::{access_log, gateway, pipeline};
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[derive(Debug, PartialEq)]
 struct Seen {
@@ -36,7 +36,12 @@ struct Interpreter {
 impl Interpreter {
     /// The answer, and the outcome in the access log.
     fn run(&mut self, pipelines: &[(&str, &[Step])], mut call: Call) -> (Seen, String) {
-        let mut seen = Seen { status: 0, body: None, stamp: String::new(), allows_origin: false };
+        let mut seen = Seen {
+            status: 0,
+            body: None,
+            stamp: String::new(),
+            allows_origin: false,
+        };
         for (name, steps) in pipelines {
             let mut at = 0;
             while let Some(step) = steps.get(at) {
@@ -52,9 +57,9 @@ impl Interpreter {
                             .and_then(|to| steps.iter().position(|step| step.name == *to));
                         let is_sent_once = call.method == "POST"
                             && matches!(step.action, Action::Proxy { resend: false, .. });
-                        match target
-                            .filter(|to| !(is_sent_once && matches!(steps[*to].action, Action::Proxy { .. })))
-                        {
+                        match target.filter(|to| {
+                            !(is_sent_once && matches!(steps[*to].action, Action::Proxy { .. }))
+                        }) {
                             Some(to) => {
                                 at = to;
                                 continue;
@@ -65,10 +70,23 @@ impl Interpreter {
                     Effect::End(result, status, body) => (result, status, Some(body)),
                     Effect::Fail => {
                         let names: Vec<_> = pipelines.iter().map(|(name, _)| *name).collect();
-                        return (Seen { status: 500, ..seen }, format!("{}:stopped", names.join("+")));
+                        return (
+                            Seen {
+                                status: 500,
+                                ..seen
+                            },
+                            format!("{}:stopped", names.join("+")),
+                        );
                     }
                 };
-                return (Seen { status, body, ..seen }, format!("{name}/{}:{result}", step.name));
+                return (
+                    Seen {
+                        status,
+                        body,
+                        ..seen
+                    },
+                    format!("{name}/{}:{result}", step.name),
+                );
             }
         }
         unreachable!("a route's pipeline always answers")
@@ -83,20 +101,31 @@ impl Interpreter {
             false => Effect::Give(result, status, Some(format!("{result}\n"))),
         };
         match &step.action {
-            Action::Validate { plans: Some(plans), .. } if !plans.contains(&header("x-plan")) => {
-                unless(false, "invalid", 400)
-            }
+            Action::Validate {
+                plans: Some(plans), ..
+            } if !plans.contains(&header("x-plan")) => unless(false, "invalid", 400),
             Action::Validate { credentials, .. } => {
                 let is_known = credentials.is_none_or(|credentials| match credentials {
-                    Credentials::Jwt => header("authorization").strip_prefix(BEARER) == Some(&GOOD_TOKEN),
+                    Credentials::Jwt => {
+                        header("authorization").strip_prefix(BEARER) == Some(&GOOD_TOKEN)
+                    }
                     Credentials::Basic => header("authorization") == *GOOD_LOGIN,
                 });
                 unless(is_known, "invalid", 401)
             }
             Action::RateLimit { requests, by } => {
-                let key =
-                    by.map(|by| if let By::Address = by { client } else { header("x-plan") }.to_owned());
-                let count = self.buckets.entry((pipeline.to_owned(), step.name.clone(), key)).or_default();
+                let key = by.map(|by| {
+                    if let By::Address = by {
+                        client
+                    } else {
+                        header("x-plan")
+                    }
+                    .to_owned()
+                });
+                let count = self
+                    .buckets
+                    .entry((pipeline.to_owned(), step.name.clone(), key))
+                    .or_default();
                 *count += 1;
                 unless(*count <= *requests, "rateLimited", 429)
             }
@@ -105,7 +134,9 @@ impl Interpreter {
                     Clause::Office => client.starts_with("10.1."),
                     Clause::AdminPath => call.path.ends_with("/admin"),
                     Clause::Debugging => call.query.starts_with("?debug"),
-                    Clause::GoldInOffice => client.starts_with("10.1.") && header("x-plan").starts_with("go"),
+                    Clause::GoldInOffice => {
+                        client.starts_with("10.1.") && header("x-plan").starts_with("go")
+                    }
                 };
                 unless(
                     !deny.iter().any(holds) && (allow.is_empty() || allow.iter().any(holds)),
@@ -127,7 +158,8 @@ impl Interpreter {
             }
             Action::Headers { plan } => {
                 call.headers.insert("x-trail", step.name.clone());
-                call.headers.extend(plan.map(|plan| ("x-plan", plan.to_owned())));
+                call.headers
+                    .extend(plan.map(|plan| ("x-plan", plan.to_owned())));
                 // An answer passes the steps backward, so the first has the last word.
                 if seen.stamp.is_empty() {
                     seen.stamp.clone_from(&step.name);
@@ -141,8 +173,15 @@ impl Interpreter {
                 _ => Effect::Fail,
             },
             Action::Respond { status } => Effect::End("ok", *status, step.name.clone()),
-            Action::Proxy { service, for_gold, only_502_fails, .. } => {
-                let service = for_gold.filter(|_| header("x-plan") == "gold").unwrap_or(service);
+            Action::Proxy {
+                service,
+                for_gold,
+                only_502_fails,
+                ..
+            } => {
+                let service = for_gold
+                    .filter(|_| header("x-plan") == "gold")
+                    .unwrap_or(service);
                 let body = format!("{service}|{}|{}", header("x-trail"), call.length);
                 match (service, header(&format!("x-{service}"))) {
                     ("stuck", _) => Effect::Give("timeout", 504, None),
@@ -165,23 +204,36 @@ const CALLS: usize = 24;
 /// `PIPELINE_ROUNDS=100` searches further.
 #[test]
 fn envoy_agrees_with_the_reference_interpreter() {
-    let host = need!(Host::without_docker());
-    let services: String = ["a", "b", "stuck", "judge"].map(|name| Backend::start(name).service()).concat();
+    let host = Host::without_docker();
+    let services: String = ["a", "b", "stuck", "judge"]
+        .map(|name| Backend::start(name).service())
+        .concat();
     let rounds = std::env::var("PIPELINE_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
     let mut outcomes = BTreeMap::new();
     for round in 0..rounds {
         let rng = &mut fastrand::Rng::with_seed(round);
-        let before = (round % 2 == 1).then(|| (format!("before{round}"), model::pipeline(rng, true)));
-        let own: Vec<_> =
-            (0..PIPELINES).map(|index| (format!("p{round}-{index}"), model::pipeline(rng, false))).collect();
-        let routes: String =
-            own.iter().map(|(name, _)| format!("\n- {{hosts: {name}, pipeline: {name}}}")).collect();
-        let before_key = before.as_ref().map(|(name, _)| format!("before: {name}\n")).unwrap_or_default();
-        let pipelines: String =
-            before.iter().chain(&own).map(|(name, steps)| pipeline(name, model::written(steps))).collect();
+        let before =
+            (round % 2 == 1).then(|| (format!("before{round}"), model::pipeline(rng, true)));
+        let own: Vec<_> = (0..PIPELINES)
+            .map(|index| (format!("p{round}-{index}"), model::pipeline(rng, false)))
+            .collect();
+        let routes: String = own
+            .iter()
+            .map(|(name, _)| format!("\n- {{hosts: {name}, pipeline: {name}}}"))
+            .collect();
+        let before_key = before
+            .as_ref()
+            .map(|(name, _)| format!("before: {name}\n"))
+            .unwrap_or_default();
+        let pipelines: String = before
+            .iter()
+            .chain(&own)
+            .map(|(name, steps)| pipeline(name, model::written(steps)))
+            .collect();
         host.write(
-            gateway(format!("trustedProxies: 127.0.0.1\n{before_key}routes:{routes}"))
-                + &pipelines
+            gateway(format!(
+                "trustedProxies: 127.0.0.1\n{before_key}routes:{routes}"
+            )) + &pipelines
                 + &services,
         );
         if round == 0 {
@@ -192,22 +244,29 @@ fn envoy_agrees_with_the_reference_interpreter() {
         let mut interpreter = Interpreter::default();
         for own in (0..CALLS).flat_map(|_| &own) {
             let call = model::call(rng, outcomes.len());
-            let passed: Vec<_> =
-                before.iter().chain([own]).map(|(name, steps)| (name.as_str(), steps.as_slice())).collect();
+            let passed: Vec<_> = before
+                .iter()
+                .chain([own])
+                .map(|(name, steps)| (name.as_str(), steps.as_slice()))
+                .collect();
             let (expected, outcome) = interpreter.run(&passed, call.clone());
 
-            let mut request = post(&format!("{}{}", call.path, call.query), call.length).host(&own.0);
+            let mut request =
+                post(&format!("{}{}", call.path, call.query), call.length).host(&own.0);
             request.method = call.method;
-            let answer = host.send(
-                call.headers.iter().fold(request, |request, (name, value)| request.header(name, value)),
-            );
+            let answer = host.send(call.headers.iter().fold(request, |request, (name, value)| {
+                request.header(name, value)
+            }));
             let seen = Seen {
                 status: answer.status,
                 body: expected.body.as_ref().map(|_| answer.body.clone()),
                 stamp: answer.header("x-stamp").to_owned(),
                 allows_origin: answer.header("access-control-allow-origin") == GOOD_ORIGIN,
             };
-            let steps: Vec<_> = passed.iter().map(|(_, steps)| model::written(steps).to_string()).collect();
+            let steps: Vec<_> = passed
+                .iter()
+                .map(|(_, steps)| model::written(steps).to_string())
+                .collect();
             assert_eq!(
                 seen,
                 expected,
@@ -219,11 +278,24 @@ fn envoy_agrees_with_the_reference_interpreter() {
         }
     }
 
-    until("every request is in the access log", || access_log(&host).len() >= outcomes.len());
+    until("every request is in the access log", || {
+        access_log(&host).len() >= outcomes.len()
+    });
     for line in access_log(&host) {
-        assert_eq!(line["pipeline"], outcomes[line["path"].as_str().unwrap()], "{line}");
+        assert_eq!(
+            line["pipeline"],
+            outcomes[line["path"].as_str().unwrap()],
+            "{line}"
+        );
     }
-    let results: BTreeSet<_> = outcomes.values().filter_map(|outcome| outcome.split(':').nth(1)).collect();
+    let results: BTreeSet<_> = outcomes
+        .values()
+        .filter_map(|outcome| outcome.split(':').nth(1))
+        .collect();
     let all = "blocked denied failureCode invalid left ok preflight rateLimited rejected right stopped timeout unavailable";
-    assert_eq!(Vec::from_iter(results).join(" "), all, "the generator should reach every ending");
+    assert_eq!(
+        Vec::from_iter(results).join(" "),
+        all,
+        "the generator should reach every ending"
+    );
 }

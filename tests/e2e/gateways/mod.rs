@@ -13,7 +13,7 @@ use std::fmt::Display;
 
 use serde_json::Value;
 
-use crate::harness::*;
+use cutover_test_support::*;
 
 /// The Gateway `public` on the host's port, with these further lines.
 fn gateway(keys: impl Display) -> String {
@@ -26,14 +26,17 @@ fn pipeline(name: &str, steps: impl Display) -> String {
 
 /// A Service with no port of its own, whose versions `Host::start_app` runs.
 fn apps(name: &str, versions: &str) -> Service {
-    let endpoint = |service: Service, version| service.endpoint(version, format!("unix:$DIR/{version}.sock"));
+    let endpoint =
+        |service: Service, version| service.endpoint(version, format!("unix:$DIR/{version}.sock"));
     versions.split(' ').fold(service(name, versions), endpoint)
 }
 
 /// The lines of the access log, leaving out those of relays.
 fn access_log(host: &Host) -> Vec<Value> {
     let text = host.read_file("state/logs/access.log");
-    let lines = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let lines = text
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
     lines.filter(|line| line["relayed"] != true).collect()
 }
 
@@ -42,14 +45,21 @@ fn access_log(host: &Host) -> Vec<Value> {
 fn await_rewrites(host: &Host, stats: &str) {
     let answers = || -> u32 {
         let lines = host.envoy_stats(&format!("^{stats}.*update_(success|rejected)$"));
-        lines.iter().filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok()).sum()
+        lines
+            .iter()
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok())
+            .sum()
     };
     let before = answers();
-    until("the file is written again, twice", || answers() >= before + 2);
+    until("the file is written again, twice", || {
+        answers() >= before + 2
+    });
 }
 
 /// `None` for curl's own failure, such as a refused certificate. Else the body, a space and the status.
 fn curl(host: &Host, arguments: &str) -> Option<String> {
-    let output = host.shell(&format!("curl -q -sS --noproxy '*' -m 60 -w ' %{{http_code}}' {arguments}"));
+    let output = host.shell(&format!(
+        "curl -q -sS --noproxy '*' -m 60 -w ' %{{http_code}}' {arguments}"
+    ));
     output.succeeded().then_some(output.stdout)
 }

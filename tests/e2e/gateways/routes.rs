@@ -5,11 +5,11 @@ use tokio_tungstenite::tungstenite;
 
 use super::backend::Backend;
 use super::{apps, curl, gateway, pipeline};
-use crate::harness::*;
+use cutover_test_support::*;
 
 #[test]
 fn the_first_route_that_matches_takes_a_request() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let routes = r"routes:
 - {hosts: ['*.shop.test'], prefix: /api, rewrite: /, service: a}
 - {path: /old, redirect: {path: /new, status: 308}}
@@ -17,15 +17,37 @@ fn the_first_route_that_matches_takes_a_request() {
 - {prefix: /shop/, methods: [POST], headers: {x-plan: [gold, silver]}, service: b}
 - {prefix: /shop/, service: a}";
     host.deploy(gateway(routes) + &Backend::start("a").service() + &Backend::start("b").service());
-    let first_line = |request| host.send(request).body.lines().next().unwrap_or_default().to_owned();
-    assert_eq!(first_line(get("/api/show?q=1").host("EU.shop.test:80")), "GET /show?q=1 HTTP/1.1");
+    let first_line = |request| {
+        host.send(request)
+            .body
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    assert_eq!(
+        first_line(get("/api/show?q=1").host("EU.shop.test:80")),
+        "GET /show?q=1 HTTP/1.1"
+    );
     assert_eq!(first_line(get("/u/42?q=1")), "GET /show/42?q=1 HTTP/1.1");
-    assert_eq!(first_line(post("/shop/x", 3).header("x-plan", "gold")), "b||3");
-    assert_eq!(first_line(post("/shop/x", 3).header("x-plan", "golden")), "a||3");
-    assert_eq!(first_line(get("/x/..//%73hop/show")), "GET /shop/show HTTP/1.1");
+    assert_eq!(
+        first_line(post("/shop/x", 3).header("x-plan", "gold")),
+        "b||3"
+    );
+    assert_eq!(
+        first_line(post("/shop/x", 3).header("x-plan", "golden")),
+        "a||3"
+    );
+    assert_eq!(
+        first_line(get("/x/..//%73hop/show")),
+        "GET /shop/show HTTP/1.1"
+    );
     assert_eq!(host.get("/shop/..%2Fx").status, 307);
     let moved = host.get("/old");
-    assert_eq!((moved.status, moved.header("location")), (308, "http://localhost/new"));
+    assert_eq!(
+        (moved.status, moved.header("location")),
+        (308, "http://localhost/new")
+    );
     for unmatched in [get("/api").host("shop.test"), get("/u/42x"), get("/")] {
         assert_eq!(host.send(unmatched).status, 404);
     }
@@ -33,7 +55,7 @@ fn the_first_route_that_matches_takes_a_request() {
 
 #[test]
 fn no_spelling_of_a_path_slips_past_its_guard() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let routes = "routes:
 - {prefix: /caf%C3%A9, pipeline: closed}
 - {path: /%7Eada/a@b, pipeline: closed}
@@ -47,35 +69,57 @@ fn no_spelling_of_a_path_slips_past_its_guard() {
             + &pipeline("open", open)
             + &Backend::start("a").service(),
     );
-    let guarded = "/caf%C3%A9 /caf%c3%a9/x /~ada/a@b /%7eada/a%40b /th%c3%A9s /a:b /a%3ab /%63 /?q=%0Adrop";
+    let guarded =
+        "/caf%C3%A9 /caf%c3%a9/x /~ada/a@b /%7eada/a%40b /th%c3%A9s /a:b /a%3ab /%63 /?q=%0Adrop";
     for path in guarded.split(' ') {
         assert_eq!(host.get(path).status, 403, "{path}");
     }
-    for path in ["/cafe", "/files../x", "/files%2e%2e/x", "/filesx", "/v1:files../x"] {
+    for path in [
+        "/cafe",
+        "/files../x",
+        "/files%2e%2e/x",
+        "/filesx",
+        "/v1:files../x",
+    ] {
         assert_eq!(host.get(path).body, "open", "{path}");
     }
-    for (path, rewritten) in [("/files?q", "/show/?q"), ("/files/x", "/show/x"), ("/v1%3Afiles/x", "/show/x")]
-    {
-        assert!(host.get(path).body.starts_with(&format!("GET {rewritten} ")), "{path}");
+    for (path, rewritten) in [
+        ("/files?q", "/show/?q"),
+        ("/files/x", "/show/x"),
+        ("/v1%3Afiles/x", "/show/x"),
+    ] {
+        assert!(
+            host.get(path)
+                .body
+                .starts_with(&format!("GET {rewritten} ")),
+            "{path}"
+        );
     }
 }
 
 #[test]
 fn forwarded_headers_are_believed_only_from_trusted_proxies() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let keys = "trustedProxies: [127.0.0.2]\nroutes: [{prefix: /relayed, pipeline: relayed}, {service: a}]";
-    let relayed =
-        pipeline("relayed", "[{proxy: {service: a}, jumpIf: {timeout: late}}, {name: late, respond: {}}]");
+    let relayed = pipeline(
+        "relayed",
+        "[{proxy: {service: a}, jumpIf: {timeout: late}}, {name: late, respond: {}}]",
+    );
     host.deploy(gateway(keys) + &relayed + &Backend::start("a").service());
     for path in ["/show", "/relayed/show"] {
-        let claims =
-            "-H 'x-forwarded-for: 192.0.2.7' -H 'x-forwarded-proto: https' -H 'x-forwarded-host: far.test'";
+        let claims = "-H 'x-forwarded-for: 192.0.2.7' -H 'x-forwarded-proto: https' -H 'x-forwarded-host: far.test'";
         let seen = |peer| {
-            let forged = "-H 'host: near.test' -H 'x-cutover-to: x' -H 'x_forwarded_for: 192.0.2.8'";
-            let text =
-                curl(&host, &format!("--interface {peer} {claims} {forged} http://127.0.0.1:$PORT{path}"))
-                    .unwrap();
-            assert!(!text.contains("x-cutover") && !text.contains("attempt-count"), "{text}");
+            let forged =
+                "-H 'host: near.test' -H 'x-cutover-to: x' -H 'x_forwarded_for: 192.0.2.8'";
+            let text = curl(
+                &host,
+                &format!("--interface {peer} {claims} {forged} http://127.0.0.1:$PORT{path}"),
+            )
+            .unwrap();
+            assert!(
+                !text.contains("x-cutover") && !text.contains("attempt-count"),
+                "{text}"
+            );
             assert_eq!(text.contains("192.0.2.8"), peer == "127.0.0.2", "{text}");
             let value = |name| {
                 text.lines()
@@ -86,19 +130,21 @@ fn forwarded_headers_are_believed_only_from_trusted_proxies() {
             ["for", "proto", "host"].map(value)
         };
         assert_eq!(seen("127.0.0.1"), ["127.0.0.1", "http", "near.test"]);
-        assert_eq!(seen("127.0.0.2"), ["192.0.2.7,127.0.0.2", "https", "far.test"]);
+        assert_eq!(
+            seen("127.0.0.2"),
+            ["192.0.2.7,127.0.0.2", "https", "far.test"]
+        );
     }
 }
 
 #[test]
 fn the_body_limit_is_exact_however_the_body_comes() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let routes = "maxBodySize: 10\nroutes:
 - {prefix: /stream, maxBodySize: false, service: a}
 - {prefix: /large, maxBodySize: 3MiB, pipeline: large}
 - {service: a}";
-    let large =
-        "[{proxy: {service: a, resend: true}, jumpIf: {failureCode: b}}, {name: b, proxy: {service: b}}]";
+    let large = "[{proxy: {service: a, resend: true}, jumpIf: {failureCode: b}}, {name: b, proxy: {service: b}}]";
     let (a, b) = (Backend::start("a"), Backend::start("b"));
     host.deploy(gateway(routes) + &pipeline("large", large) + &a.service() + &b.service());
     for version in ["--http1.1", "--http2-prior-knowledge"] {
@@ -108,32 +154,56 @@ fn the_body_limit_is_exact_however_the_body_comes() {
                 let status = if path == "/large" { 500 } else { 200 };
                 curl(
                     &host,
-                    &format!("{version} -H expect: -H 'x-a: {status}' http://127.0.0.1:$PORT{path} {body}"),
+                    &format!(
+                        "{version} -H expect: -H 'x-a: {status}' http://127.0.0.1:$PORT{path} {body}"
+                    ),
                 )
             };
             assert_eq!(send("/", 10).unwrap(), "a||10 200", "{version} {body}");
-            assert_eq!(send("/stream", 5000).unwrap(), "a||5000 200", "{version} {body}");
-            assert_eq!(send("/large", 3 << 20).unwrap(), "b||3145728 200", "{version} {body}");
+            assert_eq!(
+                send("/stream", 5000).unwrap(),
+                "a||5000 200",
+                "{version} {body}"
+            );
+            assert_eq!(
+                send("/large", 3 << 20).unwrap(),
+                "b||3145728 200",
+                "{version} {body}"
+            );
             for length in [11, 5000] {
-                assert_eq!(send("/", length).unwrap(), "Payload Too Large 413", "{version} {body}");
+                assert_eq!(
+                    send("/", length).unwrap(),
+                    "Payload Too Large 413",
+                    "{version} {body}"
+                );
             }
             // The client may be cut off while it still sends.
             assert!(send("/large", (3 << 20) + 1).is_none_or(|answer| answer.ends_with(" 413")));
         }
     }
     assert_eq!(
-        host.send(post("/", 11).header("connection", "upgrade").header("upgrade", "websocket")).status,
+        host.send(
+            post("/", 11)
+                .header("connection", "upgrade")
+                .header("upgrade", "websocket")
+        )
+        .status,
         413
     );
-    assert!(a.bodies().iter().all(|body| [10, 5000, 3 << 20].contains(&body.len())));
+    assert!(
+        a.bodies()
+            .iter()
+            .all(|body| [10, 5000, 3 << 20].contains(&body.len()))
+    );
 }
 
 #[test]
 fn slow_and_surplus_connections_are_closed() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let deploy = |limit| {
         host.deploy(
-            gateway(format!("{limit}\nroutes: [{{pipeline: api}}]")) + &pipeline("api", "[{respond: {}}]"),
+            gateway(format!("{limit}\nroutes: [{{pipeline: api}}]"))
+                + &pipeline("api", "[{respond: {}}]"),
         )
     };
     deploy("headerTimeout: 200ms");
@@ -151,15 +221,21 @@ fn slow_and_surplus_connections_are_closed() {
 
 #[test]
 fn fifty_edits_under_load_fail_no_request_and_keep_a_websocket() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _apps = [host.start_app("v1"), host.start_app("v2")];
     let manifest = |edit: usize| {
-        let (first, second) = if edit.is_multiple_of(2) { ("web", "other") } else { ("other", "web") };
+        let (first, second) = if edit.is_multiple_of(2) {
+            ("web", "other")
+        } else {
+            ("other", "web")
+        };
         let stamp = format!("{{headers: {{response: {{set: {{x-edit: '{edit}'}}}}}}}}");
         let rest = match edit % 3 {
             0 => format!("{{proxy: {{service: {first}}}}}"),
             1 => {
-                format!("{{authorize: {{service: {second}, timeout: 60s}}}}, {{proxy: {{service: {first}}}}}")
+                format!(
+                    "{{authorize: {{service: {second}, timeout: 60s}}}}, {{proxy: {{service: {first}}}}}"
+                )
             }
             _ => format!(
                 "{{proxy: {{service: {first}}}, jumpIf: {{unavailable: z}}}}, {{name: z, proxy: {{service: {second}}}}}"
@@ -174,7 +250,12 @@ fn fifty_edits_under_load_fail_no_request_and_keep_a_websocket() {
     };
     host.deploy(manifest(2));
     let connect = |_| {
-        tungstenite::client(host.expand("ws://127.0.0.1:$PORT/ws"), host.connect().into_stream()).unwrap().0
+        tungstenite::client(
+            host.expand("ws://127.0.0.1:$PORT/ws"),
+            host.connect().into_stream(),
+        )
+        .unwrap()
+        .0
     };
     let mut sockets = vec![connect(())];
     let load = Load::of(host.port, &[get("/"), post("/", 512), get("/plain")]);
@@ -193,7 +274,7 @@ fn fifty_edits_under_load_fail_no_request_and_keep_a_websocket() {
 
 #[test]
 fn every_way_to_a_service_follows_its_release() {
-    let host = need!(Host::new());
+    let host = Host::new();
     let front = gateway(
         "routes: [{hosts: piped, pipeline: piped}, {hosts: relayed, pipeline: relayed}, {service: web}]",
     ) + &pipeline("piped", "[{proxy: {service: web}}]")
@@ -204,22 +285,41 @@ fn every_way_to_a_service_follows_its_release() {
     let deploy = |service: Service| host.deploy(format!("{service}{front}"));
     let ways = ["plain", "piped", "relayed"].map(|name| get("/").host(name));
     deploy(service("web", "v1 v2").with("canary: {v2: 30}"));
-    assert_eq!(host.service("web")["traffic"], serde_json::json!({"v1": 70, "v2": 30}));
+    assert_eq!(
+        host.service("web")["traffic"],
+        serde_json::json!({"v1": 70, "v2": 30})
+    );
     for way in &ways {
-        host.split(way.clone()).assert_near(&[("v1", 70), ("v2", 30)]);
-        assert!(host.answers(20, &way.clone().version("v2")).iter().all(|answer| answer.version() == "v2"));
-        let from_afar = way.clone().version("v2").header("x-forwarded-for", "192.0.2.7");
-        assert!(host.answers(50, &from_afar).iter().any(|answer| answer.version() == "v1"));
+        host.split(way.clone())
+            .assert_near(&[("v1", 70), ("v2", 30)]);
+        assert!(
+            host.responses(20, &way.clone().version("v2"))
+                .iter()
+                .all(|answer| answer.version() == "v2")
+        );
+        let from_afar = way
+            .clone()
+            .version("v2")
+            .header("x-forwarded-for", "192.0.2.7");
+        assert!(
+            host.responses(50, &from_afar)
+                .iter()
+                .any(|answer| answer.version() == "v1")
+        );
     }
 
     let load = Load::of(host.port, &ways);
     deploy(service("web", "v1"));
     let mut held = host.connect();
-    held.send_head(&get("/events/100000").host("relayed")).unwrap();
-    held.await_answer().unwrap();
+    held.send_head(&get("/events/100000").host("relayed"))
+        .unwrap();
+    held.await_response().unwrap();
     host.apply(format!("{}{front}", service("web", "v3")));
     until("v1 is held up by its request", || {
-        host.service("web")["message"].as_str().unwrap().contains("draining v1: 1 in")
+        host.service("web")["message"]
+            .as_str()
+            .unwrap()
+            .contains("draining v1: 1 in")
     });
     drop(held);
     host.wait().exits(0);
@@ -228,32 +328,52 @@ fn every_way_to_a_service_follows_its_release() {
 
     // Clients see only the `respond`, and the analysis must see through it.
     let rollout = "rollout: {steps: [{weight: 50, hold: 5m}], analysis: {minRequests: 30}}";
-    let failing = service("web", "v4").version("v4", "env: {APP_ERROR_PERCENT: '50'}").with(rollout);
+    let failing = service("web", "v4")
+        .version("v4", "env: {APP_ERROR_PERCENT: '50'}")
+        .with(rollout);
     let load = Load::of(host.port, &ways[2..]);
     host.apply(format!("{failing}{front}"));
     host.await_phase("web", "failed");
     load.assert_flawless();
     deploy(service("web", "v3").with("maintenance: {status: 503, body: closed}"));
-    assert_eq!(ways.map(|way| host.send(way).body), ["closed", "closed", "sorry"]);
+    assert_eq!(
+        ways.map(|way| host.send(way).body),
+        ["closed", "closed", "sorry"]
+    );
 }
 
 #[test]
 fn a_gateway_outlives_bad_input_can_be_rolled_back_and_leaves_when_removed() {
-    let mut host = need!(Host::without_docker());
+    let mut host = Host::without_docker();
     host.source = "manifests";
     let answer = |text| pipeline("api", format!("[{{respond: {{body: {text}}}}}]"));
     host.write_file("manifests/api.yaml", answer("one"));
-    host.write_file("manifests/public.yaml", gateway("routes: [{pipeline: api}]"));
-    host.plan("").exits(1).says("+ gateway/public").says("listen on");
+    host.write_file(
+        "manifests/public.yaml",
+        gateway("routes: [{pipeline: api}]"),
+    );
+    host.plan("")
+        .exits(1)
+        .says("+ gateway/public")
+        .says("listen on");
     host.start("");
     host.wait().exits(0);
     host.plan("").exits(0);
 
-    host.write_file("manifests/api.yaml", pipeline("api", "[{cors: {origins: '*'}}]"));
-    host.wait().exits(2).says("can end with no answer").says("api.yaml:4");
+    host.write_file(
+        "manifests/api.yaml",
+        pipeline("api", "[{cors: {origins: '*'}}]"),
+    );
+    host.wait()
+        .exits(2)
+        .says("can end with no answer")
+        .says("api.yaml:4");
     host.restart();
     assert_eq!(
-        (host.get("/").body.as_str(), &host.status()["pipelines"][0]["phase"]),
+        (
+            host.get("/").body.as_str(),
+            &host.status()["pipelines"][0]["phase"]
+        ),
         ("one", &"waiting".into())
     );
     host.write_file("manifests/api.yaml", answer("one"));
@@ -269,27 +389,41 @@ fn a_gateway_outlives_bad_input_can_be_rolled_back_and_leaves_when_removed() {
     host.stop(Signal::TERM);
     host.shell("rm manifests/public.yaml").exits(0);
     host.start("--remove-after 1h");
-    host.cutover("status").says("gateway/public: no longer in the source");
+    host.cutover("status")
+        .says("gateway/public: no longer in the source");
     assert_eq!(host.get("/").body, "one");
     host.stop(Signal::TERM);
     host.start("--remove-after 0s");
     host.wait().exits(0);
-    until("the port is closed", || Connection::open(host.port).is_err());
+    until("the port is closed", || {
+        Connection::open(host.port).is_err()
+    });
 }
 
 #[test]
 fn wait_takes_a_gateway_or_a_pipeline_and_minds_only_what_concerns_it() {
-    let mut host = need!(Host::without_docker());
+    let mut host = Host::without_docker();
     host.source = "manifests";
-    host.write_file("manifests/public.yaml", gateway("routes: [{pipeline: api}]"));
-    host.write_file("manifests/api.yaml", pipeline("api", "[{respond: {body: one}}]"));
+    host.write_file(
+        "manifests/public.yaml",
+        gateway("routes: [{pipeline: api}]"),
+    );
+    host.write_file(
+        "manifests/api.yaml",
+        pipeline("api", "[{respond: {body: one}}]"),
+    );
     host.write_file("manifests/web.yaml", apps("web", "v1"));
     host.start("");
     host.cutover("wait public").exits(0);
     assert_eq!(host.get("/").body, "one");
-    host.cutover("wait pipeline/public").exits(2).says("no service, gateway or pipeline pipeline/public");
+    host.cutover("wait pipeline/public")
+        .exits(2)
+        .says("no service, gateway or pipeline pipeline/public");
 
-    host.write_file("manifests/api.yaml", pipeline("api", "[{proxy: {service: web}}]"));
+    host.write_file(
+        "manifests/api.yaml",
+        pipeline("api", "[{proxy: {service: web}}]"),
+    );
     until("the edit waits for its service", || {
         host.status()["pipelines"][0]["message"] == "waiting for web to converge"
     });
@@ -306,13 +440,15 @@ fn wait_takes_a_gateway_or_a_pipeline_and_minds_only_what_concerns_it() {
     host.cutover("wait gateway/public api web").exits(0);
     host.write_file("manifests/api.yaml", pipeline("api", "[]"));
     for name in ["api", "public"] {
-        host.cutover(&format!("wait {name}")).exits(2).says("`steps` is empty");
+        host.cutover(&format!("wait {name}"))
+            .exits(2)
+            .says("`steps` is empty");
     }
 }
 
 #[test]
 fn a_port_passes_between_a_service_and_a_gateway_with_no_failed_request() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _app = host.start_app("v1");
     let listening = apps("web", "v1").with("listen: 127.0.0.1:$PORT");
     host.write(&listening);
@@ -327,11 +463,13 @@ fn a_port_passes_between_a_service_and_a_gateway_with_no_failed_request() {
 
 #[test]
 fn a_gateway_serves_on_when_all_records_are_lost() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _app = host.start_app("v1");
     let steps = "[{authorize: {service: web, timeout: 60s}}, {proxy: {service: web}}]";
     host.deploy(
-        apps("web", "v1").to_string() + &gateway("routes: [{pipeline: api}]") + &pipeline("api", steps),
+        apps("web", "v1").to_string()
+            + &gateway("routes: [{pipeline: api}]")
+            + &pipeline("api", steps),
     );
     let load = host.load();
     host.stop(Signal::KILL);
@@ -343,7 +481,7 @@ fn a_gateway_serves_on_when_all_records_are_lost() {
 
 #[test]
 fn a_taken_port_degrades_the_gateway_and_the_services_behind_it() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let _app = host.start_app("v1");
     let squatter = std::net::TcpListener::bind(("127.0.0.1", host.port)).unwrap();
     host.write(apps("web", "v1").to_string() + &gateway("routes: [{service: web}]"));
@@ -351,10 +489,15 @@ fn a_taken_port_degrades_the_gateway_and_the_services_behind_it() {
     let reason = host.expand("cannot listen on 127.0.0.1:$PORT");
     assert!(host.await_phase("web", "degraded").contains(&reason));
     until("an event names the gateway", || {
-        host.cutover("events").stdout.contains(&format!("gateway/public: {reason}"))
+        host.cutover("events")
+            .stdout
+            .contains(&format!("gateway/public: {reason}"))
     });
     let metrics = get("/metrics").send(host.other_port).unwrap().body;
-    assert!(metrics.contains(r#"cutover_gateway_phase{gateway="public",phase="degraded"} 1"#), "{metrics}");
+    assert!(
+        metrics.contains(r#"cutover_gateway_phase{gateway="public",phase="degraded"} 1"#),
+        "{metrics}"
+    );
 
     drop(squatter);
     host.await_converged();

@@ -2,10 +2,12 @@
 
 use std::process::Command;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
+};
 
 use super::{await_rewrites, curl, gateway, pipeline};
-use crate::harness::*;
+use cutover_test_support::*;
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -23,8 +25,10 @@ impl Authority {
     /// Writes `FILE.pem` and `FILE.key`.
     pub fn issue(&self, host: &Host, file: &str, name: &str) {
         let key = KeyPair::generate().unwrap();
-        let certificate =
-            CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &self.0).unwrap();
+        let certificate = CertificateParams::new([name.to_owned()])
+            .unwrap()
+            .signed_by(&key, &self.0)
+            .unwrap();
         host.write_file(&format!("{file}.key"), key.serialize_pem());
         host.write_file(&format!("{file}.pem"), certificate.pem());
     }
@@ -36,24 +40,31 @@ fn manifest(tls: &str) -> String {
 }
 
 fn greets(host: &Host, name: &str, flags: &str) -> bool {
-    let answer = curl(host, &format!("--resolve {name}:$PORT:127.0.0.1 {flags} https://{name}:$PORT/"));
+    let answer = curl(
+        host,
+        &format!("--resolve {name}:$PORT:127.0.0.1 {flags} https://{name}:$PORT/"),
+    );
     answer.as_deref() == Some("hello 200")
 }
 
 #[test]
 fn certificates_are_chosen_by_name_and_change_with_no_change_to_the_listener() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let (old, new) = (Authority::new(&host, "old"), Authority::new(&host, "new"));
     old.issue(&host, "shop", "shop.test");
     old.issue(&host, "any", "*.eu.test");
-    host.deploy(manifest("{certificates: [{cert: shop.pem, key: shop.key}]}"));
+    host.deploy(manifest(
+        "{certificates: [{cert: shop.pem, key: shop.key}]}",
+    ));
     let listeners = host.read_file("state/envoy/listeners.json");
     assert!(
         greets(&host, "shop.test", "--cacert old.pem --http1.1")
             && !greets(&host, "a.eu.test", "--cacert old.pem")
     );
 
-    host.deploy(manifest("{certificates: [{cert: shop.pem, key: shop.key}, {cert: any.pem, key: any.key}]}"));
+    host.deploy(manifest(
+        "{certificates: [{cert: shop.pem, key: shop.key}, {cert: any.pem, key: any.key}]}",
+    ));
     assert!(greets(&host, "a.eu.test", "--cacert old.pem --http2"));
 
     new.issue(&host, "next", "shop.test");
@@ -62,28 +73,38 @@ fn certificates_are_chosen_by_name_and_change_with_no_change_to_the_listener() {
     assert!(greets(&host, "shop.test", "--cacert old.pem"));
     host.shell("mv next.key shop.key").exits(0);
     host.wait().exits(0);
-    assert!(greets(&host, "shop.test", "--cacert new.pem") && greets(&host, "a.eu.test", "--cacert old.pem"));
+    assert!(
+        greets(&host, "shop.test", "--cacert new.pem")
+            && greets(&host, "a.eu.test", "--cacert old.pem")
+    );
     assert_eq!(host.read_file("state/envoy/listeners.json"), listeners);
     host.cutover("render").exits(0).omits("PRIVATE KEY");
 
     host.deploy(gateway("routes: [{pipeline: api}]") + &pipeline("api", "[{respond: {}}]"));
-    host.shell("grep -rl 'PRIVATE KEY' state/envoy state/state/published").exits(1);
+    host.shell("grep -rl 'PRIVATE KEY' state/envoy state/state/published")
+        .exits(1);
 }
 
 #[test]
 fn a_connection_outlives_the_renewal_of_its_certificate() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let (old, new) = (Authority::new(&host, "old"), Authority::new(&host, "new"));
     old.issue(&host, "shop", "localhost");
-    host.deploy(manifest("{certificates: [{cert: shop.pem, key: shop.key}]}"));
+    host.deploy(manifest(
+        "{certificates: [{cert: shop.pem, key: shop.key}]}",
+    ));
     // It asks until it is stopped, and could not connect again once the certificate has changed.
     let arguments = "-q -sS --noproxy * --http1.1 --fail-early --rate 20/s --cacert $DIR/old.pem https://localhost:$PORT/[1-99999] -N";
-    let mut held = Command::new("curl").args(host.expand(arguments).split(' ')).start();
+    let mut held = Command::new("curl")
+        .args(host.expand(arguments).split(' '))
+        .start();
     let mut answers = || held.output().stdout.matches("hello").count();
     until("the connection is open", || answers() > 0);
 
     new.issue(&host, "shop", "localhost");
-    until("the new certificate is served", || greets(&host, "localhost", "--cacert new.pem"));
+    until("the new certificate is served", || {
+        greets(&host, "localhost", "--cacert new.pem")
+    });
     host.wait().exits(0);
     let so_far = answers();
     until("the connection goes on", || answers() > so_far + 5);
@@ -91,20 +112,32 @@ fn a_connection_outlives_the_renewal_of_its_certificate() {
 
 #[test]
 fn a_certificate_that_only_envoy_refuses_is_never_reported_as_in_force() {
-    let host = need!(Host::without_docker());
+    let host = Host::without_docker();
     let authority = Authority::new(&host, "root");
     authority.issue(&host, "shop", "shop.test");
     let (mut nameless, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
     nameless.distinguished_name = DistinguishedName::new();
-    nameless.distinguished_name.push(DnType::OrganizationName, "shop");
+    nameless
+        .distinguished_name
+        .push(DnType::OrganizationName, "shop");
     nameless.use_authority_key_identifier_extension = true;
-    host.write_file("nameless.pem", nameless.signed_by(&key, &authority.0).unwrap().pem());
+    host.write_file(
+        "nameless.pem",
+        nameless.signed_by(&key, &authority.0).unwrap().pem(),
+    );
     host.write_file("nameless.key", key.serialize_pem());
-    let with = |name| manifest(&format!("{{certificates: [{{cert: {name}.pem, key: {name}.key}}]}}"));
+    let with = |name| {
+        manifest(&format!(
+            "{{certificates: [{{cert: {name}.pem, key: {name}.key}}]}}"
+        ))
+    };
     host.deploy(with("shop"));
 
     host.apply(with("nameless"));
-    assert!(host.await_error("envoy").contains("neither subject CN nor SAN"));
+    assert!(
+        host.await_error("envoy")
+            .contains("neither subject CN nor SAN")
+    );
     await_rewrites(&host, &format!("sds.tls-{}-0", host.port));
     assert!(!host.is_converged() && greets(&host, "shop.test", "--cacert root.pem"));
     host.deploy(with("shop"));
@@ -113,15 +146,25 @@ fn a_certificate_that_only_envoy_refuses_is_never_reported_as_in_force() {
 
 #[test]
 fn with_a_client_authority_only_its_certificates_get_in() {
-    let host = need!(Host::without_docker());
-    let (staff, strangers) = (Authority::new(&host, "staff"), Authority::new(&host, "strangers"));
+    let host = Host::without_docker();
+    let (staff, strangers) = (
+        Authority::new(&host, "staff"),
+        Authority::new(&host, "strangers"),
+    );
     staff.issue(&host, "shop", "shop.test");
     staff.issue(&host, "ada", "ada.test");
     strangers.issue(&host, "eve", "ada.test");
-    host.deploy(manifest("{certificates: [{cert: shop.pem, key: shop.key}], clientCa: staff.pem}"));
+    host.deploy(manifest(
+        "{certificates: [{cert: shop.pem, key: shop.key}], clientCa: staff.pem}",
+    ));
     let gets_in = |flags| greets(&host, "shop.test", &format!("--cacert staff.pem {flags}"));
     assert_eq!(
-        ["--cert ada.pem --key ada.key", "--cert eve.pem --key eve.key", ""].map(gets_in),
+        [
+            "--cert ada.pem --key ada.key",
+            "--cert eve.pem --key eve.key",
+            ""
+        ]
+        .map(gets_in),
         [true, false, false]
     );
 }

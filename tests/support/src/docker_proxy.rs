@@ -1,4 +1,4 @@
-//! Stands between the controller and Docker's socket, and fails on request.
+//! A proxy between the controller and Docker's socket, which injects faults.
 
 use std::env;
 use std::io::{self, Read, Write};
@@ -8,11 +8,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
-use super::Host;
+use crate::Host;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// Requests whose first line has this text get no answer until the fault ends.
+    /// Requests whose first line has this text get no response until the fault ends.
     Hang(&'static str),
     /// Requests whose first line has this text get a 500.
     Fail(&'static str),
@@ -42,13 +42,16 @@ struct State {
 }
 
 impl DockerProxy {
-    /// Puts the proxy in the way of the host's later commands.
+    /// Starts the proxy, and points the host's later commands at it.
     pub fn install(host: &mut Host) -> Self {
         let socket = host.path("docker.sock");
         host.set_env("DOCKER_HOST", format!("unix://{}", socket.display()));
         let listener = UnixListener::bind(&socket).unwrap();
         let shared = Arc::new(Shared::default());
-        let proxy = Self { socket, shared: shared.clone() };
+        let proxy = Self {
+            socket,
+            shared: shared.clone(),
+        };
         thread::spawn(move || {
             for (number, client) in listener.incoming().flatten().enumerate() {
                 if shared.state.lock().unwrap().ended {
@@ -57,7 +60,12 @@ impl DockerProxy {
                 let shared = shared.clone();
                 thread::spawn(move || {
                     let _ = shared.relay(number, client);
-                    shared.state.lock().unwrap().open.retain(|(open, ..)| *open != number);
+                    shared
+                        .state
+                        .lock()
+                        .unwrap()
+                        .open
+                        .retain(|(open, ..)| *open != number);
                 });
             }
         });
@@ -75,16 +83,28 @@ impl DockerProxy {
         self.set(None);
     }
 
-    /// Closes the connections whose latest request has this text, and tells how many there were.
+    /// Closes the connections whose latest request has this text, and returns how many there were.
     pub fn cut(&self, text: &str) -> usize {
         let state = self.shared.state.lock().unwrap();
-        let matching = state.open.iter().filter(|(_, request, _)| request.contains(text));
-        matching.filter(|(.., client)| client.shutdown(Shutdown::Both).is_ok()).count()
+        let matching = state
+            .open
+            .iter()
+            .filter(|(_, request, _)| request.contains(text));
+        matching
+            .filter(|(.., client)| client.shutdown(Shutdown::Both).is_ok())
+            .count()
     }
 
     /// How many requests so far have this text in their first line.
     pub fn count(&self, text: &str) -> usize {
-        self.shared.state.lock().unwrap().requests.iter().filter(|request| request.contains(text)).count()
+        self.shared
+            .state
+            .lock()
+            .unwrap()
+            .requests
+            .iter()
+            .filter(|request| request.contains(text))
+            .count()
     }
 
     fn set(&self, fault: Option<Fault>) {
@@ -106,10 +126,14 @@ impl Shared {
     fn relay(&self, number: usize, mut client: UnixStream) -> io::Result<()> {
         let address = env::var("DOCKER_HOST").unwrap_or_else(|_| "/var/run/docker.sock".into());
         let mut daemon = UnixStream::connect(address.trim_start_matches("unix://"))?;
-        self.state.lock().unwrap().open.push((number, String::new(), client.try_clone()?));
-        let (mut answers, mut back) = (daemon.try_clone()?, client.try_clone()?);
+        self.state
+            .lock()
+            .unwrap()
+            .open
+            .push((number, String::new(), client.try_clone()?));
+        let (mut responses, mut back) = (daemon.try_clone()?, client.try_clone()?);
         thread::spawn(move || {
-            let _ = io::copy(&mut answers, &mut back);
+            let _ = io::copy(&mut responses, &mut back);
             back.shutdown(Shutdown::Both)
         });
         let outcome = self.forward(number, &mut client, &mut daemon);
@@ -117,18 +141,25 @@ impl Shared {
     }
 
     /// Clients do not pipeline, so a request always begins a read.
-    fn forward(&self, number: usize, client: &mut UnixStream, daemon: &mut UnixStream) -> io::Result<()> {
+    fn forward(
+        &self,
+        number: usize,
+        client: &mut UnixStream,
+        daemon: &mut UnixStream,
+    ) -> io::Result<()> {
         let mut buffer = vec![0; 65536];
         loop {
             let length = client.read(&mut buffer)?;
             let text = String::from_utf8_lossy(&buffer[..length]);
-            let request = text.lines().next().filter(|line| line.ends_with(" HTTP/1.1"));
-            match request.and_then(|request| self.admit(number, request)) {
+            let request = text
+                .lines()
+                .next()
+                .filter(|line| line.ends_with(" HTTP/1.1"));
+            match request.and_then(|request| self.fault_for(number, request)) {
                 _ if length == 0 => return Ok(()),
                 Some(Fault::Down) => return Ok(()),
                 Some(_) => {
-                    let head =
-                        "HTTP/1.1 500 Internal Server Error\r\nconnection: close\r\ncontent-length: 22";
+                    let head = "HTTP/1.1 500 Internal Server Error\r\nconnection: close\r\ncontent-length: 22";
                     return write!(client, "{head}\r\n\r\n{{\"message\":\"injected\"}}");
                 }
                 None => daemon.write_all(&buffer[..length])?,
@@ -136,19 +167,22 @@ impl Shared {
         }
     }
 
-    /// Notes a request, sits out a hang, and returns the fault that the request is to suffer.
-    fn admit(&self, number: usize, request: &str) -> Option<Fault> {
+    /// Records a request, blocks while a `Hang` applies to it, and returns any other fault that applies.
+    fn fault_for(&self, number: usize, request: &str) -> Option<Fault> {
         let mut state = self.state.lock().unwrap();
         state.requests.push(request.into());
         if let Some((_, latest, _)) = state.open.iter_mut().find(|(open, ..)| *open == number) {
             *latest = request.into();
         }
-        let hangs =
-            |state: &mut State| matches!(state.fault, Some(Fault::Hang(text)) if request.contains(text));
-        self.changed.wait_while(state, hangs).unwrap().fault.filter(|fault| match fault {
-            Fault::Hang(_) => false,
-            Fault::Fail(text) => request.contains(text),
-            Fault::Down => true,
-        })
+        let hangs = |state: &mut State| matches!(state.fault, Some(Fault::Hang(text)) if request.contains(text));
+        self.changed
+            .wait_while(state, hangs)
+            .unwrap()
+            .fault
+            .filter(|fault| match fault {
+                Fault::Hang(_) => false,
+                Fault::Fail(text) => request.contains(text),
+                Fault::Down => true,
+            })
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Host, Service, get, throughout, until, web};
+use crate::{Host, Service, get, throughout, until, web};
 
 /// `web` with one version and these keys under `rollout`.
 pub fn rolling(version: &str, keys: &str) -> Service {
@@ -24,18 +24,22 @@ impl Host {
     }
 
     #[track_caller]
-    pub fn await_share(&self, version: &str, percent: u64) {
-        until(&format!("{version} has {percent}%"), || self.service("web")["traffic"][version] == percent);
+    pub fn await_weight(&self, version: &str, percent: u64) {
+        until(&format!("{version} has {percent}%"), || {
+            self.service("web")["traffic"][version] == percent
+        });
     }
 
     /// Asserts that a restart, and the same file written again, do not bring another version back.
     #[track_caller]
     pub fn assert_stays_on(&self, version: &str) {
-        self.await_share(version, 100);
+        self.await_weight(version, 100);
         self.restart();
         self.write(self.read_file(self.source));
         throughout(3, &format!("{version} alone serves"), || {
-            self.answers(20, &get("/")).iter().all(|answer| answer.version() == version)
+            self.responses(20, &get("/"))
+                .iter()
+                .all(|response| response.version() == version)
         });
     }
 }

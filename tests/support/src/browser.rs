@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio_tungstenite::tungstenite::{self, WebSocket};
 
-use super::{Missing, Process, Run, get, tool, unpacked, until, wait::DEADLINE};
+use crate::{Process, Run, get, tool, unpacked, until, wait::DEADLINE};
 
-/// Chromium gives up every request, even on loopback, when another test's container comes or goes.
+/// Chromium aborts every request, even on loopback, when another test's container comes or goes.
 const NETWORK_CHANGED: &str = "net::ERR_NETWORK_CHANGED";
 
 pub struct Browser {
@@ -21,20 +21,26 @@ pub struct Browser {
     /// Exceptions, and errors on the console.
     pub errors: Vec<String>,
     url: String,
-    /// The page or one of its files was given up on its way. The page repeats its own requests.
+    /// Chromium aborted the page or one of its files, so the page must be loaded again. An aborted
+    /// `fetch` does not count, because the page retries those itself.
     is_half_loaded: bool,
     _process: Process,
     _profile: TempDir,
 }
 
 impl Browser {
-    pub fn start() -> Result<Self, Missing> {
+    pub fn start() -> Self {
         let profile = tempfile::tempdir().unwrap();
-        let (fonts, folder) = (tool("chromium")?.join("usr/share/fonts"), profile.path().display());
-        let settings =
-            format!("<fontconfig><dir>{}</dir><cachedir>{folder}</cachedir></fontconfig>", fonts.display());
+        let (fonts, folder) = (
+            tool("chromium").join("usr/share/fonts"),
+            profile.path().display(),
+        );
+        let settings = format!(
+            "<fontconfig><dir>{}</dir><cachedir>{folder}</cachedir></fontconfig>",
+            fonts.display()
+        );
         fs::write(profile.path().join("fonts.conf"), settings).unwrap();
-        let process = unpacked("chromium", "usr/lib/chromium/chromium-headless-shell")?
+        let process = unpacked("chromium", "usr/lib/chromium/chromium-headless-shell")
             .env("FONTCONFIG_FILE", profile.path().join("fonts.conf"))
             .args([
                 "--no-sandbox",
@@ -43,7 +49,11 @@ impl Browser {
                 "--disable-dev-shm-usage",
                 "--hide-scrollbars",
             ])
-            .args(["--disable-background-networking", "--no-proxy-server", "--remote-debugging-port=0"])
+            .args([
+                "--disable-background-networking",
+                "--no-proxy-server",
+                "--remote-debugging-port=0",
+            ])
             .args([
                 "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
                 &format!("--user-data-dir={folder}"),
@@ -71,16 +81,20 @@ impl Browser {
         for domain in ["Network", "Runtime", "Log"] {
             browser.call(&format!("{domain}.enable"), json!({}));
         }
-        Ok(browser)
+        browser
     }
 
     pub fn open(&mut self, url: &str) {
-        (self.url, self.is_half_loaded) = (url.to_owned(), false);
+        self.url = url.to_owned();
+        self.is_half_loaded = false;
         self.call("Page.navigate", json!({ "url": url }));
     }
 
     pub fn evaluate(&mut self, script: &str) -> Value {
-        self.call("Runtime.evaluate", json!({"expression": script, "returnByValue": true}))["result"]["value"]
+        self.call(
+            "Runtime.evaluate",
+            json!({"expression": script, "returnByValue": true}),
+        )["result"]["value"]
             .take()
     }
 
@@ -94,18 +108,17 @@ impl Browser {
         );
         until(&format!("{selector} shows {text:?}"), || {
             let is_shown = self.evaluate(&script) == true;
-            let is_whole = !self.is_half_loaded;
-            if !is_whole {
+            let is_loaded = !self.is_half_loaded;
+            if !is_loaded {
                 eprintln!("loading the page again, after {NETWORK_CHANGED}");
                 self.open(&self.url.clone());
             }
-            is_shown && is_whole
+            is_shown && is_loaded
         });
     }
 
     pub fn emulate(&mut self, width: u32, height: u32, scheme: &str) {
-        let metrics =
-            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600});
+        let metrics = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600});
         self.call("Emulation.setDeviceMetricsOverride", metrics);
         self.call(
             "Emulation.setEmulatedMedia",
@@ -116,31 +129,41 @@ impl Browser {
     pub fn screenshot(&mut self, path: &Path) {
         let picture = self.call("Page.captureScreenshot", json!({}));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, BASE64_STANDARD.decode(picture["data"].as_str().unwrap()).unwrap()).unwrap();
+        fs::write(
+            path,
+            BASE64_STANDARD
+                .decode(picture["data"].as_str().unwrap())
+                .unwrap(),
+        )
+        .unwrap();
     }
 
     fn call(&mut self, method: &str, parameters: Value) -> Value {
         self.socket
-            .send(json!({"id": 1, "method": method, "params": parameters}).to_string().into())
+            .send(
+                json!({"id": 1, "method": method, "params": parameters})
+                    .to_string()
+                    .into(),
+            )
             .unwrap();
         loop {
             let mut message: Value =
                 serde_json::from_slice(&self.socket.read().unwrap().into_data()).unwrap();
-            let news = &message["params"];
+            let event = &message["params"];
             match message["method"].as_str() {
                 None => return message["result"].take(),
-                Some("Network.requestWillBeSent") => {
-                    self.requests.push(news["request"]["url"].as_str().unwrap().into())
-                }
+                Some("Network.requestWillBeSent") => self
+                    .requests
+                    .push(event["request"]["url"].as_str().unwrap().into()),
                 Some("Runtime.exceptionThrown" | "Runtime.consoleAPICalled") => {
-                    self.errors.push(news.to_string())
+                    self.errors.push(event.to_string())
                 }
-                Some("Network.loadingFailed") if news["errorText"] == NETWORK_CHANGED => {
-                    self.is_half_loaded |= news["type"] != "Fetch"
+                Some("Network.loadingFailed") if event["errorText"] == NETWORK_CHANGED => {
+                    self.is_half_loaded |= event["type"] != "Fetch"
                 }
-                Some("Log.entryAdded") if news.to_string().contains(NETWORK_CHANGED) => {}
-                Some("Log.entryAdded") if news["entry"]["level"] == "error" => {
-                    self.errors.push(news.to_string())
+                Some("Log.entryAdded") if event.to_string().contains(NETWORK_CHANGED) => {}
+                Some("Log.entryAdded") if event["entry"]["level"] == "error" => {
+                    self.errors.push(event.to_string())
                 }
                 Some(_) => {}
             }
@@ -162,8 +185,16 @@ impl Drop for Browser {
 
 /// The debugging port, and the first page's URL on it.
 fn page_of(profile: &Path) -> Option<(u16, String)> {
-    let port = fs::read_to_string(profile.join("DevToolsActivePort")).ok()?.lines().next()?.parse().ok()?;
-    let pages = get("/json/list").host(&format!("127.0.0.1:{port}")).send(port).ok()?;
+    let port = fs::read_to_string(profile.join("DevToolsActivePort"))
+        .ok()?
+        .lines()
+        .next()?
+        .parse()
+        .ok()?;
+    let pages = get("/json/list")
+        .host(&format!("127.0.0.1:{port}"))
+        .send(port)
+        .ok()?;
     let pages: Value = serde_json::from_str(&pages.body).ok()?;
     Some((port, pages[0]["webSocketDebuggerUrl"].as_str()?.to_owned()))
 }

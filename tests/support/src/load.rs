@@ -1,4 +1,4 @@
-//! Steady traffic on keep-alive connections, with every failure kept.
+//! Steady traffic on keep-alive connections, recording every failure.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
-use super::{Connection, Request, get, post, until};
+use crate::{Connection, Request, get, post, until};
 
 const CONNECTIONS: usize = 4;
 /// Bounds the load to under a thousand requests a second, which leaves the machine to what is tested.
@@ -15,7 +15,7 @@ const PAUSE: Duration = Duration::from_millis(4);
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     pub sent: usize,
-    /// Each begins with the request's method.
+    /// One line for each failed request, which begins with the request's method.
     pub failures: Vec<String>,
     /// How many client connections the server ended.
     pub closed: usize,
@@ -35,7 +35,7 @@ struct Shared {
 }
 
 impl Load {
-    /// GETs and POSTs in turn.
+    /// Alternates GETs and POSTs.
     pub fn start(port: u16) -> Self {
         Self::of(port, &[get("/"), post("/", 512)])
     }
@@ -47,7 +47,10 @@ impl Load {
             let (shared, requests) = (shared.clone(), requests.to_vec());
             thread::spawn(move || shared.client(port, &requests))
         };
-        let load = Self { clients: (0..CONNECTIONS).map(client).collect(), shared };
+        let load = Self {
+            clients: (0..CONNECTIONS).map(client).collect(),
+            shared,
+        };
         load.advance(20);
         load
     }
@@ -56,10 +59,12 @@ impl Load {
         self.shared.report.lock().unwrap().clone()
     }
 
-    /// Returns after so many more requests.
+    /// Waits until this many more requests have been sent.
     pub fn advance(&self, requests: usize) {
         let goal = self.report().sent + requests;
-        until("the load has sent more requests", || self.report().sent >= goal);
+        until("the load has sent more requests", || {
+            self.report().sent >= goal
+        });
     }
 
     pub fn finish(self) -> Report {
@@ -89,23 +94,38 @@ impl Drop for Load {
 }
 
 impl Report {
-    /// Asserts that no request of this method failed; the empty name stands for all.
+    /// Asserts that no request of this method failed; an empty `method` means all methods.
     #[track_caller]
     pub fn assert_none_failed(&self, method: &str) {
-        let failed: Vec<_> = self.failures.iter().filter(|failure| failure.starts_with(method)).collect();
+        let failed: Vec<_> = self
+            .failures
+            .iter()
+            .filter(|failure| failure.starts_with(method))
+            .collect();
         let first = &failed[..failed.len().min(10)];
-        assert!(failed.is_empty(), "{} of {} requests failed, first {first:#?}", failed.len(), self.sent);
+        assert!(
+            failed.is_empty(),
+            "{} of {} requests failed, first {first:#?}",
+            failed.len(),
+            self.sent
+        );
     }
 }
 
 impl Shared {
     fn client(&self, port: u16, requests: &[Request]) {
         let mut kept = None;
-        for request in requests.iter().cycle().take_while(|_| !self.stop.load(Ordering::Relaxed)) {
+        for request in requests
+            .iter()
+            .cycle()
+            .take_while(|_| !self.stop.load(Ordering::Relaxed))
+        {
             let mut request = request.clone();
             if request.method == "POST" {
-                request =
-                    request.header("x-journal", &self.next_id.fetch_add(1, Ordering::Relaxed).to_string());
+                request = request.header(
+                    "x-journal",
+                    &self.next_id.fetch_add(1, Ordering::Relaxed).to_string(),
+                );
             }
             kept = self.exchange(port, kept, &request);
             thread::sleep(PAUSE);
@@ -113,23 +133,41 @@ impl Shared {
     }
 
     /// Returns the connection if it can be used again.
-    fn exchange(&self, port: u16, kept: Option<Connection>, request: &Request) -> Option<Connection> {
+    fn exchange(
+        &self,
+        port: u16,
+        kept: Option<Connection>,
+        request: &Request,
+    ) -> Option<Connection> {
         let connection = kept.map_or_else(|| Connection::open(port), Ok);
-        let outcome = connection.and_then(|mut connection| Ok((connection.send(request)?, connection)));
+        let outcome =
+            connection.and_then(|mut connection| Ok((connection.send(request)?, connection)));
         let mut report = self.report.lock().unwrap();
         report.sent += 1;
         let (failure, kept) = match outcome {
             Err(error) => (Some(error.to_string()), None),
-            Ok((answer, connection)) => {
-                report.versions.insert(answer.version().into());
-                let failure = || format!("{} from {:?}: {}", answer.status, answer.version(), answer.body);
-                let is_open = answer.header("connection") != "close";
-                ((answer.status != 200).then(failure), is_open.then_some(connection))
+            Ok((response, connection)) => {
+                report.versions.insert(response.version().into());
+                let failure = || {
+                    format!(
+                        "{} from {:?}: {}",
+                        response.status,
+                        response.version(),
+                        response.body
+                    )
+                };
+                let is_open = response.header("connection") != "close";
+                (
+                    (response.status != 200).then(failure),
+                    is_open.then_some(connection),
+                )
             }
         };
         if let Some(failure) = failure {
             let now = humantime::format_rfc3339_millis(SystemTime::now());
-            report.failures.push(format!("{} at {now}: {failure}", request.method));
+            report
+                .failures
+                .push(format!("{} at {now}: {failure}", request.method));
         }
         report.closed += usize::from(kept.is_none());
         kept

@@ -1,4 +1,4 @@
-//! A TCP relay to a loopback port, which counts what passes and can fail as a network does.
+//! A TCP relay to a loopback port, which counts bytes and can simulate network failures.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +9,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::watch;
 
-use super::free_port;
+use crate::free_port;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Link {
@@ -26,9 +26,13 @@ pub struct Relay {
 
 impl Relay {
     pub fn to(target: u16) -> Self {
-        let (port, (link, mut state), bytes) =
-            (free_port(), watch::channel(Link::Up), Arc::<AtomicU64>::default());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let port = free_port();
+        let (link, mut state) = watch::channel(Link::Up);
+        let bytes = Arc::<AtomicU64>::default();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         let listener = {
             let _inside = runtime.enter();
             let socket = TcpSocket::new_v4().unwrap();
@@ -52,7 +56,7 @@ impl Relay {
         Self { port, link, bytes }
     }
 
-    /// `url`, with the relay where it had `port`.
+    /// Returns `url` with `port` replaced by the relay's port.
     pub fn in_place_of(&self, port: u16, url: &str) -> String {
         url.replacen(&format!(":{port}"), &format!(":{}", self.port), 1)
     }
@@ -71,7 +75,7 @@ impl Relay {
         self.link.send_replace(Link::Up);
     }
 
-    /// In both directions.
+    /// The bytes relayed so far, in both directions.
     pub fn bytes(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed)
     }
@@ -90,12 +94,12 @@ async fn serve(
     tokio::select! {
         biased;
         _ = link.wait_for(|link| *link == Link::Cut) => Ok(()),
-        ended = pass(from_client, to_server, up, &bytes) => ended,
-        ended = pass(from_server, to_client, down, &bytes) => ended,
+        ended = copy(from_client, to_server, up, &bytes) => ended,
+        ended = copy(from_server, to_client, down, &bytes) => ended,
     }
 }
 
-async fn pass(
+async fn copy(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut link: watch::Receiver<Link>,

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant};
 pub const DEADLINE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
-/// Returns once `claim` is true.
+/// Returns once `holds` returns true, and panics after [`DEADLINE`]. `claim` describes the condition.
 #[track_caller]
 pub fn until(claim: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < DEADLINE, "waited {DEADLINE:?} in vain until {claim}");
+        assert!(
+            start.elapsed() < DEADLINE,
+            "timed out after {DEADLINE:?} waiting until {claim}"
+        );
         sleep(POLL);
     }
 }
@@ -22,7 +25,11 @@ pub fn until(claim: &str, mut holds: impl FnMut() -> bool) {
 pub fn throughout(seconds: u64, claim: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed() < Duration::from_secs(seconds) {
-        assert!(holds(), "after {:.1?} it was no longer true that {claim}", start.elapsed());
+        assert!(
+            holds(),
+            "after {:.1?} it was no longer true that {claim}",
+            start.elapsed()
+        );
         sleep(4 * POLL);
     }
 }

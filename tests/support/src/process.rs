@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::wait::DEADLINE;
+use crate::wait::DEADLINE;
 
 pub trait Run {
     /// Starts the command, which is killed when the result is dropped.
@@ -26,12 +26,23 @@ impl Run for Command {
     fn start(&mut self) -> Process {
         // Files, not pipes: a pipe fills up, and a detached grandchild would hold it open.
         let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
-        self.stdin(Stdio::null()).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
-        let words =
-            [self.get_program()].into_iter().chain(self.get_args()).map(|word| word.to_string_lossy());
+        self.stdin(Stdio::null())
+            .stdout(stdout.try_clone().unwrap())
+            .stderr(stderr.try_clone().unwrap());
+        let words = [self.get_program()]
+            .into_iter()
+            .chain(self.get_args())
+            .map(|word| word.to_string_lossy());
         let command = words.collect::<Vec<_>>().join(" ");
-        let child = self.spawn().unwrap_or_else(|error| panic!("cannot start `{command}`: {error}"));
-        Process { command, child, stdout, stderr }
+        let child = self
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start `{command}`: {error}"));
+        Process {
+            command,
+            child,
+            stdout,
+            stderr,
+        }
     }
 }
 
@@ -60,7 +71,11 @@ impl Process {
         };
         Output {
             command: self.command.clone(),
-            code: self.child.try_wait().unwrap().and_then(|status| status.code()),
+            code: self
+                .child
+                .try_wait()
+                .unwrap()
+                .and_then(|status| status.code()),
             stdout: read(&self.stdout),
             stderr: read(&self.stderr),
         }
@@ -103,7 +118,13 @@ impl Output {
 
     #[track_caller]
     fn check(self, holds: bool, expected: &str) -> Self {
-        assert!(holds, "`{}` should {expected}; exit code {:?}:\n{}", self.command, self.code, self.text());
+        assert!(
+            holds,
+            "`{}` should {expected}; exit code {:?}:\n{}",
+            self.command,
+            self.code,
+            self.text()
+        );
         self
     }
 
@@ -130,7 +151,11 @@ impl Output {
     pub fn json(&self) -> Value {
         match serde_json::from_str(&self.stdout) {
             Ok(value) => value,
-            Err(error) => panic!("`{}` printed no JSON ({error}):\n{}", self.command, self.text()),
+            Err(error) => panic!(
+                "`{}` printed no JSON ({error}):\n{}",
+                self.command,
+                self.text()
+            ),
         }
     }
 }

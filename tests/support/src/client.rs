@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
-use super::wait::DEADLINE;
+use crate::wait::DEADLINE;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -25,12 +25,20 @@ pub fn get(path: &str) -> Request {
 }
 
 pub fn post(path: &str, length: usize) -> Request {
-    Request { method: "POST", body: "x".repeat(length), ..get(path) }
+    Request {
+        method: "POST",
+        body: "x".repeat(length),
+        ..get(path)
+    }
 }
 
-/// `fields` are sent as they are given.
+/// A form POST. `fields` must already be URL-encoded.
 pub fn post_form(path: &str, fields: &str) -> Request {
-    let request = Request { method: "POST", body: fields.into(), ..get(path) };
+    let request = Request {
+        method: "POST",
+        body: fields.into(),
+        ..get(path)
+    };
     request.header("content-type", "application/x-www-form-urlencoded")
 }
 
@@ -41,40 +49,52 @@ impl Request {
     }
 
     pub fn host(self, host: &str) -> Self {
-        Self { host: host.into(), ..self }
+        Self {
+            host: host.into(),
+            ..self
+        }
     }
 
     pub fn version(self, version: &str) -> Self {
         self.header("x-server-version", version)
     }
 
-    /// Sends it on a connection of its own.
-    pub fn send(&self, port: u16) -> io::Result<Answer> {
+    /// Sends the request on a new connection.
+    pub fn send(&self, port: u16) -> io::Result<Response> {
         Connection::open(port)?.send(self)
     }
 
     fn head(&self) -> String {
-        let Self { method, path, host, headers, body } = self;
-        let length =
-            if body.is_empty() { String::new() } else { format!("content-length: {}\r\n", body.len()) };
+        let Self {
+            method,
+            path,
+            host,
+            headers,
+            body,
+        } = self;
+        let length = if body.is_empty() {
+            String::new()
+        } else {
+            format!("content-length: {}\r\n", body.len())
+        };
         format!("{method} {path} HTTP/1.1\r\nhost: {host}\r\n{headers}{length}\r\n")
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     pub body: String,
     head: Head,
 }
 
-impl Answer {
-    /// Empty where there is no such header.
+impl Response {
+    /// Returns an empty string if the header is absent.
     pub fn header(&self, name: &str) -> &str {
         self.head.header(name)
     }
 
-    /// The version that the application itself says it is.
+    /// The version that the sample application reported.
     pub fn version(&self) -> &str {
         self.header("x-app-version")
     }
@@ -84,7 +104,7 @@ impl Answer {
     }
 }
 
-/// The first line and the headers of a request or an answer.
+/// The first line and the headers of a request or a response.
 #[derive(Debug, Default)]
 pub struct Head(Vec<String>);
 
@@ -99,14 +119,20 @@ impl Head {
         }
     }
 
-    /// The path of a request, or the status of an answer.
+    /// The path of a request, or the status of a response.
     pub fn second_word(&self) -> &str {
         self.0[0].split(' ').nth(1).unwrap_or_default()
     }
 
     pub fn header(&self, name: &str) -> &str {
-        let mut headers = self.0.iter().skip(1).filter_map(|line| line.split_once(':'));
-        headers.find(|(key, _)| key.eq_ignore_ascii_case(name)).map_or("", |(_, value)| value.trim())
+        let mut headers = self
+            .0
+            .iter()
+            .skip(1)
+            .filter_map(|line| line.split_once(':'));
+        headers
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map_or("", |(_, value)| value.trim())
     }
 
     pub fn read_body(&self, stream: &mut impl BufRead) -> io::Result<String> {
@@ -123,7 +149,8 @@ impl Head {
         }
         let mut body = Vec::new();
         loop {
-            let length = usize::from_str_radix(&read_line(stream)?, 16).map_err(io::Error::other)?;
+            let length =
+                usize::from_str_radix(&read_line(stream)?, 16).map_err(io::Error::other)?;
             body.extend(read_exactly(stream, length)?);
             read_line(stream)?;
             if length == 0 {
@@ -136,7 +163,10 @@ impl Head {
 fn read_line(stream: &mut impl BufRead) -> io::Result<String> {
     let mut line = String::new();
     match stream.read_line(&mut line)? {
-        0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection")),
+        0 => Err(io::Error::new(
+            io::ErrorKind::UnexpectedEof,
+            "the peer closed the connection",
+        )),
         _ => Ok(line.trim_end().into()),
     }
 }
@@ -162,7 +192,7 @@ impl Connection {
         self.0.into_inner()
     }
 
-    pub fn send(&mut self, request: &Request) -> io::Result<Answer> {
+    pub fn send(&mut self, request: &Request) -> io::Result<Response> {
         self.write(&(request.head() + &request.body))?;
         self.receive()
     }
@@ -176,23 +206,33 @@ impl Connection {
         self.0.get_mut().write_all(text.as_bytes())
     }
 
-    /// Returns once the answer has begun, and leaves it unread.
-    pub fn await_answer(&mut self) -> io::Result<()> {
+    /// Returns once the response has begun, and leaves it unread.
+    pub fn await_response(&mut self) -> io::Result<()> {
         self.0.fill_buf().map(drop)
     }
 
-    /// Reads the head of an answer, and gives the instance that sent it.
-    pub fn answering_instance(&mut self) -> io::Result<String> {
-        Ok(Answer { status: 0, body: String::new(), head: Head::read(&mut self.0)? }.instance().to_owned())
+    /// Reads the head of a response, and returns the instance that sent it.
+    pub fn responding_instance(&mut self) -> io::Result<String> {
+        Ok(Response {
+            status: 0,
+            body: String::new(),
+            head: Head::read(&mut self.0)?,
+        }
+        .instance()
+        .to_owned())
     }
 
-    pub fn receive(&mut self) -> io::Result<Answer> {
+    pub fn receive(&mut self) -> io::Result<Response> {
         let head = Head::read(&mut self.0)?;
         let status = head.second_word().parse().map_err(io::Error::other)?;
-        Ok(Answer { status, body: head.read_body(&mut self.0)?, head })
+        Ok(Response {
+            status,
+            body: head.read_body(&mut self.0)?,
+            head,
+        })
     }
 
-    /// One exchange with the sample application in its raw TCP mode.
+    /// Sends a line to the sample application in its raw TCP mode, and returns its reply.
     pub fn say(&mut self, line: &str) -> io::Result<String> {
         self.write(&format!("{line}\n"))?;
         read_line(&mut self.0)

@@ -5,25 +5,27 @@ use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
 use std::thread;
 
 use rustix::process::Signal;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::{
-    Image, Missing, Output, Process, Run, app, built, docker, envoy, failure, free_port, signal, until,
+use crate::{
+    Image, Output, Process, Run, app, built, docker, docker_is_running, envoy, failure, free_port,
+    signal, until,
 };
 
 pub struct Host {
+    /// The `cutover` that later commands run. By default, the one that Cargo just built.
+    pub binary: PathBuf,
     pub port: u16,
     pub other_port: u16,
-    /// What `$IMAGE` stands for.
+    /// The value of `$IMAGE`.
     pub image: String,
-    /// What `-f` is given, relative to the host's folder.
+    /// The argument of `-f`, relative to the host's folder.
     pub source: &'static str,
-    /// How `run` is told where its Envoy comes from.
+    /// The flags of `cutover run` that select its Envoy.
     pub envoy_flags: String,
     /// The value of the label `cutover.owner`.
     pub owner: String,
@@ -38,37 +40,44 @@ pub struct Host {
 
 impl Host {
     /// A host with Docker and the sample image.
-    pub fn new() -> Result<Self, Missing> {
-        let mut host = Self::with_docker()?;
-        host.image = Image::sample()?;
-        Ok(host)
+    #[expect(
+        clippy::new_without_default,
+        reason = "it needs Docker, and imports an image"
+    )]
+    pub fn new() -> Self {
+        let mut host = Self::with_docker();
+        host.image = Image::sample();
+        host
     }
 
-    pub fn with_docker() -> Result<Self, Missing> {
-        static ANSWERS: OnceLock<bool> = OnceLock::new();
-        if !ANSWERS.get_or_init(|| Command::new("sh").args(["-c", "docker version"]).run().succeeded()) {
-            return Err(Missing("a Docker engine, and none answers".into()));
-        }
-        let mut host = Self::without_docker()?;
+    /// A host with Docker and Envoy, but without the sample image.
+    pub fn with_docker() -> Self {
+        assert!(
+            docker_is_running(),
+            "`docker version` fails: install and start Docker, and give this user access to its socket"
+        );
+        let mut host = Self::without_docker();
         host.env.clear();
         host.has_docker = true;
-        Ok(host)
+        host
     }
 
-    pub fn without_docker() -> Result<Self, Missing> {
+    /// A host with Envoy only.
+    pub fn without_docker() -> Self {
         let mut host = Self::bare();
-        host.envoy_flags = format!("--envoy '{}'", envoy()?.display());
-        Ok(host)
+        host.envoy_flags = format!("--envoy '{}'", envoy().display());
+        host
     }
 
     /// A host with neither Docker nor Envoy.
     pub fn bare() -> Self {
-        failure::keep();
+        failure::record_panics();
         // Short, because the paths of sockets in it are limited to 108 bytes.
         let folder = tempfile::Builder::new().prefix("co-").tempdir().unwrap();
         let dir = folder.path().canonicalize().unwrap();
         fs::create_dir(dir.join("journal")).unwrap();
         Self {
+            binary: built("cutover"),
             port: free_port(),
             other_port: free_port(),
             image: "sample:1".into(),
@@ -76,7 +85,10 @@ impl Host {
             envoy_flags: format!("--envoy {}/no-envoy", dir.display()),
             owner: hex::encode(&Sha256::digest(dir.join("state").to_str().unwrap())[..6]),
             has_docker: false,
-            env: vec![("DOCKER_HOST", format!("unix://{}/no-docker.sock", dir.display()))],
+            env: vec![(
+                "DOCKER_HOST",
+                format!("unix://{}/no-docker.sock", dir.display()),
+            )],
             controller: RefCell::default(),
             earlier_logs: RefCell::default(),
             clean_ups: RefCell::default(),
@@ -95,6 +107,7 @@ impl Host {
         self.env.push((name, value.to_string()));
     }
 
+    /// Replaces `$PORT`, `$OTHER_PORT`, `$IMAGE`, `$OWNER` and `$DIR`. Files and commands go through it.
     pub fn expand(&self, text: impl Display) -> String {
         text.to_string()
             .replace("$PORT", &self.port.to_string())
@@ -112,7 +125,7 @@ impl Host {
         fs::rename(staged, path).unwrap();
     }
 
-    /// Empty where there is no such file.
+    /// Returns an empty string if the file does not exist.
     pub fn read_file(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into()
     }
@@ -123,9 +136,13 @@ impl Host {
 
     /// `cutover` with these arguments, split as a shell would.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(built("cutover"));
-        command.current_dir(&self.dir).args(shlex::split(&self.expand(arguments)).unwrap());
-        command.env("CUTOVER_STATE_DIR", self.path("state")).env("DOCKER_CONFIG", self.path("docker"));
+        let mut command = Command::new(&self.binary);
+        command
+            .current_dir(&self.dir)
+            .args(shlex::split(&self.expand(arguments)).unwrap());
+        command
+            .env("CUTOVER_STATE_DIR", self.path("state"))
+            .env("DOCKER_CONFIG", self.path("docker"));
         command.envs(self.env.iter().cloned());
         command
     }
@@ -137,10 +154,13 @@ impl Host {
     /// Runs a shell command in the host's folder.
     #[track_caller]
     pub fn shell(&self, script: &str) -> Output {
-        Command::new("sh").current_dir(&self.dir).args(["-ec", &self.expand(script)]).run()
+        Command::new("sh")
+            .current_dir(&self.dir)
+            .args(["-ec", &self.expand(script)])
+            .run()
     }
 
-    /// Has a shell command run after the host's containers are gone, even if the test fails.
+    /// Schedules a shell command to run after the host's containers are gone, even if the test fails.
     pub fn defer(&self, script: &str) {
         self.clean_ups.borrow_mut().push(script.into());
     }
@@ -149,26 +169,37 @@ impl Host {
         self.cutover(&format!("plan -f {} {flags}", self.source))
     }
 
-    /// `cutover run`, to its end.
+    /// Runs `cutover run`, and waits for it to exit.
     pub fn run(&self, flags: &str) -> Output {
         self.run_command(flags).run()
     }
 
     fn run_command(&self, flags: &str) -> Command {
-        self.command(&format!("run -f {} {} {flags}", self.source, self.envoy_flags))
+        self.command(&format!(
+            "run -f {} {} {flags}",
+            self.source, self.envoy_flags
+        ))
     }
 
-    /// Starts the controller, and returns once it reports.
+    /// Starts the controller, and returns once `cutover status` shows its pid.
     #[track_caller]
     pub fn start(&self, flags: &str) {
-        assert!(self.controller.borrow().is_none(), "the controller is already running");
+        assert!(
+            self.controller.borrow().is_none(),
+            "the controller is already running"
+        );
         let controller = self.run_command(flags).start();
         let pid = controller.pid();
         self.controller.replace(Some(controller));
         until("the controller reports", || {
-            let is_running = self.controller.borrow_mut().as_mut().is_some_and(Process::is_running);
+            let is_running = self
+                .controller
+                .borrow_mut()
+                .as_mut()
+                .is_some_and(Process::is_running);
             assert!(is_running, "the controller ended as it started");
-            let status = serde_json::from_str::<serde_json::Value>(&self.cutover("status --json").stdout);
+            let status =
+                serde_json::from_str::<serde_json::Value>(&self.cutover("status --json").stdout);
             status.is_ok_and(|status| status["controller"]["pid"] == pid)
         });
     }
@@ -181,7 +212,7 @@ impl Host {
         output
     }
 
-    /// `kill -9`, and a new controller.
+    /// Kills the controller with SIGKILL, and starts a new one.
     #[track_caller]
     pub fn restart(&self) {
         self.stop(Signal::KILL);
@@ -216,7 +247,9 @@ impl Host {
     pub fn start_failing_app(&self, version: &str, error_percent: u8) -> Process {
         let socket = self.path(&format!("{version}.sock"));
         let mut command = Command::new(app());
-        command.env("APP_VERSION", version).env("APP_ERROR_PERCENT", error_percent.to_string());
+        command
+            .env("APP_VERSION", version)
+            .env("APP_ERROR_PERCENT", error_percent.to_string());
         let process = command.env("APP_LISTEN", &socket).start();
         until("the application listens", || socket.exists());
         process
@@ -224,11 +257,19 @@ impl Host {
 
     /// What all of this host's controllers have printed.
     pub fn controller_log(&self) -> String {
-        let current = self.controller.borrow_mut().as_mut().map(|controller| controller.output().text());
-        format!("{}{}", self.earlier_logs.borrow(), current.unwrap_or_default())
+        let current = self
+            .controller
+            .borrow_mut()
+            .as_mut()
+            .map(|controller| controller.output().text());
+        format!(
+            "{}{}",
+            self.earlier_logs.borrow(),
+            current.unwrap_or_default()
+        )
     }
 
-    /// The Envoys that were started on this host's files.
+    /// The pids of the Envoys that were started with this host's bootstrap file.
     pub fn envoy_processes(&self) -> Vec<u32> {
         let bootstrap = self.path("state/envoy/bootstrap.json");
         let is_ours = |pid: &u32| {
@@ -236,7 +277,10 @@ impl Host {
             line.is_ok_and(|line| line.contains(bootstrap.to_str().unwrap()))
         };
         let entries = fs::read_dir("/proc").unwrap().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(is_ours).collect()
+        entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .filter(is_ours)
+            .collect()
     }
 
     fn explain_failure(&self) {
@@ -248,14 +292,19 @@ impl Host {
         ] {
             eprintln!("---- {title}");
             let skipped = text.lines().count().saturating_sub(lines);
-            text.lines().skip(skipped).for_each(|line| eprintln!("{line:.600}"));
+            for line in text.lines().skip(skipped) {
+                eprintln!("{line:.600}");
+            }
         }
         if self.has_docker {
             let format = "--format '{{.ID}} {{.Names}} {{.Status}}'";
-            let listing = docker(&format!("ps -a --filter label=cutover.owner={} {format}", self.owner));
+            let listing = docker(&format!(
+                "ps -a --filter label=cutover.owner={} {format}",
+                self.owner
+            ));
             eprintln!("---- containers\n{}", listing.text());
         }
-        eprintln!("---- the failure\n{:.2000}", failure::last());
+        eprintln!("---- the failure\n{:.2000}", failure::last_panic());
     }
 }
 
@@ -271,19 +320,27 @@ impl Drop for Host {
             // A killed Envoy leaves the shared memory of its hot restart behind.
             let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
             signal(pid, Signal::KILL);
-            for file in maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/envoy_")) {
+            for file in maps
+                .split_whitespace()
+                .filter(|word| word.starts_with("/dev/shm/envoy_"))
+            {
                 let _ = fs::remove_file(file);
             }
         }
         let _ = fs::remove_dir_all(format!("/dev/shm/cutover-{}", self.owner));
         if self.has_docker {
-            self.shell("docker ps -aq --filter label=cutover.owner=$OWNER | xargs -r docker rm -fv");
+            self.shell(
+                "docker ps -aq --filter label=cutover.owner=$OWNER | xargs -r docker rm -fv",
+            );
             // Docker has addresses for only about thirty networks.
             self.shell("docker network rm cutover-$OWNER");
         }
         for script in self.clean_ups.take() {
             self.shell(&script);
         }
-        assert!(thread::panicking() || !log.contains("panicked at"), "the controller panicked:\n{log}");
+        assert!(
+            thread::panicking() || !log.contains("panicked at"),
+            "the controller panicked:\n{log}"
+        );
     }
 }

@@ -1,14 +1,28 @@
-//! What Docker itself says of a host, whatever the controller believes.
+//! A host's containers and images as Docker reports them, independently of the controller.
 
 use std::process::Command;
+use std::sync::OnceLock;
 
 use serde_json::Value;
 
-use super::{Host, Output, Run};
+use crate::{Host, Output, Run};
 
 /// `docker` with these arguments, split as a shell would.
 pub fn docker(arguments: &str) -> Output {
-    Command::new("docker").args(shlex::split(arguments).unwrap()).run()
+    Command::new("docker")
+        .args(shlex::split(arguments).unwrap())
+        .run()
+}
+
+pub fn docker_is_running() -> bool {
+    static IS_RUNNING: OnceLock<bool> = OnceLock::new();
+    // Through a shell, so that a missing `docker` program is an exit code and not a panic.
+    *IS_RUNNING.get_or_init(|| {
+        Command::new("sh")
+            .args(["-c", "docker version"])
+            .run()
+            .succeeded()
+    })
 }
 
 #[track_caller]
@@ -17,13 +31,22 @@ pub fn inspect(object: &str) -> Value {
 }
 
 pub fn is_running(container: &str) -> bool {
-    docker(&format!("inspect --format {{{{.State.Status}}}} {container}")).stdout.trim() == "running"
+    docker(&format!(
+        "inspect --format {{{{.State.Status}}}} {container}"
+    ))
+    .stdout
+    .trim()
+        == "running"
 }
 
 impl Host {
     #[track_caller]
     fn list(&self, flags: &str) -> Vec<String> {
-        let listing = docker(&format!("ps -q --filter label=cutover.owner={} {flags}", self.owner)).exits(0);
+        let listing = docker(&format!(
+            "ps -q --filter label=cutover.owner={} {flags}",
+            self.owner
+        ))
+        .exits(0);
         let mut ids: Vec<String> = listing.stdout.lines().map(Into::into).collect();
         ids.sort();
         ids
@@ -47,13 +70,17 @@ impl Host {
     #[track_caller]
     pub fn instance(&self, version: &str) -> String {
         let mut instances = self.instances("web", version);
-        assert_eq!(instances.len(), 1, "{version} should have one instance: {instances:?}");
+        assert_eq!(
+            instances.len(),
+            1,
+            "{version} should have one instance: {instances:?}"
+        );
         instances.remove(0)
     }
 
     /// Runs a Docker command, such as `kill`, on the one container of a version of `web`.
     #[track_caller]
-    pub fn strike(&self, command: &str, version: &str) -> String {
+    pub fn docker_on_instance(&self, command: &str, version: &str) -> String {
         let instance = self.instance(version);
         docker(&format!("{command} {instance}")).exits(0);
         instance
@@ -70,14 +97,21 @@ impl Host {
     #[track_caller]
     pub fn derive_image(&self, name: &str, instruction: &str) -> String {
         // The label keeps apart the ids of different tests' images.
-        self.write_file("build/Dockerfile", format!("FROM $IMAGE\nLABEL test=$OWNER\n{instruction}\n"));
+        self.write_file(
+            "build/Dockerfile",
+            format!("FROM $IMAGE\nLABEL test=$OWNER\n{instruction}\n"),
+        );
         self.build_image(name, "build")
     }
 
     /// Builds the Dockerfile in one of the host's folders, and returns the image's id.
     #[track_caller]
     pub fn build_image(&self, name: &str, folder: &str) -> String {
-        let built = self.shell(&format!("DOCKER_BUILDKIT=0 docker build -q -t {name} {folder}")).exits(0);
+        let built = self
+            .shell(&format!(
+                "DOCKER_BUILDKIT=0 docker build -q -t {name} {folder}"
+            ))
+            .exits(0);
         let id = built.stdout.trim();
         self.defer(&format!("docker rmi -f {id}"));
         id.into()

@@ -21,7 +21,9 @@ pub fn service(name: &str, versions: &str) -> Service {
         .with(format!("name: {name}"))
         .with("health: {path: /healthz, interval: 200ms}")
         .container("image: '$IMAGE'");
-    let service = versions.split(' ').fold(service, |service, version| service.version(version, ""));
+    let service = versions
+        .split(' ')
+        .fold(service, |service, version| service.version(version, ""));
     match versions.split_once(' ') {
         Some((default, _)) => service.with(format!("default: {default}")),
         None => service,
@@ -52,7 +54,7 @@ impl Service {
         self
     }
 
-    /// Makes a version of a server that something else runs.
+    /// Makes this version an external endpoint instead of a container.
     pub fn endpoint(mut self, version: &str, address: impl Display) -> Self {
         self.container.0.clear();
         self.version(version, format!("endpoints: ['{address}']"))
@@ -65,9 +67,10 @@ impl Service {
             .container("env: {APP_LISTEN: nowhere}")
     }
 
-    /// Has the instances write to `Host::journal`.
+    /// Makes the instances log to `Host::journal`.
     pub fn journaled(self) -> Self {
-        self.container("volumes: ['./journal:/journal']").with("strategy: surge")
+        self.container("volumes: ['./journal:/journal']")
+            .with("strategy: surge")
     }
 
     /// A file with both documents.
@@ -103,6 +106,8 @@ impl Entries {
     }
 
     fn write(&self, f: &mut fmt::Formatter, indent: &str) -> fmt::Result {
-        self.0.iter().try_for_each(|(key, value)| writeln!(f, "{indent}{key}: {value}"))
+        self.0
+            .iter()
+            .try_for_each(|(key, value)| writeln!(f, "{indent}{key}: {value}"))
     }
 }

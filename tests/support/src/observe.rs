@@ -1,25 +1,27 @@
-//! What a user sees of a host: its answers and its reports.
+//! What a user sees of a host: its responses and its reports.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Answer, Connection, Host, Load, Request, get, until};
+use crate::{Connection, Host, Load, Request, Response, get, until};
 
-/// The percentage of answers that each version gave.
+/// The percentage of responses that each version gave.
 #[derive(Debug)]
 pub struct Split(pub BTreeMap<String, f64>);
 
 const SAMPLE: usize = 1000;
 
 impl Split {
-    /// Asserts that these versions, and no others, have these shares, give or take five standard deviations.
+    /// Asserts that these versions, and no others, have these percentages, give or take five standard deviations.
     #[track_caller]
     pub fn assert_near(&self, expected: &[(&str, u8)]) {
-        let is_near = |&(version, share): &(&str, u8)| {
-            let share = f64::from(share);
-            let tolerance = 5.0 * (share * (100.0 - share) / SAMPLE as f64).sqrt();
-            self.0.get(version).is_some_and(|measured| (measured - share).abs() <= tolerance)
+        let is_near = |&(version, percent): &(&str, u8)| {
+            let percent = f64::from(percent);
+            let tolerance = 5.0 * (percent * (100.0 - percent) / SAMPLE as f64).sqrt();
+            self.0
+                .get(version)
+                .is_some_and(|measured| (measured - percent).abs() <= tolerance)
         };
         assert!(
             self.0.len() == expected.len() && expected.iter().all(is_near),
@@ -39,12 +41,14 @@ impl Host {
     }
 
     #[track_caller]
-    pub fn send(&self, request: Request) -> Answer {
-        self.connect().send(&request).expect("the request is answered")
+    pub fn send(&self, request: Request) -> Response {
+        self.connect()
+            .send(&request)
+            .expect("the request is answered")
     }
 
     #[track_caller]
-    pub fn get(&self, path: &str) -> Answer {
+    pub fn get(&self, path: &str) -> Response {
         self.send(get(path))
     }
 
@@ -53,41 +57,54 @@ impl Host {
     pub fn hold_request(&self) -> Connection {
         let mut connection = self.connect();
         connection.send_head(&get("/events/100000")).unwrap();
-        connection.await_answer().unwrap();
+        connection.await_response().unwrap();
         connection
     }
 
     pub fn serves(&self, version: &str) -> bool {
-        get("/").send(self.port).is_ok_and(|answer| answer.status == 200 && answer.version() == version)
+        get("/")
+            .send(self.port)
+            .is_ok_and(|response| response.status == 200 && response.version() == version)
     }
 
-    /// Asserts that this version alone answers ordinary requests.
+    /// Asserts that this version alone serves ordinary requests.
     #[track_caller]
     pub fn assert_serves(&self, version: &str) {
-        for answer in self.answers(30, &get("/")) {
-            assert_eq!((answer.status, answer.version()), (200, version), "{answer:?}");
+        for response in self.responses(30, &get("/")) {
+            assert_eq!(
+                (response.status, response.version()),
+                (200, version),
+                "{response:?}"
+            );
         }
     }
 
     #[track_caller]
     pub fn await_serves(&self, version: &str) {
-        until(&format!("{version} answers"), || self.serves(version));
+        until(&format!("{version} serves"), || self.serves(version));
     }
 
     #[track_caller]
-    pub fn answers(&self, count: usize, request: &Request) -> Vec<Answer> {
+    pub fn responses(&self, count: usize, request: &Request) -> Vec<Response> {
         let mut connection = self.connect();
-        (0..count).map(|_| connection.send(request).expect("the request is answered")).collect()
+        (0..count)
+            .map(|_| connection.send(request).expect("the request is answered"))
+            .collect()
     }
 
     #[track_caller]
     pub fn split(&self, request: Request) -> Split {
         let mut counts = BTreeMap::<String, f64>::new();
-        for answer in self.answers(SAMPLE, &request) {
-            assert_eq!(answer.status, 200, "{answer:?}");
-            *counts.entry(answer.version().into()).or_default() += 1.0;
+        for response in self.responses(SAMPLE, &request) {
+            assert_eq!(response.status, 200, "{response:?}");
+            *counts.entry(response.version().into()).or_default() += 1.0;
         }
-        Split(counts.into_iter().map(|(version, count)| (version, count * 100.0 / SAMPLE as f64)).collect())
+        Split(
+            counts
+                .into_iter()
+                .map(|(version, count)| (version, count * 100.0 / SAMPLE as f64))
+                .collect(),
+        )
     }
 
     #[track_caller]
@@ -117,7 +134,7 @@ impl Host {
         until("the host has converged", || self.is_converged());
     }
 
-    /// Returns the message that goes with the phase.
+    /// Waits until the service is in this phase, and returns its status message.
     #[track_caller]
     pub fn await_phase(&self, service: &str, phase: &str) -> String {
         let mut seen = Value::Null;
@@ -148,23 +165,33 @@ impl Host {
 
     #[track_caller]
     pub fn controller_pid(&self) -> u32 {
-        self.status()["controller"]["pid"].as_u64().expect("the status has the controller's pid") as u32
+        self.status()["controller"]["pid"]
+            .as_u64()
+            .expect("the status has the controller's pid") as u32
     }
 
     #[track_caller]
     pub fn envoy_pid(&self) -> u32 {
-        self.status()["envoy"]["pid"].as_u64().expect("the status has Envoy's pid") as u32
+        self.status()["envoy"]["pid"]
+            .as_u64()
+            .expect("the status has Envoy's pid") as u32
     }
 
     #[track_caller]
     pub fn events(&self) -> Vec<Value> {
         let lines = self.cutover("events --json").exits(0).stdout;
-        lines.lines().map(|line| serde_json::from_str(line).expect("each event is a line of JSON")).collect()
+        lines
+            .lines()
+            .map(|line| serde_json::from_str(line).expect("each event is a line of JSON"))
+            .collect()
     }
 
     /// What the instances of a `journaled` service wrote: lines such as `v1 start` and `v1 POST 17`.
     pub fn journal(&self) -> Vec<String> {
-        self.read_file("journal/log").lines().map(Into::into).collect()
+        self.read_file("journal/log")
+            .lines()
+            .map(Into::into)
+            .collect()
     }
 
     pub fn journal_count(&self, line: &str) -> usize {
@@ -173,5 +200,10 @@ impl Host {
 }
 
 fn find(list: &Value, key: &str, value: &str) -> Value {
-    list.as_array().into_iter().flatten().find(|item| item[key] == value).cloned().unwrap_or_default()
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .find(|item| item[key] == value)
+        .cloned()
+        .unwrap_or_default()
 }

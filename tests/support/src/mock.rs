@@ -1,4 +1,4 @@
-//! A loopback HTTP server that stands in for a webhook's receiver or for Prometheus.
+//! A loopback HTTP server that mocks a webhook's receiver or Prometheus.
 
 use std::io::{self, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -7,7 +7,7 @@ use std::thread;
 
 use serde_json::Value;
 
-use super::client::Head;
+use crate::client::Head;
 
 pub struct Mock {
     pub url: String,
@@ -25,17 +25,20 @@ struct State {
 pub struct Received {
     pub path: String,
     pub authorization: String,
-    /// Null unless it is JSON.
+    /// Null if the body is not JSON.
     pub body: Value,
-    /// The status that it was given.
+    /// The status that the mock responded with.
     pub answered: u16,
 }
 
 impl Mock {
-    pub fn answering(status: u16, body: &str) -> Self {
+    pub fn responding(status: u16, body: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), state: Arc::default() };
-        mock.answer(status, body);
+        let mock = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            state: Arc::default(),
+        };
+        mock.respond_with(status, body);
         let state = mock.state.clone();
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -45,9 +48,10 @@ impl Mock {
         mock
     }
 
-    pub fn answer(&self, status: u16, body: &str) {
+    pub fn respond_with(&self, status: u16, body: &str) {
         let mut state = self.state.lock().unwrap();
-        (state.status, state.body) = (status, body.into());
+        state.status = status;
+        state.body = body.into();
     }
 
     pub fn received(&self) -> Vec<Received> {
@@ -59,7 +63,11 @@ fn serve(state: &Mutex<State>, mut stream: &TcpStream) -> io::Result<()> {
     let mut reader = BufReader::new(stream);
     let head = Head::read(&mut reader)?;
     let sent = head.read_body(&mut reader)?;
-    let State { status, body, received } = &mut *state.lock().unwrap();
+    let State {
+        status,
+        body,
+        received,
+    } = &mut *state.lock().unwrap();
     received.push(Received {
         path: head.second_word().into(),
         authorization: head.header("authorization").into(),

@@ -1,4 +1,4 @@
-//! Keeps a test's failure, so that it can be told again below the long logs that explain it.
+//! Records a test's panic message, so that it can be repeated below the long logs that explain it.
 
 use std::cell::RefCell;
 use std::panic;
@@ -8,7 +8,7 @@ thread_local! {
     static LAST: RefCell<String> = RefCell::default();
 }
 
-pub fn keep() {
+pub fn record_panics() {
     static HOOKED: Once = Once::new();
     HOOKED.call_once(|| {
         let print = panic::take_hook();
@@ -19,7 +19,7 @@ pub fn keep() {
     });
 }
 
-/// This thread's.
-pub fn last() -> String {
+/// The message of this thread's latest panic.
+pub fn last_panic() -> String {
     LAST.with_borrow(String::clone)
 }

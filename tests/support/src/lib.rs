@@ -1,0 +1,49 @@
+//! The harness that the tests, the demo and the benchmarks share. It drives the `cutover` binary
+//! from outside, and does not link the `cutover` crate. Start at [`Host`].
+//!
+//! Every function panics when it fails, also when a real component (Docker, Envoy, etcd) is
+//! missing. The message then says how to get the component.
+
+mod browser;
+mod client;
+mod containers;
+mod docker_proxy;
+mod failure;
+mod fleet;
+mod host;
+mod image;
+mod load;
+mod manifest;
+mod mock;
+mod observe;
+mod port;
+mod process;
+mod registry;
+mod relay;
+mod rollout;
+mod stats;
+mod stores;
+mod tools;
+mod unpacked;
+mod wait;
+
+pub use browser::Browser;
+pub use client::{Connection, Head, Request, Response, get, post, post_form};
+pub use containers::{docker, docker_is_running, inspect, is_running};
+pub use docker_proxy::{DockerProxy, Fault};
+pub use fleet::Publisher;
+pub use host::Host;
+pub use image::Image;
+pub use load::{Load, Report};
+pub use manifest::{Service, service, web};
+pub use mock::{Mock, Received};
+pub use observe::Split;
+pub use port::free_port;
+pub use process::{Output, Process, Run, is_alive, signal};
+pub use registry::Registry;
+pub use relay::Relay;
+pub use rollout::rolling;
+pub use stores::{Consul, Etcd};
+pub use tools::{ROOT, app, built, envoy, has_tool, template, tool};
+pub use unpacked::unpacked;
+pub use wait::{DEADLINE, throughout, until};
