@@ -1,5 +1,6 @@
-# Prometheus rules for `cutover run --http`, scraped as the job "cutover".
-# `page` means that users are affected now. `ticket` means that the next change, or the next fault, will go badly.
+# Prometheus alert rules for the metrics of `cutover run --http`. They expect the scrape job to be named "cutover".
+# The severity `page` means that users are affected now. `ticket` means that they are not affected yet, but that
+# the host may not handle the next change or the next fault.
 groups:
   - name: cutover
     rules:
@@ -64,7 +65,8 @@ groups:
           summary: "{{ $labels.service }} has not converged for 6 hours on {{ $labels.instance }}"
           description: "A rollout may be paused or awaiting approval. `cutover status` says what it waits for."
 
-      # Such as a gateway that cannot listen, or cannot get its certificate.
+      # Fires when the host has not converged and no other alert explains why. For example, a gateway cannot
+      # listen on its port, or cannot get its certificate.
       - alert: CutoverHostStuck
         expr: |
           cutover_converged == 0

@@ -1,9 +1,9 @@
-# Two versions side by side. Raise the canary's share, then make it the default and remove v1.
+# Two versions side by side. To release v2, raise its canary weight, then make it the default and remove v1.
 kind: Service
 name: web
 listen: 8080
 container:
-  port: 3000 # Leave this out if the application listens at $CUTOVER_SOCKET.
+  port: 3000 # Leave this out if the application listens on the Unix socket at $CUTOVER_SOCKET.
   env: {LOG_LEVEL: info}
 health: {path: /healthz}
 versions:

@@ -1,4 +1,4 @@
-# Servers that something else runs, such as systemd units. This needs no Docker.
+# Routes to servers that cutover does not run, such as systemd units. This needs no Docker.
 kind: Service
 name: web
 listen: 8080

@@ -1,4 +1,5 @@
-# One port in front of two services. The API is for paying plans, and has a fallback.
+# One port in front of two services. Only clients on a paid plan may call /api/. If the service `api` times out
+# or is unavailable, the pipeline sends the request to `web` instead.
 kind: Gateway
 name: public
 listen: 8080

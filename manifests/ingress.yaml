@@ -1,10 +1,11 @@
-# One release for a fleet with two roles. Start each host with `--label role=app` or `--label role=ingress`.
+# One release for a fleet of application hosts and ingress hosts.
+# Start each host with `--label role=app` or `--label role=ingress`.
 kind: Service
 name: web
 nodes: {role: app}
 listen: 8080
 health: {path: /healthz}
-versionHeader: {from: 10.0.0.0/8} # where the ingress hosts are
+versionHeader: {from: 10.0.0.0/8} # the addresses of the ingress hosts, which may choose a version
 versions:
   v1: {image: registry.example.com/web:1.4.0}
   v2: {image: registry.example.com/web:1.5.0}

@@ -1,4 +1,4 @@
-# Change the image, and cutover moves to it in steps, turning back if it is worse.
+# When you change the image, cutover moves the traffic to the new revision in steps, and rolls back if it is worse.
 kind: Service
 name: web
 listen: 8080

@@ -1,4 +1,4 @@
-# A database, then a web application with its migration, then workers.
+# Three services that start in order: a database, a web application that first runs its migration, and a worker.
 kind: Service
 name: db
 protocol: tcp
@@ -11,7 +11,8 @@ versions:
     aliases: [db]
     volumes: ["shop-data:/var/lib/postgresql/data"]
     stopSignal: SIGINT
-    # For a trial only. In production, set POSTGRES_PASSWORD in an `envFile`.
+    # This turns off password checks, so use it only to try things out.
+    # In production, set POSTGRES_PASSWORD in an `envFile`.
     env: {POSTGRES_HOST_AUTH_METHOD: trust}
 ---
 kind: Service
