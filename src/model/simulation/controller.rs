@@ -125,6 +125,7 @@ impl World {
     }
 
     fn trace_plan(&mut self, plan: &Plan) {
+        self.digest = self.digest.take().map(|earlier| super::digest::chain(&earlier, plan));
         if self.trace.is_none() {
             return;
         }

@@ -17,6 +17,7 @@
 mod cases;
 mod check;
 mod controller;
+mod digest;
 mod faults;
 mod gateways;
 mod jobs;

@@ -54,6 +54,7 @@ pub struct World {
     pub ledger: Ledger,
     pub tally: Tally,
     pub trace: Option<Vec<String>>,
+    pub digest: Option<String>,
 }
 
 pub struct Request {
@@ -126,6 +127,7 @@ impl World {
             ledger: Ledger::default(),
             tally: Tally::default(),
             trace: is_traced.then(Vec::new),
+            digest: None,
             rng,
         }
     }
