@@ -1,40 +1,26 @@
 //! cutover converges a Docker host and its Envoy on what `desired.yaml` asks for.
 //!
-//! The public interface is the command line, so this library exports only its entry point.
+//! The public interface is the command line. The modules are visible only so that the tests in
+//! `tests/` can run them against real servers, and they may change in any release.
+//!
+//! All decisions are made in the `cutover-core` crate, in `src/core`. Each module here may import
+//! that crate and the modules that are declared above it. The blank lines keep rustfmt from sorting
+//! them, and `tests/module_order.rs` checks the order.
 
-mod acme;
-mod analysis;
-mod backend_api;
-mod causes;
+#[doc(hidden)]
+pub mod adapters;
+
+#[doc(hidden)]
+pub mod fleet;
+
+#[doc(hidden)]
+pub mod controller;
+
+mod api;
+
 mod cli;
-mod clock;
-mod controller;
-mod discovery;
-mod docker;
-mod doctor;
-mod envoy;
-mod fleet;
+
 #[cfg(test)]
-mod layers;
-mod layout;
-mod machine;
-mod manifest;
-mod missing;
-mod model;
-mod observed;
-mod plan;
-mod probe;
-mod remembered;
-mod render;
-mod rollout;
-mod routing;
-mod secret_file;
-mod serve;
-mod source;
-mod status;
-mod statuses;
-mod store;
-mod web;
-mod webhook;
+mod render_tests;
 
 pub use cli::main;

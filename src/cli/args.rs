@@ -4,13 +4,14 @@ use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use clap::{
-    Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, builder::BoolishValueParser,
+    Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+    builder::BoolishValueParser,
 };
 use humantime::parse_duration;
 
 use super::{
-    doctor::Doctor, envoy_choice::EnvoyChoice, fleet, http::Http, logging::Logging, node::Node, setup::Setup,
-    steer::Steer,
+    doctor::Doctor, envoy_choice::EnvoyChoice, fleet, http::Http, logging::Logging, node::Node,
+    setup::Setup, steer::Steer,
 };
 
 /// Declarative releases for a plain Docker host, behind Envoy, with no failed request.
@@ -44,7 +45,9 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Watch the manifests, and converge the host on them
-    #[command(after_help = "Examples:\n  cutover run -f /etc/cutover\n  cutover run --once --timeout 10m")]
+    #[command(
+        after_help = "Examples:\n  cutover run -f /etc/cutover\n  cutover run --once --timeout 10m"
+    )]
     Run(Run),
     /// Print the steps that `run` would take, and change nothing
     #[command(after_help = "Examples:\n  cutover plan\n  cutover plan -f next.yaml --diff")]
@@ -55,7 +58,9 @@ pub enum Command {
     )]
     Validate(Validate),
     /// Print Envoy's files as they would be if all were healthy
-    #[command(after_help = "Examples:\n  cutover render\n  cutover render -f - --json < desired.yaml")]
+    #[command(
+        after_help = "Examples:\n  cutover render\n  cutover render -f - --json < desired.yaml"
+    )]
     Render(Render),
     /// Return once what the manifests say is fully in force
     #[command(after_help = "Examples:\n  cutover wait\n  cutover wait web worker --timeout 20m")]
@@ -67,10 +72,14 @@ pub enum Command {
     #[command(after_help = "Examples:\n  cutover events\n  cutover events web --json")]
     Events(Events),
     /// Show what a service's containers have printed
-    #[command(after_help = "Examples:\n  cutover logs web -f\n  cutover logs web --version v2 --tail 50")]
+    #[command(
+        after_help = "Examples:\n  cutover logs web -f\n  cutover logs web --version v2 --tail 50"
+    )]
     Logs(Logs),
     /// Run a command in an instance, or in a new container of the serving revision
-    #[command(after_help = "Examples:\n  cutover exec web -- sh\n  cutover exec web --new -- bin/console")]
+    #[command(
+        after_help = "Examples:\n  cutover exec web -- sh\n  cutover exec web --new -- bin/console"
+    )]
     Exec(Exec),
     #[command(flatten)]
     Steer(Steer),
@@ -256,9 +265,13 @@ impl Cli {
         if rustix::process::geteuid().is_root() {
             return Ok("/var/lib/cutover".into());
         }
-        let xdg = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+        let xdg = env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .filter(|dir| dir.is_absolute());
         let states = xdg.or_else(|| Some(env::home_dir()?.join(".local/state")));
-        Ok(states.context("there is no home directory; give --state-dir")?.join("cutover"))
+        Ok(states
+            .context("there is no home directory; give --state-dir")?
+            .join("cutover"))
     }
 }
 
@@ -276,17 +289,23 @@ impl Run {
 
 pub fn command() -> clap::Command {
     fn with_variables(command: clap::Command) -> clap::Command {
-        command.mut_args(with_variable).mut_subcommands(with_variables)
+        command
+            .mut_args(with_variable)
+            .mut_subcommands(with_variables)
     }
     with_variables(Cli::command())
 }
 
 /// `--state-dir` is also `CUTOVER_STATE_DIR`. An empty variable counts as unset.
 fn with_variable(flag: Arg) -> Arg {
-    let Some(long) = flag.get_long() else { return flag };
+    let Some(long) = flag.get_long() else {
+        return flag;
+    };
     let name = match flag.get_value_names() {
         // `CUTOVER_TO` is the URL for `publish`, which must not reach `rollback`.
-        Some([value]) if long == "to" && value.as_str() == "REVISION" => "CUTOVER_TO_REVISION".to_owned(),
+        Some([value]) if long == "to" && value.as_str() == "REVISION" => {
+            "CUTOVER_TO_REVISION".to_owned()
+        }
         // Every instance has a `CUTOVER_VERSION` of its own.
         _ if long == "version" => "CUTOVER_OF_VERSION".to_owned(),
         _ => format!("CUTOVER_{}", long.to_uppercase().replace('-', "_")),
@@ -323,14 +342,21 @@ mod tests {
         command().debug_assert();
         for subcommand in command().get_subcommands() {
             let help = subcommand.get_after_help().expect("examples").to_string();
-            let examples = help.split("cutover ").filter(|text| text.starts_with(subcommand.get_name()));
-            let examples: Vec<_> =
-                examples.filter_map(|text| text.split(['\n', '<', '>', '&', '|']).next()).collect();
+            let examples = help
+                .split("cutover ")
+                .filter(|text| text.starts_with(subcommand.get_name()));
+            let examples: Vec<_> = examples
+                .filter_map(|text| text.split(['\n', '<', '>', '&', '|']).next())
+                .collect();
             assert!(!examples.is_empty(), "{help}");
             for example in examples {
-                command().try_get_matches_from(format!("cutover {example}").split_whitespace()).unwrap();
+                command()
+                    .try_get_matches_from(format!("cutover {example}").split_whitespace())
+                    .unwrap();
             }
-            let mut flags = subcommand.get_arguments().filter(|flag| flag.get_long().is_some());
+            let mut flags = subcommand
+                .get_arguments()
+                .filter(|flag| flag.get_long().is_some());
             assert!(flags.all(|flag| flag.get_env().is_some()));
         }
     }

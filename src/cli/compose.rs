@@ -10,20 +10,31 @@ use std::{
 };
 
 use anyhow::Context;
-
-use crate::manifest::{
-    ManifestFile, Secret,
-    compose::{self, Conversion, Note, PROJECT_NAME, Project},
-    parse_env_file,
+use cutover_core::{
+    base::Secret,
+    manifest::{
+        ManifestFile,
+        compose::{self, Conversion, Note, PROJECT_NAME, Project},
+        parse_env_file,
+    },
 };
 
 /// Also returns the Compose file's mode, since the manifest repeats any secret that it holds.
 pub fn convert(path: &Path, destination: &Path) -> anyhow::Result<(Conversion, u32)> {
-    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    let (bytes, metadata) = read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let path = if path == Path::new("-") {
+        Path::new("/dev/stdin")
+    } else {
+        path
+    };
+    let (bytes, metadata) =
+        read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let (folder, mut notes) = (folder_of(path)?, Vec::new());
     // A pipe brings the output of `docker compose config`, in which all is filled in.
-    let variables = if metadata.is_file() { variables(&folder, &mut notes) } else { BTreeMap::new() };
+    let variables = if metadata.is_file() {
+        variables(&folder, &mut notes)
+    } else {
+        BTreeMap::new()
+    };
     notes.extend(override_of(path));
     let project = Project {
         folder_name: &folder.file_name().unwrap_or_default().to_string_lossy(),
@@ -32,14 +43,23 @@ pub fn convert(path: &Path, destination: &Path) -> anyhow::Result<(Conversion, u
         has_file: &|name| folder.join(name).exists(),
     };
     let conversion = compose::convert(&bytes, &project).map_err(anyhow::Error::msg);
-    let mut conversion = conversion.with_context(|| format!("cannot convert {}", path.display()))?;
+    let mut conversion =
+        conversion.with_context(|| format!("cannot convert {}", path.display()))?;
     notes.append(&mut conversion.notes);
-    Ok((Conversion { notes, ..conversion }, metadata.mode() & 0o666 | 0o600))
+    Ok((
+        Conversion {
+            notes,
+            ..conversion
+        },
+        metadata.mode() & 0o666 | 0o600,
+    ))
 }
 
 fn read(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
-    (&file).take(ManifestFile::LARGEST as u64 + 1).read_to_end(&mut bytes)?;
+    (&file)
+        .take(ManifestFile::LARGEST as u64 + 1)
+        .read_to_end(&mut bytes)?;
     if bytes.len() > ManifestFile::LARGEST {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
@@ -49,13 +69,20 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
 /// Those of `.env`, and the project's name if the shell has one.
 fn variables(folder: &Path, notes: &mut Vec<Note>) -> BTreeMap<String, Secret> {
     let file = folder.join(".env");
-    let parsed = file.is_file().then(|| parse_env_file(&read(&file).ok()?.0).ok());
+    let parsed = file
+        .is_file()
+        .then(|| parse_env_file(&read(&file).ok()?.0).ok());
     if matches!(parsed, Some(None)) {
-        let message = format!("cannot be read; if it sets {PROJECT_NAME}, the volumes' names are wrong");
-        notes.push(Note { key: ".env".to_owned(), message });
+        let message =
+            format!("cannot be read; if it sets {PROJECT_NAME}, the volumes' names are wrong");
+        notes.push(Note {
+            key: ".env".to_owned(),
+            message,
+        });
     }
     let mut variables = parsed.flatten().unwrap_or_default();
-    variables.extend(env::var(PROJECT_NAME).map(|name| (PROJECT_NAME.to_owned(), name.as_str().into())));
+    variables
+        .extend(env::var(PROJECT_NAME).map(|name| (PROJECT_NAME.to_owned(), name.as_str().into())));
     variables
 }
 
@@ -63,14 +90,23 @@ fn variables(folder: &Path, notes: &mut Vec<Note>) -> BTreeMap<String, Secret> {
 fn override_of(path: &Path) -> Option<Note> {
     let names = ["override.yaml", "override.yml"].map(|extension| path.with_extension(extension));
     Some(Note {
-        key: names.iter().find(|name| name.exists())?.display().to_string(),
-        message: "is not read; to merge it, convert the output of `docker compose config`".to_owned(),
+        key: names
+            .iter()
+            .find(|name| name.exists())?
+            .display()
+            .to_string(),
+        message: "is not read; to merge it, convert the output of `docker compose config`"
+            .to_owned(),
     })
 }
 
 /// A pipe, such as `/dev/stdin`, stands in the working directory.
 fn folder_of(file: &Path) -> io::Result<PathBuf> {
-    let file = path::absolute(if file.starts_with("/dev") { Path::new("-") } else { file })?;
+    let file = path::absolute(if file.starts_with("/dev") {
+        Path::new("-")
+    } else {
+        file
+    })?;
     let folder = file.parent().unwrap_or(&file);
     Ok(folder.canonicalize().unwrap_or_else(|_| folder.to_owned()))
 }

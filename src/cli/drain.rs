@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
+use cutover_core::state::layout::Layout;
 use humantime::{format_duration, parse_duration};
 use tokio::time::sleep;
 
 use super::{Exit, Outcome, args::Format, output, steer::ask};
-use crate::{controller::control::Request, envoy::Admin, layout::Layout};
+use crate::{adapters::envoy::Admin, controller::control::Request};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -37,12 +38,18 @@ pub async fn drain(layout: &Layout, command: &Drain) -> Outcome {
     let drained = matches!(command, Drain::Drain { .. });
     let mut message = ask(layout, &Request::SetDrained(drained)).await?;
     let mut exit = Exit::AsDesired;
-    if let Drain::Drain { settle, timeout, .. } = command {
+    if let Drain::Drain {
+        settle, timeout, ..
+    } = command
+    {
         message = match falls_quiet(&Admin::new(layout.admin_socket()), *settle, *timeout).await {
             Ok(()) => format!("{message}, and its requests have ended"),
             Err(reason) => {
                 exit = Exit::Differs;
-                format!("{message}, but after {} {reason}", format_duration(*timeout))
+                format!(
+                    "{message}, but after {} {reason}",
+                    format_duration(*timeout)
+                )
             }
         };
     }
@@ -60,11 +67,18 @@ async fn falls_quiet(envoy: &Admin, settle: Duration, patience: Duration) -> Res
     let began = Instant::now();
     let (mut count, mut since) = (None, began);
     loop {
-        let look =
-            async { Ok::<_, crate::envoy::AdminError>((envoy.is_busy().await?, envoy.arrivals().await?)) };
+        let look = async {
+            Ok::<_, crate::adapters::envoy::AdminError>((
+                envoy.is_busy().await?,
+                envoy.arrivals().await?,
+            ))
+        };
         let reason = match look.await {
             Err(error) if error.is_absent() => return Ok(()),
-            Err(error) => format!("Envoy cannot be asked: {}", crate::causes::causes(&error)),
+            Err(error) => format!(
+                "Envoy cannot be asked: {}",
+                crate::adapters::os::causes::causes(&error)
+            ),
             Ok((is_busy, arrivals)) => {
                 if count.replace(arrivals) != Some(arrivals) {
                     since = Instant::now();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgMatches, Args, parser::ValueSource};
 
-use crate::envoy::process::Launcher;
+use crate::adapters::envoy::process::Launcher;
 
 #[derive(Args)]
 pub struct EnvoyChoice {

@@ -1,12 +1,11 @@
 //! `cutover events`.
 
 use anstyle::Style;
+use cutover_core::state::{layout::Layout, status::printable};
 
 use super::{Exit, Outcome, args::Events, output, require_history};
-use crate::{
-    layout::Layout,
-    status::printable,
-    store::{self, Event},
+use crate::adapters::store::{
+    Event, {self},
 };
 
 pub fn events(layout: &Layout, args: &Events) -> Outcome {
@@ -15,17 +14,30 @@ pub fn events(layout: &Layout, args: &Events) -> Outcome {
     if let Some(wanted) = &args.service {
         events.retain(|event| subject_and_message(event).0 == wanted);
         if events.is_empty() {
-            output::note(&printable(&format!("No event is about {wanted}; `cutover status` has the names.")));
+            output::note(&printable(&format!(
+                "No event is about {wanted}; `cutover status` has the names."
+            )));
         }
     }
     let dim = Style::new().dimmed();
-    for event in events.iter().skip(args.tail.map_or(0, |tail| events.len().saturating_sub(tail))) {
+    for event in events.iter().skip(
+        args.tail
+            .map_or(0, |tail| events.len().saturating_sub(tail)),
+    ) {
         if args.format.json {
             output::json_line(event)?;
         } else {
             let (subject, message) = subject_and_message(event);
-            let what = format!("{:15} {subject}: {}", event.kind, message.replace('\n', "\n    "));
-            output::line(&format!("{dim}{}{dim:#} {}", printable(&event.time), printable(&what)))?;
+            let what = format!(
+                "{:15} {subject}: {}",
+                event.kind,
+                message.replace('\n', "\n    ")
+            );
+            output::line(&format!(
+                "{dim}{}{dim:#} {}",
+                printable(&event.time),
+                printable(&what)
+            ))?;
         }
     }
     Ok(Exit::AsDesired)

@@ -1,32 +1,45 @@
 //! `cutover exec`.
 
 use anyhow::Context;
+use cutover_core::{
+    base::ServiceName,
+    plan::Start,
+    state::{
+        layout::Layout,
+        observed::{ContainerJob, ContainerState, Identity},
+        stored::ServiceMemory,
+    },
+};
 
 use super::{Exit, Outcome, args::Exec, require_history};
 use crate::{
+    adapters::{docker::Engine, store},
     controller::launch,
-    docker::Engine,
-    layout::Layout,
-    manifest::ServiceName,
-    observed::{ContainerJob, ContainerState, Identity},
-    plan::Start,
-    remembered::ServiceMemory,
-    store,
 };
 
 pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
     require_history(layout)?;
-    let (name, remembered) = (ServiceName::from(args.service.as_str()), store::load(layout)?.remembered);
-    let memory = remembered.services.get(&name).with_context(|| format!("there is no service {name}"))?;
+    let (name, remembered) = (
+        ServiceName::from(args.service.as_str()),
+        store::load(layout)?.remembered,
+    );
+    let memory = remembered
+        .services
+        .get(&name)
+        .with_context(|| format!("there is no service {name}"))?;
     let start = serving(&name, memory, args.version.as_deref())?;
     let engine = Engine::new(layout);
     let code = if args.new {
-        engine.run_once(launch(&start, layout), args.command.clone()).await?
+        engine
+            .run_once(launch(&start, layout), args.command.clone())
+            .await?
     } else {
         let containers = engine.list().await?.into_iter().filter(|seen| {
             let is_instance = seen.identity.revision == start.identity.revision
                 && seen.identity.job != ContainerJob::PreStart;
-            is_instance && seen.state == ContainerState::Running && !memory.stopping.contains(&seen.id)
+            is_instance
+                && seen.state == ContainerState::Running
+                && !memory.stopping.contains(&seen.id)
         });
         let oldest = containers.min_by_key(|seen| seen.since);
         let instance = oldest.with_context(|| {
@@ -39,15 +52,35 @@ pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
 
 /// The revision that serves, or else the one that is asked for, so that one which never got
 /// healthy can be looked into.
-fn serving(name: &ServiceName, memory: &ServiceMemory, version: Option<&str>) -> anyhow::Result<Start> {
-    let asked =
-        memory.default_ask().into_iter().chain(memory.asks.values()).filter_map(|ask| ask.revision.as_ref());
-    let mut known = memory.holders().chain(asked).filter_map(|id| memory.revisions.get_key_value(id));
+fn serving(
+    name: &ServiceName,
+    memory: &ServiceMemory,
+    version: Option<&str>,
+) -> anyhow::Result<Start> {
+    let asked = memory
+        .default_ask()
+        .into_iter()
+        .chain(memory.asks.values())
+        .filter_map(|ask| ask.revision.as_ref());
+    let mut known = memory
+        .holders()
+        .chain(asked)
+        .filter_map(|id| memory.revisions.get_key_value(id));
     let (id, revision) = known
         .find(|(_, revision)| version.is_none_or(|version| revision.version.as_str() == version))
-        .with_context(|| format!("{name} has no revision of {} yet", version.unwrap_or("its default")))?;
-    let (container, image_id) = (revision.container().zip(revision.image_id()))
-        .with_context(|| format!("{} of {name} is not a container that cutover starts", revision.version))?;
+        .with_context(|| {
+            format!(
+                "{name} has no revision of {} yet",
+                version.unwrap_or("its default")
+            )
+        })?;
+    let (container, image_id) =
+        (revision.container().zip(revision.image_id())).with_context(|| {
+            format!(
+                "{} of {name} is not a container that cutover starts",
+                revision.version
+            )
+        })?;
     let identity = Identity {
         service: name.clone(),
         version: revision.version.clone(),

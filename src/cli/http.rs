@@ -8,7 +8,7 @@ use std::{
 use clap::Args;
 
 use super::input;
-use crate::{fleet::Fleet, web::Server};
+use crate::{api::web::Server, fleet::Fleet};
 
 #[derive(Args)]
 pub struct Http {
@@ -22,15 +22,28 @@ pub struct Http {
 
 impl Http {
     pub async fn bind(&self, source: &Path) -> anyhow::Result<Option<Server>> {
-        let Some(address) = self.address else { return Ok(None) };
-        let fleet = input::store_url(source)?.as_ref().map(Fleet::new).transpose()?;
-        Server::bind(address, self.http_token_file.as_deref(), fleet).await.map(Some)
+        let Some(address) = self.address else {
+            return Ok(None);
+        };
+        let fleet = input::store_url(source)?
+            .as_ref()
+            .map(Fleet::new)
+            .transpose()?;
+        Server::bind(address, self.http_token_file.as_deref(), fleet)
+            .await
+            .map(Some)
     }
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    match text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>() {
+    match text
+        .strip_prefix("localhost:")
+        .unwrap_or(text)
+        .parse::<u16>()
+    {
         Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
-        Err(_) => text.parse().map_err(|_| "write a port, or an IP address and a port, like 127.0.0.1:9090"),
+        Err(_) => text
+            .parse()
+            .map_err(|_| "write a port, or an IP address and a port, like 127.0.0.1:9090"),
     }
 }

@@ -9,14 +9,17 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
+use cutover_core::{
+    manifest::compose::{
+        Conversion, {self},
+    },
+    state::{layout::Layout, status::printable},
+};
 
 use super::{args::Format, compose::convert, output};
 use crate::{
+    adapters::store,
     controller::control::{Connection, Request},
-    layout::Layout,
-    manifest::compose::{self, Conversion},
-    status::printable,
-    store,
 };
 
 #[derive(Args)]
@@ -52,18 +55,28 @@ pub async fn init(layout: Option<Layout>, args: &Init) -> anyhow::Result<()> {
     );
     let (Conversion { manifest, notes }, mode) = match &args.from {
         Some(compose) => convert(compose, &args.file)?,
-        None => (Conversion { manifest: starter(args)?, notes: Vec::new() }, 0o666),
+        None => (
+            Conversion {
+                manifest: starter(args)?,
+                notes: Vec::new(),
+            },
+            0o666,
+        ),
     };
     if !is_printed {
         create(&args.file, &manifest, mode)?;
     }
     if args.format.json {
         let file = args.file.to_string_lossy();
-        return output::json(&serde_json::json!({ "file": file, "manifest": manifest, "notes": notes }));
+        return output::json(
+            &serde_json::json!({ "file": file, "manifest": manifest, "notes": notes }),
+        );
     }
     if !notes.is_empty() {
         output::note("Not carried over as it was:");
-        notes.iter().for_each(|note| output::note(&printable(&format!("  {}: {}", note.key, note.message))));
+        notes.iter().for_each(|note| {
+            output::note(&printable(&format!("  {}: {}", note.key, note.message)))
+        });
     }
     if is_printed {
         return output::text(&manifest);
@@ -78,8 +91,11 @@ pub async fn init(layout: Option<Layout>, args: &Init) -> anyhow::Result<()> {
         Ok(quoted) if file != "desired.yaml" => format!(" -f {quoted}"),
         _ => String::new(),
     };
-    let first =
-        if args.from.is_some() { "`docker compose down`, which frees the ports and volumes, " } else { "" };
+    let first = if args.from.is_some() {
+        "`docker compose down`, which frees the ports and volumes, "
+    } else {
+        ""
+    };
     output::line(&printable(&format!(
         "Wrote {file}. Next: {first}`cutover doctor{flag}`, then `cutover run{flag}`."
     )))
@@ -114,20 +130,38 @@ async fn is_watched(layout: &Layout, file: &Path) -> bool {
     // The file does not exist yet, so only its folder can be resolved.
     let real = |path: &Path| {
         let path = path::absolute(path).ok()?;
-        path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
+        path.canonicalize()
+            .ok()
+            .or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
     };
-    let source = store::load(layout).ok().and_then(|stored| real(stored.remembered.host.source.as_ref()?));
-    let is_manifest = file.file_name().is_some_and(crate::source::is_manifest_name);
+    let source = store::load(layout)
+        .ok()
+        .and_then(|stored| real(stored.remembered.host.source.as_ref()?));
+    let is_manifest = file
+        .file_name()
+        .is_some_and(crate::adapters::source::is_manifest_name);
     let is_read = source.zip(real(file)).is_some_and(|(source, file)| {
         file == source || (file.parent() == Some(source.as_path()) && is_manifest)
     });
-    is_read && matches!(Connection::open(layout, &Request::Follow).await, Ok(Some(_)))
+    is_read
+        && matches!(
+            Connection::open(layout, &Request::Follow).await,
+            Ok(Some(_))
+        )
 }
 
 fn create(path: &Path, text: &str, mode: u32) -> anyhow::Result<()> {
-    match OpenOptions::new().write(true).create_new(true).mode(mode).open(path) {
+    match OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(mode)
+        .open(path)
+    {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            bail!("{} exists, and is left as it is; -f names another file", path.display())
+            bail!(
+                "{} exists, and is left as it is; -f names another file",
+                path.display()
+            )
         }
         file => file
             .and_then(|mut file| file.write_all(text.as_bytes()))

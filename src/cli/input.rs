@@ -7,26 +7,34 @@ use std::{
 };
 
 use anyhow::Context;
+use cutover_core::{
+    manifest::{HostFacts, Outline, Service},
+    plan::Desired,
+    yaml::Problem,
+};
 use serde_json::json;
 
 use super::{args::Format, output};
 use crate::{
+    adapters::kv::StoreUrl,
     controller::Manifests,
-    fleet::{Feed, Fleet, Supply, store::StoreUrl},
-    manifest::{HostFacts, Outline, Problem, Service},
-    plan::Desired,
+    fleet::{Feed, Fleet, Supply},
 };
 
 const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// `None` for a source that is a path.
 pub fn store_url(source: &Path) -> anyhow::Result<Option<StoreUrl>> {
-    StoreUrl::of_source(source).transpose().map_err(anyhow::Error::msg)
+    StoreUrl::of_source(source)
+        .transpose()
+        .map_err(anyhow::Error::msg)
 }
 
 /// The release for the host of this name, or with none, the latest.
 pub async fn fetch(url: &StoreUrl, host: Option<&str>) -> anyhow::Result<Supply> {
-    Supply::fetch(&Fleet::new(url)?, host).await.with_context(|| format!("cannot get a release from {url}"))
+    Supply::fetch(&Fleet::new(url)?, host)
+        .await
+        .with_context(|| format!("cannot get a release from {url}"))
 }
 
 /// Manifests for a command that reads them once.
@@ -38,7 +46,9 @@ pub async fn open(
 ) -> anyhow::Result<Manifests> {
     let mut manifests = Manifests::new(source, stands_at, remove_after);
     if let Some(url) = store_url(source)? {
-        manifests.feed_from(Feed::fixed(fetch(&url, (!host.is_sample()).then_some(&host.name)).await?));
+        manifests.feed_from(Feed::fixed(
+            fetch(&url, (!host.is_sample()).then_some(&host.name)).await?,
+        ));
         if host.is_sample() {
             manifests.skip_named_files();
         }
@@ -87,7 +97,10 @@ async fn read_whole(manifests: &mut Manifests, in_force: &[Arc<Service>]) -> any
     let deadline = Instant::now() + WRITER_PATIENCE;
     manifests.read(in_force);
     while let Some(file) = manifests.being_written().first() {
-        anyhow::ensure!(Instant::now() < deadline, "{file} is still open for writing by another process");
+        anyhow::ensure!(
+            Instant::now() < deadline,
+            "{file} is still open for writing by another process"
+        );
         tokio::time::sleep(Duration::from_millis(20)).await;
         manifests.read(in_force);
     }
@@ -99,7 +112,10 @@ pub fn report(problems: &[Problem], format: &Format) -> anyhow::Result<()> {
         return output::json(&json!({ "valid": false, "errors": problems }));
     }
     problems.iter().for_each(output::problem);
-    output::note(&format!("Rejected, with {}.", output::count(problems.len(), "error")));
+    output::note(&format!(
+        "Rejected, with {}.",
+        output::count(problems.len(), "error")
+    ));
     Ok(())
 }
 

@@ -14,15 +14,27 @@ use tracing_subscriber::{
 };
 
 use super::progress;
-use crate::clock;
+use crate::adapters::os::clock;
 
 #[derive(Args)]
 pub struct Logging {
     /// The least severe lines to log: error, warn, info or debug
-    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", display_order = 101)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "LEVEL",
+        default_value = "info",
+        display_order = 101
+    )]
     log_level: Level,
     /// The form of the log's lines
-    #[arg(long, global = true, value_name = "FORMAT", default_value = "text", display_order = 102)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "text",
+        display_order = 102
+    )]
     log_format: LogFormat,
 }
 
@@ -36,7 +48,10 @@ pub fn start(logging: &Logging) {
     // Libraries stay quiet: Docker's client logs whole requests, with the containers' variables.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), logging.log_level);
     // A log that cannot be written, as into a closed pipe, must not end the controller.
-    let lines = fmt::layer().with_writer(|| AboveProgress).with_target(false).log_internal_errors(false);
+    let lines = fmt::layer()
+        .with_writer(|| AboveProgress)
+        .with_target(false)
+        .log_internal_errors(false);
     let lines = lines.with_timer(write_time as fn(&mut Writer<'_>) -> std::fmt::Result);
     let is_coloured = anstream::AutoStream::choice(&io::stderr()) != anstream::ColorChoice::Never;
     let lines = match logging.log_format {
@@ -44,7 +59,9 @@ pub fn start(logging: &Logging) {
         LogFormat::Text => lines.with_ansi(is_coloured).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    let _ = tracing_subscriber::registry().with(lines.with_filter(filter)).try_init();
+    let _ = tracing_subscriber::registry()
+        .with(lines.with_filter(filter))
+        .try_init();
 }
 
 /// As the events have it, so that the two can be laid side by side.
@@ -54,7 +71,8 @@ fn write_time(writer: &mut Writer<'_>) -> std::fmt::Result {
 
 /// Whether stderr is systemd's journal, which stamps each line itself.
 fn is_journal() -> bool {
-    let stderr = rustix::fs::fstat(io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
+    let stderr =
+        rustix::fs::fstat(io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
     stderr.is_ok_and(|stderr| env::var("JOURNAL_STREAM") == Ok(stderr))
 }
 

@@ -3,18 +3,22 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use anstyle::AnsiColor;
+use cutover_core::{
+    base::ServiceName,
+    state::{
+        layout::Layout,
+        observed::{ContainerState, SeenContainer},
+        status::printable,
+        stored::{Crash, ServiceMemory},
+    },
+};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::Notify;
 
 use super::{Exit, Outcome, args::Logs, output, require_history};
-use crate::{
-    clock,
+use crate::adapters::{
     docker::{self, Engine, Inventory, LogStream},
-    layout::Layout,
-    manifest::ServiceName,
-    observed::{ContainerState, SeenContainer},
-    remembered::{Crash, ServiceMemory},
-    status::printable,
+    os::clock,
     store,
 };
 
@@ -27,17 +31,29 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
     let is_wanted = |seen: &&SeenContainer| {
         let identity = &seen.identity;
         identity.service.as_str() == args.service
-            && args.version.as_ref().is_none_or(|version| identity.version.as_str() == version)
+            && args
+                .version
+                .as_ref()
+                .is_none_or(|version| identity.version.as_str() == version)
             && seen.state != ContainerState::Created
     };
     let containers = engine.list().await?;
     let mut wanted: Vec<_> = containers.iter().filter(is_wanted).collect();
-    let memory = store::load(layout)?.remembered.services.remove(&ServiceName::from(args.service.as_str()));
-    let losses = memory.as_deref().map(|memory| losses(memory, args)).unwrap_or_default();
+    let memory = store::load(layout)?
+        .remembered
+        .services
+        .remove(&ServiceName::from(args.service.as_str()));
+    let losses = memory
+        .as_deref()
+        .map(|memory| losses(memory, args))
+        .unwrap_or_default();
     if wanted.is_empty() && losses.is_empty() {
         anyhow::ensure!(memory.is_some(), "there is no service {}", args.service);
-        let version =
-            args.version.as_ref().map(|version| format!(" of version {version}")).unwrap_or_default();
+        let version = args
+            .version
+            .as_ref()
+            .map(|version| format!(" of version {version}"))
+            .unwrap_or_default();
         anyhow::ensure!(args.follow, "{} has no container{version}", args.service);
     }
     if !args.follow {
@@ -45,7 +61,8 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
         for &seen in &wanted {
             if let Err(error) = print_log(&engine, seen.clone(), args, args.tail).await {
                 // In a crash loop, containers are removed while their logs are read.
-                let runs = |now: &SeenContainer| now.id == seen.id && now.state == ContainerState::Running;
+                let runs =
+                    |now: &SeenContainer| now.id == seen.id && now.state == ContainerState::Running;
                 if !error.is::<docker::Error>() || engine.list().await?.iter().any(runs) {
                     return Err(error);
                 }
@@ -61,8 +78,10 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
     let wake = Arc::new(Notify::new());
     let inventory = Inventory::watch(engine.clone(), wake.clone());
     let mut followed: BTreeSet<_> = wanted.iter().map(|seen| seen.id.clone()).collect();
-    let mut streams: FuturesUnordered<_> =
-        wanted.into_iter().map(|seen| print_log(&engine, seen.clone(), args, args.tail)).collect();
+    let mut streams: FuturesUnordered<_> = wanted
+        .into_iter()
+        .map(|seen| print_log(&engine, seen.clone(), args, args.tail))
+        .collect();
     loop {
         tokio::select! {
             Some(ended) = streams.next() => ended?,
@@ -77,13 +96,29 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
 
 /// The latest instance that each revision has lost. Its container is removed, and its log with it.
 fn losses(memory: &ServiceMemory, args: &Logs) -> Vec<String> {
-    let revisions = (memory.revisions.values())
-        .filter(|revision| args.version.as_ref().is_none_or(|version| revision.version.as_str() == version));
+    let revisions = (memory.revisions.values()).filter(|revision| {
+        args.version
+            .as_ref()
+            .is_none_or(|version| revision.version.as_str() == version)
+    });
     revisions
         .filter_map(|revision| Some((&revision.version, revision.run.crash.as_ref()?)))
-        .map(|(version, Crash { instance, at, account, .. })| {
-            printable(&format!("At {}, {instance} of {version} {account}", clock::rfc3339(*at)))
-        })
+        .map(
+            |(
+                version,
+                Crash {
+                    instance,
+                    at,
+                    account,
+                    ..
+                },
+            )| {
+                printable(&format!(
+                    "At {}, {instance} of {version} {account}",
+                    clock::rfc3339(*at)
+                ))
+            },
+        )
         .collect()
 }
 
@@ -99,12 +134,16 @@ async fn print_log(
         let chunk = match chunk {
             // One container that goes must not end the others' logs.
             Err(error) if args.follow => {
-                tracing::warn!("{}", crate::causes::causes(&error));
+                tracing::warn!("{}", crate::adapters::os::causes::causes(&error));
                 break;
             }
             chunk => chunk?,
         };
-        let pending = if chunk.stream == LogStream::Stdout { &mut stdout } else { &mut stderr };
+        let pending = if chunk.stream == LogStream::Stdout {
+            &mut stdout
+        } else {
+            &mut stderr
+        };
         for part in chunk.bytes.split_inclusive(|byte| *byte == b'\n') {
             pending.extend_from_slice(part);
             if part.ends_with(b"\n") || pending.len() > LONGEST_LINE {
@@ -119,15 +158,32 @@ async fn print_log(
         .try_for_each(|(stream, line)| print_line(&seen, *stream, line, args))
 }
 
-fn print_line(seen: &SeenContainer, stream: LogStream, line: &[u8], args: &Logs) -> anyhow::Result<()> {
+fn print_line(
+    seen: &SeenContainer,
+    stream: LogStream,
+    line: &[u8],
+    args: &Logs,
+) -> anyhow::Result<()> {
     let (line, version) = (String::from_utf8_lossy(line), &seen.identity.version);
     let line = line.trim_end_matches(['\r', '\n']);
     if args.format.json {
-        let stream = if stream == LogStream::Stdout { "stdout" } else { "stderr" };
+        let stream = if stream == LogStream::Stdout {
+            "stdout"
+        } else {
+            "stderr"
+        };
         return output::json_line(
             &serde_json::json!({ "version": version, "instance": seen.id, "stream": stream, "line": line }),
         );
     }
-    let (cyan, cells) = (AnsiColor::Cyan.on_default(), line.split('\t').map(printable).collect::<Vec<_>>());
-    output::line(&format!("{cyan}{} {} |{cyan:#} {}", printable(version.as_str()), seen.id, cells.join("\t")))
+    let (cyan, cells) = (
+        AnsiColor::Cyan.on_default(),
+        line.split('\t').map(printable).collect::<Vec<_>>(),
+    );
+    output::line(&format!(
+        "{cyan}{} {} |{cyan:#} {}",
+        printable(version.as_str()),
+        seen.id,
+        cells.join("\t")
+    ))
 }

@@ -29,8 +29,10 @@ mod wait;
 
 use std::process::ExitCode;
 
+use cutover_core::state::layout::Layout;
+
 use self::args::{Cli, Command};
-use crate::{controller, layout::Layout, store};
+use crate::{adapters::store, controller};
 
 /// As `diff` has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +53,10 @@ pub fn main() -> ExitCode {
     let cli = args::parse();
     logging::start(&cli.logging);
     // The work is waiting, so two threads are enough on any machine.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(cli));
         // A read of standard input cannot be cancelled.
@@ -92,7 +97,10 @@ async fn down(layout: &Layout, format: &args::Format) -> Outcome {
     if format.json {
         output::json(&serde_json::json!({ "removed": removed.unwrap_or(0) }))?;
     } else if let Some(removed) = removed {
-        output::line(&format!("The host is down; {} removed.", output::count(removed, "container")))?;
+        output::line(&format!(
+            "The host is down; {} removed.",
+            output::count(removed, "container")
+        ))?;
     } else {
         output::line(&format!(
             "Nothing was removed: no controller has ever run on {}.",
@@ -107,10 +115,13 @@ fn require_history(layout: &Layout) -> anyhow::Result<()> {
     match layout.marker().try_exists() {
         Ok(true) => Ok(()),
         Ok(false) => {
-            anyhow::bail!("no controller has ever run on {root}; --state-dir names another directory")
+            anyhow::bail!(
+                "no controller has ever run on {root}; --state-dir names another directory"
+            )
         }
         Err(error) => {
-            Err(anyhow::Error::from(error).context(format!("cannot open the state directory {root}")))
+            Err(anyhow::Error::from(error)
+                .context(format!("cannot open the state directory {root}")))
         }
     }
 }

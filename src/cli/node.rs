@@ -1,8 +1,7 @@
 //! `--node` and `--label`.
 
 use clap::Args;
-
-use crate::manifest::HostFacts;
+use cutover_core::manifest::HostFacts;
 
 #[derive(Args, Clone)]
 pub struct Node {
@@ -24,7 +23,10 @@ impl Node {
 
     /// With neither flag, the host is who the last controller said it was.
     pub fn facts_or(&self, remembered: Option<&HostFacts>) -> HostFacts {
-        remembered.filter(|_| !self.is_given()).cloned().unwrap_or_else(|| self.facts())
+        remembered
+            .filter(|_| !self.is_given())
+            .cloned()
+            .unwrap_or_else(|| self.facts())
     }
 
     pub fn is_given(&self) -> bool {
@@ -33,6 +35,6 @@ impl Node {
 }
 
 pub fn hostname() -> String {
-    let name = crate::machine::name();
+    let name = crate::adapters::os::machine::name();
     HostFacts::parse_name(name.trim()).unwrap_or_else(|_| "localhost".to_owned())
 }

@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use anstyle::AnsiColor;
 use anyhow::Context;
+use cutover_core::{state::status::printable, yaml::Problem};
 use serde::Serialize;
 
 use super::Exit;
-use crate::{manifest::Problem, status::printable};
 
 /// The reader has had enough, as `head` does.
 #[derive(Debug, thiserror::Error)]
@@ -16,7 +16,10 @@ struct Closed;
 
 pub fn text(text: &str) -> anyhow::Result<()> {
     let mut stdout = anstream::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+    {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
         written => written.context("cannot write to standard output"),
     }

@@ -3,22 +3,29 @@
 use std::{collections::BTreeMap, fmt::Write, fs, sync::Arc};
 
 use anstyle::{AnsiColor, Style};
+use cutover_core::{
+    base::ServiceName,
+    dry_run::{
+        Preview, {self},
+    },
+    manifest::{Object, Service},
+    plan::{Action, Desired, Step, changed_fields, changed_keys},
+    render::Renderer,
+    state::{
+        layout::Layout,
+        observed::EnvoyProcess,
+        status::{Phase, printable},
+        stored::{Remembered, ServiceMemory},
+    },
+    xds::{File, FileId, Published},
+};
 use serde::Serialize;
 use similar::TextDiff;
 
 use super::{Exit, Outcome, args::Plan, input, output};
 use crate::{
-    clock,
+    adapters::os::clock,
     controller::{Survey, drift_step, renderer},
-    layout::Layout,
-    manifest::{Object, Service, ServiceName},
-    model::{self, Preview},
-    observed::EnvoyProcess,
-    plan::{Action, Desired, Step, changed_fields, changed_keys},
-    remembered::{Remembered, ServiceMemory},
-    render::Renderer,
-    routing::{File, FileId, Published},
-    status::{Phase, printable},
 };
 
 #[derive(Serialize)]
@@ -49,12 +56,24 @@ type Difference<'a, T> = (&'a T, ChangeKind, Vec<String>);
 
 impl Change {
     fn of_service((Service { name, .. }, change, fields): Difference<'_, Service>) -> Self {
-        Self { title: name.to_string(), kind: "Service", name: name.to_string(), change, fields }
+        Self {
+            title: name.to_string(),
+            kind: "Service",
+            name: name.to_string(),
+            change,
+            fields,
+        }
     }
 
     fn of_object((object, change, fields): Difference<'_, Object>) -> Self {
         let (title, name) = (object.name.to_string(), object.name.short().to_owned());
-        Self { title, kind: object.kind(), name, change, fields }
+        Self {
+            title,
+            kind: object.kind(),
+            name,
+            change,
+            fields,
+        }
     }
 }
 
@@ -77,10 +96,20 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     input::refuse_stdin(&args.source.file)?;
     let renderer = renderer(layout, args.templates.folder.as_deref())?;
     let mut survey = Survey::open(layout)?;
-    let host = args.source.node.facts_or(survey.remembered.host.node.as_ref());
-    let mut manifests = input::open(&args.source.file, None, host, args.removal.remove_after).await?;
+    let host = args
+        .source
+        .node
+        .facts_or(survey.remembered.host.node.as_ref());
+    let mut manifests =
+        input::open(&args.source.file, None, host, args.removal.remove_after).await?;
     manifests.hold(&survey.remembered);
-    if !input::accept(&mut manifests, &survey.remembered.definitions(), &args.format).await? {
+    if !input::accept(
+        &mut manifests,
+        &survey.remembered.definitions(),
+        &args.format,
+    )
+    .await?
+    {
         return Ok(Exit::Refused);
     }
     manifests.fill_in(&survey.remembered);
@@ -89,39 +118,74 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     survey.require_docker(desired)?;
     let images = survey.images(desired).await?;
 
-    let Survey { mut observed, remembered, .. } = survey;
+    let Survey {
+        mut observed,
+        remembered,
+        ..
+    } = survey;
     if let EnvoyProcess::Running { outdated, .. } = &mut observed.envoy.process {
         *outdated = fs::read_to_string(layout.bootstrap()).ok() != Some(renderer.bootstrap()?);
     }
     let (changes, failing) = (changes(desired, &remembered), failing(desired, &remembered));
     let mut steps = repairs(layout, &renderer, &observed.published);
     let before = observed.published.clone();
-    let preview = model::preview(desired, observed, remembered, &images, &layout.links(), clock::now());
+    let preview = dry_run::preview(
+        desired,
+        observed,
+        remembered,
+        &images,
+        &layout.links(),
+        clock::now(),
+    );
     steps.extend(preview.steps.iter().cloned());
     let report = Report {
         converged: steps.is_empty() && preview.is_converged,
-        diff: args.diff.then(|| diff(layout, &renderer, &before, &preview.published)).transpose()?,
+        diff: args
+            .diff
+            .then(|| diff(layout, &renderer, &before, &preview.published))
+            .transpose()?,
         notes: notes(failing, preview),
         changes,
         steps,
     };
-    if args.format.json { output::json(&report) } else { output::text(&in_words(&report)) }?;
-    Ok(if report.converged { Exit::AsDesired } else { Exit::Differs })
+    if args.format.json {
+        output::json(&report)
+    } else {
+        output::text(&in_words(&report))
+    }?;
+    Ok(if report.converged {
+        Exit::AsDesired
+    } else {
+        Exit::Differs
+    })
 }
 
 fn changes(desired: &Desired, remembered: &Remembered) -> Vec<Change> {
     let in_force = remembered.definitions();
     let services = differences(
-        in_force.iter().map(|service| (&service.name, service)).collect(),
+        in_force
+            .iter()
+            .map(|service| (&service.name, service))
+            .collect(),
         &desired.services,
         changed_fields,
     );
     let objects = differences(
-        remembered.host.objects.kept.iter().map(|(name, kept)| (name, &kept.definition)).collect(),
+        remembered
+            .host
+            .objects
+            .kept
+            .iter()
+            .map(|(name, kept)| (name, &kept.definition))
+            .collect(),
         &desired.objects,
         changed_keys,
     );
-    services.into_iter().map(Change::of_service).chain(objects.into_iter().map(Change::of_object)).collect()
+    services
+        .into_iter()
+        .map(Change::of_service)
+        .chain(objects.into_iter().map(Change::of_object))
+        .collect()
 }
 
 /// What is added or changed, and then what is removed.
@@ -138,36 +202,58 @@ fn differences<'a, Name: Ord, T>(
             Some(fields) => differences.push((&**new, ChangeKind::Changed, fields)),
         }
     }
-    differences.extend(old.into_values().map(|old| (&**old, ChangeKind::Removed, Vec::new())));
+    differences.extend(
+        old.into_values()
+            .map(|old| (&**old, ChangeKind::Removed, Vec::new())),
+    );
     differences
 }
 
 fn repairs(layout: &Layout, renderer: &Renderer, published: &Published) -> Vec<Step> {
-    let drifted = published
-        .files()
-        .filter(|file| fs::read_to_string(layout.envoy_file(file.id())).ok() != renderer.file(file).ok());
+    let drifted = published.files().filter(|file| {
+        fs::read_to_string(layout.envoy_file(file.id())).ok() != renderer.file(file).ok()
+    });
     drifted.map(|file| drift_step(file.id())).collect()
 }
 
 /// The steps assume that all goes well, so they need a word on a release that is already failing.
 fn failing(desired: &Desired, remembered: &Remembered) -> Vec<Note> {
     let note = |(name, memory): (&ServiceName, &Arc<ServiceMemory>)| {
-        let service =
-            desired.services.get(name).filter(|service| memory.definition.as_ref() == Some(service))?;
-        let run = &memory.revisions.get(memory.default_ask()?.revision.as_ref()?)?.run;
-        let is_overdue =
-            run.starting_since.is_some_and(|since| clock::now().since(since) > service.health.start_timeout);
-        let message =
-            format!("{} has so far failed to get healthy; `cutover status` says why", service.default);
-        is_overdue.then(|| Note { service: name.clone(), phase: Phase::Failed, message })
+        let service = desired
+            .services
+            .get(name)
+            .filter(|service| memory.definition.as_ref() == Some(service))?;
+        let run = &memory
+            .revisions
+            .get(memory.default_ask()?.revision.as_ref()?)?
+            .run;
+        let is_overdue = run
+            .starting_since
+            .is_some_and(|since| clock::now().since(since) > service.health.start_timeout);
+        let message = format!(
+            "{} has so far failed to get healthy; `cutover status` says why",
+            service.default
+        );
+        is_overdue.then(|| Note {
+            service: name.clone(),
+            phase: Phase::Failed,
+            message,
+        })
     };
     remembered.services.iter().filter_map(note).collect()
 }
 
 fn notes(failing: Vec<Note>, preview: Preview) -> Vec<Note> {
-    let noted = preview.services.into_iter().filter(|service| !service.message.is_empty());
+    let noted = preview
+        .services
+        .into_iter()
+        .filter(|service| !service.message.is_empty());
     noted
-        .map(|service| Note { service: service.name, phase: service.phase, message: service.message })
+        .map(|service| Note {
+            service: service.name,
+            phase: service.phase,
+            message: service.message,
+        })
         .chain(failing)
         .collect()
 }
@@ -192,7 +278,13 @@ fn diff(
             fs::read_to_string(layout.envoy_dir().join(&name)).unwrap_or_default()
         };
         let lines = TextDiff::from_lines(&old, &new);
-        write!(diff, "{}", lines.unified_diff().header(&format!("a/{name}"), &format!("b/{name}")))?;
+        write!(
+            diff,
+            "{}",
+            lines
+                .unified_diff()
+                .header(&format!("a/{name}"), &format!("b/{name}"))
+        )?;
     }
     Ok(diff)
 }
@@ -228,23 +320,48 @@ fn sign(action: Action) -> char {
 }
 
 fn in_words(report: &Report) -> String {
-    let changes = report.changes.iter().map(|Change { title, change, fields, .. }| {
-        let sign = match change {
-            ChangeKind::Added => '+',
-            ChangeKind::Changed => '~',
-            ChangeKind::Removed => '-',
-        };
-        let fields: String = fields.iter().map(|field| format!("      {}\n", printable(field))).collect();
-        signed(sign, &format!("  {sign} {title}")) + &fields
-    });
+    let changes = report.changes.iter().map(
+        |Change {
+             title,
+             change,
+             fields,
+             ..
+         }| {
+            let sign = match change {
+                ChangeKind::Added => '+',
+                ChangeKind::Changed => '~',
+                ChangeKind::Removed => '-',
+            };
+            let fields: String = fields
+                .iter()
+                .map(|field| format!("      {}\n", printable(field)))
+                .collect();
+            signed(sign, &format!("  {sign} {title}")) + &fields
+        },
+    );
     let digits = report.steps.len().to_string().len();
-    let steps = report.steps.iter().zip(1..).map(|(step, number): (_, usize)| {
-        let (sign, subject) =
-            (sign(step.action), step.service.as_ref().map(|service| format!("{service}: ")));
-        signed(sign, &format!("  {number:digits$}. {sign} {}{}", subject.unwrap_or_default(), step.text))
-    });
-    let notes =
-        report.notes.iter().map(|note| signed('!', &format!("  ! {}: {}", note.service, note.message)));
+    let steps = report
+        .steps
+        .iter()
+        .zip(1..)
+        .map(|(step, number): (_, usize)| {
+            let (sign, subject) = (
+                sign(step.action),
+                step.service.as_ref().map(|service| format!("{service}: ")),
+            );
+            signed(
+                sign,
+                &format!(
+                    "  {number:digits$}. {sign} {}{}",
+                    subject.unwrap_or_default(),
+                    step.text
+                ),
+            )
+        });
+    let notes = report
+        .notes
+        .iter()
+        .map(|note| signed('!', &format!("  ! {}: {}", note.service, note.message)));
     let diff = report
         .diff
         .iter()
@@ -259,7 +376,9 @@ fn in_words(report: &Report) -> String {
         ("Envoy's files", diff.collect()),
     ];
     let sections = sections.iter().filter(|(_, body)| !body.is_empty());
-    let text: String = sections.map(|(title, body)| format!("{bold}{title}{bold:#}\n{body}\n")).collect();
+    let text: String = sections
+        .map(|(title, body)| format!("{bold}{title}{bold:#}\n{body}\n"))
+        .collect();
     let summary = match report.steps.len() {
         0 if report.converged => "No steps: the host is as desired.".to_owned(),
         0 => "No steps, yet the host is not as desired.".to_owned(),

@@ -7,12 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cutover_core::state::status::{Phase, Status, printable};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::sleep;
 
 use super::output;
-use crate::status::{Phase, Status, printable};
-use crate::statuses::Statuses;
+use crate::adapters::statuses::Statuses;
 
 /// A plain line that differs from the last only in its numbers is printed no more often.
 const COUNTS_EVERY: Duration = Duration::from_secs(5);
@@ -26,7 +26,11 @@ static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Whatever `write` prints to stderr goes above the live lines, and does not tear them.
 pub fn above<T>(write: impl FnOnce() -> T) -> T {
-    if SCREEN.is_hidden() { write() } else { SCREEN.suspend(write) }
+    if SCREEN.is_hidden() {
+        write()
+    } else {
+        SCREEN.suspend(write)
+    }
 }
 
 /// The live lines go when it is dropped.
@@ -44,7 +48,10 @@ impl Progress {
     }
 
     pub fn show_no_controller(&mut self) {
-        self.present(Vec::from_iter(Line::new("host", NO_CONTROLLER)), output::note);
+        self.present(
+            Vec::from_iter(Line::new("host", NO_CONTROLLER)),
+            output::note,
+        );
     }
 
     fn present(&mut self, lines: Vec<Line>, print_plain: fn(&str)) {
@@ -58,8 +65,15 @@ impl Progress {
     /// For a command that logs its own steps. Off a terminal it adds to that log only what takes long.
     pub async fn follow(mut self, statuses: Statuses) -> Infallible {
         loop {
-            sleep(if SCREEN.is_hidden() { COUNTS_EVERY } else { FRAME }).await;
-            let Some(status) = statuses.borrow().clone() else { continue };
+            sleep(if SCREEN.is_hidden() {
+                COUNTS_EVERY
+            } else {
+                FRAME
+            })
+            .await;
+            let Some(status) = statuses.borrow().clone() else {
+                continue;
+            };
             self.present(awaited(&status, &[]), |line| tracing::info!("{line}"));
         }
     }
@@ -68,8 +82,9 @@ impl Progress {
         let mut news = Vec::new();
         for Line { subject, message } in lines {
             let words = message.replace(|c: char| c.is_ascii_digit(), "");
-            let is_repeat =
-                |(earlier, at): &(String, Instant)| *earlier == words && at.elapsed() < COUNTS_EVERY;
+            let is_repeat = |(earlier, at): &(String, Instant)| {
+                *earlier == words && at.elapsed() < COUNTS_EVERY
+            };
             if !self.printed.get(&subject).is_some_and(is_repeat) {
                 news.push(format!("{subject}: {message}"));
                 self.printed.insert(subject, (words, Instant::now()));
@@ -82,7 +97,10 @@ impl Progress {
         if lines.len() > MOST_LIVE_LINES {
             let message = format!("{} more", lines.len() - MOST_LIVE_LINES + 1);
             lines.truncate(MOST_LIVE_LINES - 1);
-            lines.push(Line { subject: "and".to_owned(), message });
+            lines.push(Line {
+                subject: "and".to_owned(),
+                message,
+            });
         }
         self.live.retain(|subject, bar| {
             let is_awaited = lines.iter().any(|line| line.subject == *subject);
@@ -93,7 +111,10 @@ impl Progress {
             is_awaited
         });
         for Line { subject, message } in lines {
-            self.live.entry(subject).or_insert_with_key(|subject| spinner(subject)).set_message(message);
+            self.live
+                .entry(subject)
+                .or_insert_with_key(|subject| spinner(subject))
+                .set_message(message);
         }
     }
 }
@@ -106,21 +127,37 @@ struct Line {
 impl Line {
     /// A message of several lines ends in a container's log, where the last line tells most.
     fn new(subject: &str, message: &str) -> Option<Self> {
-        let mut lines = message.lines().map(str::trim).filter(|line| !line.is_empty());
+        let mut lines = message
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty());
         let (first, last) = (lines.next()?, lines.next_back());
         let message = last.map_or_else(|| first.to_owned(), |last| format!("{first} … {last}"));
-        Some(Self { subject: printable(subject), message: printable(&message) })
+        Some(Self {
+            subject: printable(subject),
+            message: printable(&message),
+        })
     }
 }
 
 fn awaited(status: &Status, names: &[String]) -> Vec<Line> {
-    let services = status.services_named(names).filter(|service| service.phase != Phase::Converged);
-    let objects = status.objects_named(names).filter(|(_, object)| object.phase != Phase::Converged);
-    let mut lines: Vec<_> = (services.map(|service| Line::new(service.name.as_str(), &service.message)))
-        .chain(objects.map(|(name, object)| Line::new(name.as_str(), &object.message)))
-        .chain(status.errors.iter().map(|trouble| Line::new(&trouble.source, &trouble.message)))
-        .flatten()
-        .collect();
+    let services = status
+        .services_named(names)
+        .filter(|service| service.phase != Phase::Converged);
+    let objects = status
+        .objects_named(names)
+        .filter(|(_, object)| object.phase != Phase::Converged);
+    let mut lines: Vec<_> = (services
+        .map(|service| Line::new(service.name.as_str(), &service.message)))
+    .chain(objects.map(|(name, object)| Line::new(name.as_str(), &object.message)))
+    .chain(
+        status
+            .errors
+            .iter()
+            .map(|trouble| Line::new(&trouble.source, &trouble.message)),
+    )
+    .flatten()
+    .collect();
     if !status.controller.running {
         lines.extend(Line::new("host", NO_CONTROLLER));
     } else if lines.is_empty() && status.message != Status::SAVING {
@@ -130,9 +167,14 @@ fn awaited(status: &Status, names: &[String]) -> Vec<Line> {
 }
 
 fn spinner(subject: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template("{spinner:.cyan} {elapsed:>3.dim} {prefix:.bold}  {wide_msg}");
-    let style = style.unwrap_or_else(|_| ProgressStyle::default_spinner()).tick_chars(SPINNER);
-    let bar = ProgressBar::hidden().with_style(style).with_prefix(subject.to_owned());
+    let style =
+        ProgressStyle::with_template("{spinner:.cyan} {elapsed:>3.dim} {prefix:.bold}  {wide_msg}");
+    let style = style
+        .unwrap_or_else(|_| ProgressStyle::default_spinner())
+        .tick_chars(SPINNER);
+    let bar = ProgressBar::hidden()
+        .with_style(style)
+        .with_prefix(subject.to_owned());
     let bar = SCREEN.add(bar.with_finish(ProgressFinish::AndClear));
     bar.enable_steady_tick(FRAME);
     bar

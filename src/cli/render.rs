@@ -3,25 +3,32 @@
 use std::time::Duration;
 
 use anstyle::Style;
+use cutover_core::{dry_run, state::layout::Layout};
 
 use super::{Exit, Outcome, args::Render, input, output};
-use crate::{controller::renderer, layout::Layout, model, store};
+use crate::{adapters::store, controller::renderer};
 
 pub async fn render(layout: &Layout, args: &Render) -> Outcome {
-    let remembered = store::load(layout).ok().and_then(|stored| stored.remembered.host.node.clone());
+    let remembered = store::load(layout)
+        .ok()
+        .and_then(|stored| stored.remembered.host.node.clone());
     let host = args.node.facts_or(remembered.as_ref());
     let mut manifests = input::open(&args.file, None, host, Duration::ZERO).await?;
     if !input::accept(&mut manifests, &[], &args.format).await? {
         return Ok(Exit::Refused);
     }
-    let published = model::from_nothing(manifests.desired(), &layout.links()).published;
+    let published = dry_run::from_nothing(manifests.desired(), &layout.links()).published;
     let files = renderer(layout, args.templates.folder.as_deref())?.all(&published)?;
     if args.format.json {
-        let parsed = files.into_iter().map(|(name, text)| Ok((name, serde_json::from_str(&text)?)));
+        let parsed = files
+            .into_iter()
+            .map(|(name, text)| Ok((name, serde_json::from_str(&text)?)));
         output::json(&parsed.collect::<anyhow::Result<serde_json::Map<_, _>>>()?)?;
     } else {
         let bold = Style::new().bold();
-        files.iter().try_for_each(|(name, text)| output::text(&format!("{bold}# {name}{bold:#}\n{text}")))?;
+        files.iter().try_for_each(|(name, text)| {
+            output::text(&format!("{bold}# {name}{bold:#}\n{text}"))
+        })?;
     }
     Ok(Exit::AsDesired)
 }

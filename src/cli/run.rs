@@ -3,6 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use cutover_core::{
+    manifest::Health,
+    plan::Desired,
+    state::{
+        layout::Layout,
+        status::{Phase, Role},
+    },
+};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{Instant, sleep, timeout_at},
@@ -14,15 +22,13 @@ use super::{
     input, output,
     progress::Progress,
     systemd,
-    wait::{self, Conclusion},
+    wait::{
+        Conclusion, {self},
+    },
 };
 use crate::{
+    adapters::statuses::Statuses,
     controller::{Controller, Manifests, Settings, Survey},
-    layout::Layout,
-    manifest::Health,
-    plan::Desired,
-    status::{Phase, Role},
-    statuses::Statuses,
 };
 
 pub async fn run(layout: Layout, args: &Run) -> Outcome {
@@ -33,7 +39,8 @@ pub async fn run(layout: Layout, args: &Run) -> Outcome {
         layout: layout.clone(),
     };
     let mut survey = Survey::open(&settings.layout)?;
-    let (mut manifests, joined) = super::fleet::join(&settings.layout, args, &survey.remembered.host).await?;
+    let (mut manifests, joined) =
+        super::fleet::join(&settings.layout, args, &survey.remembered.host).await?;
     let in_force = survey.remembered.definitions();
     manifests.hold(&survey.remembered);
     if args.once {
@@ -91,7 +98,10 @@ pub async fn run(layout: Layout, args: &Run) -> Outcome {
             &serde_json::json!({ "converged": conclusion == Conclusion::InForce, "steps": steps, "status": status }),
         )?;
     } else if conclusion == Conclusion::InForce {
-        output::line(&format!("Converged after {}.", output::count(steps.len(), "step")))?;
+        output::line(&format!(
+            "Converged after {}.",
+            output::count(steps.len(), "step")
+        ))?;
     }
     Ok(wait::explain(conclusion, status.as_deref(), &[]))
 }
@@ -102,17 +112,27 @@ fn is_hopeless(manifests: &mut Manifests) -> bool {
     manifests.read(&[]);
     manifests.desired().services.is_empty()
         && manifests.desired().objects.is_empty()
-        && manifests.problems().iter().any(|problem| problem.line.is_some())
+        && manifests
+            .problems()
+            .iter()
+            .any(|problem| problem.line.is_some())
 }
 
 /// How long `--once` gives a trouble to heal.
 fn patience(desired: &Desired) -> Duration {
-    let longest = desired.services.values().map(|service| service.health.start_timeout).max();
+    let longest = desired
+        .services
+        .values()
+        .map(|service| service.health.start_timeout)
+        .max();
     longest.unwrap_or(Health::default().start_timeout)
 }
 
 fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -130,7 +150,10 @@ async fn comes_to_rest(mut statuses: Statuses, patience: Duration) -> Conclusion
         if let Some(status) = status.filter(|status| status.is_current) {
             let is_moving = status.services.iter().any(|service| {
                 service.phase == Phase::Progressing
-                    || service.revisions.iter().any(|revision| revision.role == Role::Retiring)
+                    || service
+                        .revisions
+                        .iter()
+                        .any(|revision| revision.role == Role::Retiring)
             });
             match wait::judge(&status, &[]) {
                 Some(Conclusion::Failed) if is_moving => {}
@@ -138,8 +161,14 @@ async fn comes_to_rest(mut statuses: Statuses, patience: Duration) -> Conclusion
                 None => {}
             }
             let is_troubled = !status.errors.is_empty()
-                || status.gateways.iter().any(|gateway| gateway.phase >= Phase::Degraded)
-                || status.services.iter().any(|service| service.phase >= Phase::Degraded);
+                || status
+                    .gateways
+                    .iter()
+                    .any(|gateway| gateway.phase >= Phase::Degraded)
+                || status
+                    .services
+                    .iter()
+                    .any(|service| service.phase >= Phase::Degraded);
             gives_up_at = gives_up_at
                 .or(Instant::now().checked_add(patience))
                 .filter(|_| is_troubled && (!is_moving || !status.errors.is_empty()));

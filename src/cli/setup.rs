@@ -9,14 +9,18 @@ use anyhow::Context;
 use clap::Subcommand;
 use clap_complete::Shell;
 use clap_mangen::Man;
+use cutover_core::{manifest, state::layout::Layout};
 
 use super::{
     Exit, Outcome, args,
-    doctor::{self, Doctor},
-    init::{self, Init},
+    doctor::{
+        Doctor, {self},
+    },
+    init::{
+        Init, {self},
+    },
     output,
 };
-use crate::{layout::Layout, manifest};
 
 #[derive(Subcommand)]
 pub enum Setup {
@@ -77,16 +81,33 @@ fn write_man_pages(command: &clap::Command, folder: &Path) -> io::Result<()> {
         .source(concat!("cutover ", env!("CARGO_PKG_VERSION")));
     let mut roff = Vec::new();
     page.render(&mut roff)?;
-    roff.extend(man_sections(&command.get_after_help().map(ToString::to_string).unwrap_or_default()).bytes());
+    roff.extend(
+        man_sections(
+            &command
+                .get_after_help()
+                .map(ToString::to_string)
+                .unwrap_or_default(),
+        )
+        .bytes(),
+    );
     fs::write(folder.join(page.get_filename()), roff)?;
-    command.get_subcommands().try_for_each(|command| write_man_pages(command, folder))
+    command
+        .get_subcommands()
+        .try_for_each(|command| write_man_pages(command, folder))
 }
 
 /// Gives the examples a section of their own, in which their lines are not run together.
 fn man_sections(after_help: &str) -> String {
     let line = |line: &str| match line.strip_suffix(':').filter(|_| !line.starts_with(' ')) {
         Some(heading) => format!(".SH \"{}\"\n.nf\n", heading.to_uppercase()),
-        None => format!("\\&{}\n", line.trim_start().replace('\\', "\\e").replace('-', "\\-")),
+        None => format!(
+            "\\&{}\n",
+            line.trim_start().replace('\\', "\\e").replace('-', "\\-")
+        ),
     };
-    after_help.lines().filter(|line| !line.is_empty()).map(line).collect()
+    after_help
+        .lines()
+        .filter(|line| !line.is_empty())
+        .map(line)
+        .collect()
 }

@@ -4,6 +4,10 @@ use std::{io, sync::Arc, time::Duration};
 
 use anstream::{AutoStream, ColorChoice, adapter::strip_str};
 use anyhow::Context;
+use cutover_core::state::{
+    layout::Layout,
+    status::{Status, table},
+};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tokio::time::{sleep, timeout};
 
@@ -12,13 +16,9 @@ use super::{
     progress::{FRAME, SPINNER},
     require_history,
 };
-use crate::{
-    controller::{
-        Survey,
-        control::{Connection, Reply, Request},
-    },
-    layout::Layout,
-    status::{Status, table},
+use crate::controller::{
+    Survey,
+    control::{Connection, Reply, Request},
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -28,8 +28,9 @@ pub async fn status(layout: &Layout, args: &args::Status) -> Outcome {
     require_history(layout)?;
     let mut screen = Screen::new(args);
     loop {
-        let (first, connection) =
-            timeout(PATIENCE, look(layout)).await.context("the controller does not answer")??;
+        let (first, connection) = timeout(PATIENCE, look(layout))
+            .await
+            .context("the controller does not answer")??;
         screen.show(&first)?;
         if !args.watch {
             return Ok(Exit::AsDesired);
@@ -64,12 +65,21 @@ impl<'a> Screen<'a> {
     fn new(args: &'a args::Status) -> Self {
         let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stdout());
         let style = ProgressStyle::with_template("{msg}\n{spinner:.cyan} {prefix:.dim}");
-        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()).tick_chars(SPINNER));
+        bar.set_style(
+            style
+                .unwrap_or_else(|_| ProgressStyle::default_spinner())
+                .tick_chars(SPINNER),
+        );
         let live = (args.watch && !args.format.json && !bar.is_hidden()).then(|| {
             bar.enable_steady_tick(FRAME);
-            bar.with_prefix("watching; Ctrl-C ends it").with_finish(ProgressFinish::AndLeave)
+            bar.with_prefix("watching; Ctrl-C ends it")
+                .with_finish(ProgressFinish::AndLeave)
         });
-        Self { args, shown: String::new(), live }
+        Self {
+            args,
+            shown: String::new(),
+            live,
+        }
     }
 
     fn show(&mut self, status: &Status) -> anyhow::Result<()> {

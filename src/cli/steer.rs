@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
+use cutover_core::{
+    base::ServiceName,
+    plan::Command,
+    state::{layout::Layout, status::printable},
+};
 use tokio::time::timeout;
 
 use super::{Exit, Outcome, args::Format, output};
-use crate::{
-    controller::control::{Connection, Reply, Request},
-    layout::Layout,
-    manifest::ServiceName,
-    rollout::Command,
-    status::printable,
-};
+use crate::controller::control::{Connection, Reply, Request};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -78,16 +77,29 @@ impl Steer {
         let one = |target: &One| ServiceName::from(target.service.as_str());
         let named = |target: &OneOrAll| target.service.as_deref().map(ServiceName::from);
         match self {
-            Self::Promote { target, full } => {
-                (Command::Promote { service: one(target), full: *full }, &target.format)
-            }
+            Self::Promote { target, full } => (
+                Command::Promote {
+                    service: one(target),
+                    full: *full,
+                },
+                &target.format,
+            ),
             Self::Abort(target) => (Command::Abort(one(target)), &target.format),
             Self::Pause(target) => (Command::Pause(one(target)), &target.format),
             Self::Resume(target) => (Command::Resume(one(target)), &target.format),
-            Self::Retry(target) => (named(target).map_or(Command::RetryAll, Command::Retry), &target.format),
+            Self::Retry(target) => (
+                named(target).map_or(Command::RetryAll, Command::Retry),
+                &target.format,
+            ),
             Self::Rollback { target, to } => {
-                let rollback = |service| Command::Rollback { service, to: to.clone() };
-                (named(target).map_or(Command::RollbackAll, rollback), &target.format)
+                let rollback = |service| Command::Rollback {
+                    service,
+                    to: to.clone(),
+                };
+                (
+                    named(target).map_or(Command::RollbackAll, rollback),
+                    &target.format,
+                )
             }
         }
     }
@@ -113,7 +125,12 @@ pub async fn ask(layout: &Layout, request: &Request) -> anyhow::Result<String> {
             layout.root().display()
         )
     })?;
-    match timeout(PATIENCE, connection.next()).await.ok().transpose()?.flatten() {
+    match timeout(PATIENCE, connection.next())
+        .await
+        .ok()
+        .transpose()?
+        .flatten()
+    {
         Some(Reply::Done(message)) => Ok(message),
         Some(Reply::Refused(refusal)) => anyhow::bail!(refusal),
         Some(Reply::Status(_)) | None => {

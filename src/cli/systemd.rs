@@ -2,10 +2,11 @@
 
 use std::{convert::Infallible, env, sync::Arc, time::Duration};
 
+use cutover_core::state::status::summary;
 use sd_notify::NotifyState;
 use tokio::time::sleep;
 
-use crate::{controller::Vitals, status::summary, statuses::Statuses};
+use crate::{adapters::statuses::Statuses, controller::Vitals};
 
 /// Statuses can follow each other within milliseconds.
 const SUMMARY_EVERY: Duration = Duration::from_millis(250);
@@ -15,7 +16,9 @@ pub fn start(statuses: Statuses, vitals: Arc<Vitals>) {
         tokio::spawn(report(statuses));
     }
     if let Some(limit) = sd_notify::watchdog_enabled() {
-        tokio::spawn(async move { feed_watchdog(limit, &vitals, || tell(&[NotifyState::Watchdog])).await });
+        tokio::spawn(async move {
+            feed_watchdog(limit, &vitals, || tell(&[NotifyState::Watchdog])).await
+        });
     }
 }
 
@@ -31,7 +34,12 @@ async fn report(mut statuses: Statuses) {
         let line = statuses.borrow_and_update().as_deref().map(summary);
         if let Some(line) = line.filter(|line| told.as_ref() != Some(line)) {
             let ready = told.is_none().then_some(NotifyState::Ready);
-            tell(&ready.into_iter().chain([NotifyState::Status(&line)]).collect::<Vec<_>>());
+            tell(
+                &ready
+                    .into_iter()
+                    .chain([NotifyState::Status(&line)])
+                    .collect::<Vec<_>>(),
+            );
             told = Some(line);
             sleep(SUMMARY_EVERY).await;
         }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use cutover_core::{manifest::HostFacts, plan::Desired};
 use serde_json::json;
 
 use super::{
@@ -10,32 +11,45 @@ use super::{
     input::{accept_every_role, open},
     output,
 };
-use crate::{manifest::HostFacts, plan::Desired};
 
 pub async fn validate(args: &Validate) -> Outcome {
-    let host = if args.node.is_given() { args.node.facts() } else { HostFacts::default() };
+    let host = if args.node.is_given() {
+        args.node.facts()
+    } else {
+        HostFacts::default()
+    };
     let mut manifests = open(&args.file, args.stands_at.as_deref(), host, Duration::ZERO).await?;
-    let Some(Desired { services, objects, .. }) = accept_every_role(&mut manifests, &args.format).await?
+    let Some(Desired {
+        services, objects, ..
+    }) = accept_every_role(&mut manifests, &args.format).await?
     else {
         return Ok(Exit::Refused);
     };
     let names: Vec<_> = services.keys().collect();
-    let (gateways, pipelines): (Vec<_>, Vec<_>) =
-        objects.values().partition(|object| object.gateway().is_some());
+    let (gateways, pipelines): (Vec<_>, Vec<_>) = objects
+        .values()
+        .partition(|object| object.gateway().is_some());
     if args.format.json {
-        let [gateways, pipelines] =
-            [gateways, pipelines].map(|all| Vec::from_iter(all.into_iter().map(|one| one.name.short())));
+        let [gateways, pipelines] = [gateways, pipelines]
+            .map(|all| Vec::from_iter(all.into_iter().map(|one| one.name.short())));
         output::json(
             &json!({ "valid": true, "errors": [], "services": names, "gateways": gateways, "pipelines": pipelines }),
         )?;
     } else {
-        let counts = [(names.len(), "service"), (gateways.len(), "gateway"), (pipelines.len(), "pipeline")];
+        let counts = [
+            (names.len(), "service"),
+            (gateways.len(), "gateway"),
+            (pipelines.len(), "pipeline"),
+        ];
         let counts = counts
             .into_iter()
             .filter(|(count, _)| *count > 0)
             .map(|(count, kind)| output::count(count, kind));
         let counts = counts.reduce(|all, one| format!("{all}, {one}"));
-        output::line(&format!("Valid: {}.", counts.unwrap_or_else(|| output::count(0, "service"))))?;
+        output::line(&format!(
+            "Valid: {}.",
+            counts.unwrap_or_else(|| output::count(0, "service"))
+        ))?;
     }
     Ok(Exit::AsDesired)
 }

@@ -6,17 +6,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cutover_core::{
+    base::ServiceName,
+    state::{
+        layout::Layout,
+        status::{Asked, Phase, Status, Trouble, printable},
+    },
+};
 use tokio::time::{sleep, timeout};
 
 use super::{Exit, Outcome, args::Wait, output, progress::Progress};
-use crate::{
-    controller::{
-        Survey,
-        control::{Connection, Reply, Request},
-    },
-    layout::Layout,
-    manifest::ServiceName,
-    status::{Asked, Phase, Status, Trouble, printable},
+use crate::controller::{
+    Survey,
+    control::{Connection, Reply, Request},
 };
 
 const CONNECT_EVERY: Duration = Duration::from_millis(20);
@@ -47,19 +49,39 @@ struct Waiter {
 
 pub async fn wait(layout: &Layout, args: &Wait) -> Outcome {
     let names = args.names.clone();
-    let mut waiter =
-        Waiter { names, seen: BTreeSet::new(), pending: None, last: None, progress: Progress::default() };
-    let conclusion =
-        timeout(args.timeout, waiter.follow(layout)).await.unwrap_or(Ok(Conclusion::TimedOut))?;
-    let Waiter { names, last, progress, .. } = waiter;
+    let mut waiter = Waiter {
+        names,
+        seen: BTreeSet::new(),
+        pending: None,
+        last: None,
+        progress: Progress::default(),
+    };
+    let conclusion = timeout(args.timeout, waiter.follow(layout))
+        .await
+        .unwrap_or(Ok(Conclusion::TimedOut))?;
+    let Waiter {
+        names,
+        last,
+        progress,
+        ..
+    } = waiter;
     drop(progress);
     if args.format.json {
-        output::json(&serde_json::json!({ "converged": conclusion == Conclusion::InForce, "status": last }))?;
+        output::json(
+            &serde_json::json!({ "converged": conclusion == Conclusion::InForce, "status": last }),
+        )?;
     } else if conclusion == Conclusion::InForce {
         output::line("Converged.")?;
     }
-    if conclusion == Conclusion::TimedOut && last.as_ref().is_none_or(|status| !status.controller.running) {
-        output::error(&format!("no controller is running on {}", layout.root().display()));
+    if conclusion == Conclusion::TimedOut
+        && last
+            .as_ref()
+            .is_none_or(|status| !status.controller.running)
+    {
+        output::error(&format!(
+            "no controller is running on {}",
+            layout.root().display()
+        ));
     }
     Ok(explain(conclusion, last.as_deref(), &names))
 }
@@ -78,7 +100,9 @@ impl Waiter {
             } else if surveyed.elapsed() >= SURVEY_EVERY {
                 if !layout.host_record().exists() {
                     self.progress.show_no_controller();
-                } else if let Some(conclusion) = self.take(Arc::new(Survey::status(layout).await?))? {
+                } else if let Some(conclusion) =
+                    self.take(Arc::new(Survey::status(layout).await?))?
+                {
                     return Ok(conclusion);
                 }
                 surveyed = Instant::now();
@@ -89,7 +113,12 @@ impl Waiter {
 
     fn take(&mut self, status: Arc<Status>) -> anyhow::Result<Option<Conclusion>> {
         self.last = Some(status.clone());
-        self.seen.extend(self.names.iter().filter(|name| exists(&status, name)).cloned());
+        self.seen.extend(
+            self.names
+                .iter()
+                .filter(|name| exists(&status, name))
+                .cloned(),
+        );
         let conclusion = if self.is_superseded(&status) {
             Some(Conclusion::Superseded)
         } else {
@@ -109,23 +138,33 @@ impl Waiter {
 
     fn is_superseded(&mut self, status: &Status) -> bool {
         let unpinned = |name: &ServiceName| {
-            status.service(name).filter(|service| service.pinned.is_none())?.asked.as_ref()
+            status
+                .service(name)
+                .filter(|service| service.pinned.is_none())?
+                .asked
+                .as_ref()
         };
         if self.pending.is_none() && status.is_current {
-            let names = status.services_named(&self.names).map(|service| &service.name);
+            let names = status
+                .services_named(&self.names)
+                .map(|service| &service.name);
             self.pending = Some(
-                names.filter_map(|name| Some((name.clone(), unpinned(name)?.settings.clone()))).collect(),
+                names
+                    .filter_map(|name| Some((name.clone(), unpinned(name)?.settings.clone())))
+                    .collect(),
             );
         }
-        let Some(pending) = &mut self.pending else { return false };
+        let Some(pending) = &mut self.pending else {
+            return false;
+        };
         pending.retain(|name, settings| {
             !unpinned(name).is_some_and(|asked| asked.serves && asked.settings == *settings)
         });
         pending.iter().any(|(name, settings)| {
             let differs = |asked: &Asked| asked.settings != *settings;
-            status
-                .service(name)
-                .is_none_or(|service| service.pinned.is_some() || service.asked.as_ref().is_some_and(differs))
+            status.service(name).is_none_or(|service| {
+                service.pinned.is_some() || service.asked.as_ref().is_some_and(differs)
+            })
         })
     }
 }
@@ -140,8 +179,10 @@ pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
     if !status.is_current {
         return None;
     }
-    let (services, objects) =
-        (Vec::from_iter(status.services_named(names)), Vec::from_iter(status.objects_named(names)));
+    let (services, objects) = (
+        Vec::from_iter(status.services_named(names)),
+        Vec::from_iter(status.objects_named(names)),
+    );
     // A rejected file does not concern what other files define.
     let is_affected = names.is_empty()
         || names.iter().any(|name| !exists(status, name))
@@ -155,13 +196,20 @@ pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
     let is_converged = if names.is_empty() {
         status.converged
     } else {
-        services.iter().all(|service| service.phase == Phase::Converged)
-            && objects.iter().all(|(_, object)| object.phase == Phase::Converged)
+        services
+            .iter()
+            .all(|service| service.phase == Phase::Converged)
+            && objects
+                .iter()
+                .all(|(_, object)| object.phase == Phase::Converged)
             && status.errors.iter().all(is_elsewhere)
     };
     if is_affected && status.errors.iter().any(|trouble| trouble.rejected) {
         Some(Conclusion::Rejected)
-    } else if services.iter().any(|service| service.phase == Phase::Failed) {
+    } else if services
+        .iter()
+        .any(|service| service.phase == Phase::Failed)
+    {
         Some(Conclusion::Failed)
     } else {
         is_converged.then_some(Conclusion::InForce)
@@ -174,12 +222,16 @@ pub fn explain(conclusion: Conclusion, status: Option<&Status>, names: &[String]
     let headline = match conclusion {
         Conclusion::InForce => return Exit::AsDesired,
         Conclusion::Rejected => {
-            errors.filter_map(|trouble| trouble.problem.as_ref()).for_each(output::problem);
+            errors
+                .filter_map(|trouble| trouble.problem.as_ref())
+                .for_each(output::problem);
             output::note("Rejected; the last good content stays in force.");
             return Exit::Refused;
         }
         Conclusion::Failed => "the host has failed to converge",
-        Conclusion::Superseded => "an edit or a rollback withdrew the release before it had taken over",
+        Conclusion::Superseded => {
+            "an edit or a rollback withdrew the release before it had taken over"
+        }
         Conclusion::TimedOut => "timed out before the host converged",
         Conclusion::Interrupted => "interrupted before the host converged",
     };
@@ -188,13 +240,23 @@ pub fn explain(conclusion: Conclusion, status: Option<&Status>, names: &[String]
         .iter()
         .flat_map(|status| status.services_named(names))
         .filter(|service| service.phase != Phase::Converged);
-    let objects: Vec<_> = status.iter().flat_map(|status| status.objects_named(names)).collect();
+    let objects: Vec<_> = status
+        .iter()
+        .flat_map(|status| status.objects_named(names))
+        .collect();
     let reasons = (services.map(|service| (service.name.as_str(), &service.message)))
-        .chain(objects.iter().map(|(name, object)| (name.as_str(), &object.message)))
+        .chain(
+            objects
+                .iter()
+                .map(|(name, object)| (name.as_str(), &object.message)),
+        )
         .chain(errors.map(|trouble| (trouble.source.as_str(), &trouble.message)))
         .chain(status.map(|status| ("host", &status.message)));
     for (subject, message) in reasons.filter(|(_, message)| !message.is_empty()) {
-        output::note(&printable(&format!("  {subject}: {}", message.replace('\n', "\n    "))));
+        output::note(&printable(&format!(
+            "  {subject}: {}",
+            message.replace('\n', "\n    ")
+        )));
     }
     Exit::Differs
 }

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use super::effects::Effects;
-use crate::{
-    causes::causes,
-    envoy::logs,
+use cutover_core::{
     manifest::{Endpoint, Service, Version},
-    observed::Lookups,
-    routing::{Listener, Published, egress_key},
+    state::observed::Lookups,
+    xds::{Listener, Published, egress_key},
 };
+
+use super::effects::Effects;
+use crate::adapters::{envoy::logs, os::causes::causes};
 
 impl Effects {
     /// An Envoy in a container must see the folders of the Unix endpoints.
@@ -18,8 +18,9 @@ impl Effects {
         services: impl Iterator<Item = &'a Arc<Service>>,
         lookups: &'a Lookups,
     ) {
-        let endpoints =
-            services.flat_map(|service| service.versions.values()).filter_map(|version| match version {
+        let endpoints = services
+            .flat_map(|service| service.versions.values())
+            .filter_map(|version| match version {
                 Version::Endpoints(endpoints) => Some(endpoints),
                 Version::Discovered(source) => lookups.get(source)?.as_deref().ok(),
                 Version::Container(_) => None,
@@ -44,12 +45,14 @@ impl Effects {
 
     /// Deletes what containers that others removed, and egress listeners that are gone, left behind.
     pub fn sweep(&self, published: &Published) {
-        let in_use = published.all_listeners().filter_map(|listener| match listener {
-            Listener::Egress { service, version } => {
-                Some(self.layout.egress_dir(&egress_key(service, version)))
-            }
-            Listener::Http { .. } | Listener::Tcp { .. } | Listener::Relay { .. } => None,
-        });
+        let in_use = published
+            .all_listeners()
+            .filter_map(|listener| match listener {
+                Listener::Egress { service, version } => {
+                    Some(self.layout.egress_dir(&egress_key(service, version)))
+                }
+                Listener::Http { .. } | Listener::Tcp { .. } | Listener::Relay { .. } => None,
+            });
         let in_use: BTreeSet<_> = in_use.collect();
         if published.listeners.is_some() {
             let folders = std::fs::read_dir(self.layout.egress_dirs())

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use cutover_core::{
+    plan::steer,
+    state::stored::{HostMemory, Update},
+};
+
 use super::{
     Controller,
     control::{Call, Request},
 };
-use crate::{
-    clock,
-    remembered::{HostMemory, Update},
-    rollout::steer,
-};
+use crate::adapters::os::clock;
 
 impl Controller {
     /// Whoever asks gets an answer that takes in the source and the files as they are now. It
@@ -24,10 +25,16 @@ impl Controller {
             &Request::SetDrained(drained) => return self.set_drained(drained, call),
             Request::Steer(command) => command,
         };
-        match steer(command, &self.remembered, &self.manifests.desired().services, clock::now()) {
+        match steer(
+            command,
+            &self.remembered,
+            &self.manifests.desired().services,
+            clock::now(),
+        ) {
             Ok(steered) => {
                 steered.notices.iter().for_each(|notice| {
-                    self.journal.notice(notice, &self.remembered, self.manifests.desired())
+                    self.journal
+                        .notice(notice, &self.remembered, self.manifests.desired())
                 });
                 if steered.notices.is_empty() && !steered.updates.is_empty() {
                     self.journal.host_event("steered", steered.message.clone());
@@ -48,7 +55,10 @@ impl Controller {
         };
         if self.remembered.host.drained != drained {
             self.journal.host_event(kind, message.to_owned());
-            let host = HostMemory { drained, ..HostMemory::clone(&self.remembered.host) };
+            let host = HostMemory {
+                drained,
+                ..HostMemory::clone(&self.remembered.host)
+            };
             self.remember(vec![Update::Host(Arc::new(host))]);
             self.settle();
         }

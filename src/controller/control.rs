@@ -9,6 +9,10 @@ use std::{
     time::Duration,
 };
 
+use cutover_core::{
+    plan::Command,
+    state::{layout::Layout, status::Status},
+};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines},
@@ -17,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{layout::Layout, rollout::Command, status::Status, statuses::Statuses};
+use crate::adapters::statuses::Statuses;
 
 const LONGEST_REQUEST: u64 = 64 * 1024;
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
@@ -67,13 +71,17 @@ pub(super) fn listen(layout: &Layout) -> io::Result<mpsc::Receiver<Call>> {
 async fn receive(mut stream: UnixStream, calls: mpsc::Sender<Call>) {
     let mut line = String::new();
     let mut reader = BufReader::new((&mut stream).take(LONGEST_REQUEST));
-    if !matches!(timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await, Ok(Ok(1..))) {
+    if !matches!(
+        timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await,
+        Ok(Ok(1..))
+    ) {
         return;
     }
     match serde_json::from_str(&line) {
         Ok(request) => drop(calls.send(Call { request, stream }).await),
         Err(_) => {
-            let refusal = "the controller does not know that request; restart it to match this cutover";
+            let refusal =
+                "the controller does not know that request; restart it to match this cutover";
             drop(send(&mut stream, &Reply::Refused(refusal.to_owned())).await);
         }
     }
@@ -130,7 +138,9 @@ pub struct Connection(Lines<BufReader<UnixStream>>);
 impl Connection {
     /// `None` if no controller is running.
     pub async fn open(layout: &Layout, request: &Request) -> io::Result<Option<Self>> {
-        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, InvalidInput, NotFound};
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionRefused, ConnectionReset, InvalidInput, NotFound,
+        };
         let open = async {
             let mut stream = UnixStream::connect(layout.control_socket()).await?;
             send(&mut stream, request).await?;
@@ -151,7 +161,9 @@ impl Connection {
 
     /// `None` once the controller has gone. It is safe to cancel.
     pub async fn next(&mut self) -> io::Result<Option<Reply>> {
-        let Ok(Some(line)) = self.0.next_line().await else { return Ok(None) };
+        let Ok(Some(line)) = self.0.next_line().await else {
+            return Ok(None);
+        };
         match serde_json::from_str(&line) {
             Err(error) if error.is_eof() => Ok(None),
             reply => Ok(Some(reply?)),

@@ -8,23 +8,23 @@ use std::{
 };
 
 use anyhow::Context;
+use cutover_core::{
+    manifest::{Container, Service},
+    plan::Desired,
+    state::{layout::Layout, observed::SeenContainer, stored::Remembered},
+    xds::{File, FileId, ListenersFile, Published, Serial, Shared},
+};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
 use super::{Survey, files::Files, templates::Templates};
-use crate::{
-    clock,
+use crate::adapters::{
     docker::Engine,
     envoy::{
         Admin, AdminError,
         process::{Launcher, Life, Supervisor},
     },
-    layout::Layout,
-    manifest::{Container, Service},
-    observed::SeenContainer,
-    plan::Desired,
-    remembered::Remembered,
-    routing::{File, FileId, ListenersFile, Published, Serial, Shared},
+    os::clock,
     store,
 };
 
@@ -37,7 +37,10 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
     let supervisor = Supervisor::new(Launcher::found(), layout);
     // A directory that was deleted still owns its containers and its Envoy.
     if matches!(layout.marker().try_exists(), Ok(false))
-        && !engine.list().await.is_ok_and(|containers| !containers.is_empty())
+        && !engine
+            .list()
+            .await
+            .is_ok_and(|containers| !containers.is_empty())
         && !matches!(supervisor.look("").await, Ok(Life::Running { .. }))
     {
         return Ok(None);
@@ -59,14 +62,17 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
     let published = &mut survey.observed.published;
     if admin.pid().await.is_some() {
         let definitions = survey.remembered.definitions();
-        let patience =
-            definitions.iter().map(|service| service.drain_timeout).max().unwrap_or(Service::DRAIN_TIMEOUT);
+        let patience = definitions
+            .iter()
+            .map(|service| service.drain_timeout)
+            .max()
+            .unwrap_or(Service::DRAIN_TIMEOUT);
         drain(&admin, &mut files, published, patience).await;
     }
     supervisor.stop().await.or_else(|error| {
         match &containers {
             // With no Docker there is no container of Envoy's to remove.
-            None if matches!(error, crate::envoy::process::Error::Docker(_)) => Ok(()),
+            None if matches!(error, crate::adapters::envoy::process::Error::Docker(_)) => Ok(()),
             _ => Err(error),
         }
     })?;
@@ -92,10 +98,16 @@ async fn drain(admin: &Admin, files: &mut Files, published: &mut Published, pati
         humantime::format_duration(patience)
     );
     // An instance may need its egress socket to finish a request.
-    let listeners =
-        published.all_listeners().filter(|listener| listener.address().is_none()).cloned().collect();
+    let listeners = published
+        .all_listeners()
+        .filter(|listener| listener.address().is_none())
+        .cloned()
+        .collect();
     let serial = published.next_serial(clock::now());
-    let is_closing = files.publish(File::Listeners(Arc::new(ListenersFile { serial, listeners })), published);
+    let is_closing = files.publish(
+        File::Listeners(Arc::new(ListenersFile { serial, listeners })),
+        published,
+    );
     falls_idle(admin, is_closing.then_some(serial), patience).await;
 }
 
@@ -104,7 +116,12 @@ async fn falls_idle(admin: &Admin, closing: Option<Serial>, patience: Duration) 
     let deadline = Instant::now() + patience;
     while Instant::now() < deadline {
         let is_idle = async {
-            let held = admin.loaded(None).await?.files.get(&FileId::Listeners).copied();
+            let held = admin
+                .loaded(None)
+                .await?
+                .files
+                .get(&FileId::Listeners)
+                .copied();
             Ok::<_, AdminError>((closing.is_none() || held == closing) && !admin.is_busy().await?)
         };
         match is_idle.await {
@@ -117,13 +134,27 @@ async fn falls_idle(admin: &Admin, closing: Option<Serial>, patience: Duration) 
 
 fn empty_files(files: &mut Files, published: &mut Published) {
     let serial = published.next_serial(clock::now());
-    let tables = published.tables.keys().map(|table| File::Routes(*table, Arc::new(Shared::default())));
-    let deleted = Arc::new(crate::routing::SecretFile { serial, content: None });
-    let secrets = published.secrets.keys().map(|id| File::Secret(*id, deleted.clone()));
+    let tables = published
+        .tables
+        .keys()
+        .map(|table| File::Routes(*table, Arc::new(Shared::default())));
+    let deleted = Arc::new(cutover_core::xds::SecretFile {
+        serial,
+        content: None,
+    });
+    let secrets = published
+        .secrets
+        .keys()
+        .map(|id| File::Secret(*id, deleted.clone()));
     let empty: Vec<_> = [File::Listeners(Arc::default())]
         .into_iter()
         .chain(tables)
-        .chain(published.pipelines.iter().map(|_| File::Pipelines(Arc::default())))
+        .chain(
+            published
+                .pipelines
+                .iter()
+                .map(|_| File::Pipelines(Arc::default())),
+        )
         .chain(secrets)
         .chain([File::Clusters(Arc::default())])
         .collect();
@@ -139,11 +170,18 @@ async fn remove_containers(
     remembered: &Remembered,
 ) -> anyhow::Result<()> {
     let mut left: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    containers.into_iter().for_each(|seen| left.entry(seen.identity.service.clone()).or_default().push(seen));
+    containers.into_iter().for_each(|seen| {
+        left.entry(seen.identity.service.clone())
+            .or_default()
+            .push(seen)
+    });
     while !left.is_empty() {
-        let definitions = left.keys().filter_map(|name| remembered.services.get(name)?.definition.as_ref());
-        let needed: std::collections::BTreeSet<_> =
-            definitions.flat_map(|service| &service.depends_on).collect();
+        let definitions = left
+            .keys()
+            .filter_map(|name| remembered.services.get(name)?.definition.as_ref());
+        let needed: std::collections::BTreeSet<_> = definitions
+            .flat_map(|service| &service.depends_on)
+            .collect();
         let is_circular = left.keys().all(|name| needed.contains(name));
         let wave: Vec<_> = left
             .extract_if(.., |name, _| is_circular || !needed.contains(name))
@@ -158,10 +196,18 @@ async fn remove_containers(
             let stop_timeout = revision
                 .and_then(|revision| revision.container())
                 .map_or(Container::STOP_TIMEOUT, |container| container.stop_timeout);
-            tracing::info!("{}: stop and remove an instance of {}", identity.service, identity.version);
+            tracing::info!(
+                "{}: stop and remove an instance of {}",
+                identity.service,
+                identity.version
+            );
             engine.remove(&seen.id, stop_timeout).await
         };
-        stream::iter(wave).map(remove).buffer_unordered(STOPS_AT_ONCE).try_collect::<()>().await?;
+        stream::iter(wave)
+            .map(remove)
+            .buffer_unordered(STOPS_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
     }
     Ok(())
 }
@@ -177,8 +223,12 @@ mod tests {
         static LOOKS: AtomicU32 = AtomicU32::new(0);
         let (admin, _folder) = Admin::answering(|query| match query {
             _ if !query.contains("downstream") => Some("{}"),
-            _ => [None, Some("http.cutover.downstream_rq_active: 1"), None, Some("")]
-                [LOOKS.fetch_add(1, Ordering::Relaxed) as usize],
+            _ => [
+                None,
+                Some("http.cutover.downstream_rq_active: 1"),
+                None,
+                Some(""),
+            ][LOOKS.fetch_add(1, Ordering::Relaxed) as usize],
         });
         falls_idle(&admin, None, Duration::from_secs(60)).await;
         assert_eq!(LOOKS.load(Ordering::Relaxed), 4);

@@ -7,22 +7,28 @@ use std::{
     sync::Arc,
 };
 
+use cutover_core::{
+    base::Moment,
+    manifest::Pull,
+    plan::{CheckSubject, Job, Start},
+    state::{
+        layout::Layout,
+        observed::{JobKey, Outcome},
+    },
+    xds::{egress_key, pool_name},
+};
 use tokio::{net::TcpSocket, sync::mpsc};
 
-use crate::{
-    causes::causes,
-    clock,
+use crate::adapters::{
     docker::{Engine, Inventory, Launch},
     envoy::{
         Admin, Monitor,
-        process::{self, Supervisor},
+        process::{
+            Supervisor, {self},
+        },
     },
-    layout::Layout,
-    manifest::Pull,
-    observed::{JobKey, Moment, Outcome},
-    plan::{CheckSubject, Job, Start},
+    os::{causes::causes, clock},
     probe::through_envoy,
-    routing::{egress_key, pool_name},
     webhook::{Client, Subject},
 };
 
@@ -40,7 +46,11 @@ pub struct Effects {
 
 pub enum Report {
     Progress(JobKey, String),
-    Ended { key: JobKey, result: Result<Outcome, String>, began: Moment },
+    Ended {
+        key: JobKey,
+        result: Result<Outcome, String>,
+        began: Moment,
+    },
 }
 
 /// What a job needs that the planner does not deal in.
@@ -80,30 +90,50 @@ impl Effects {
         let key = job.key();
         match job {
             Job::StartEnvoy => {
-                self.change_envoy(async || self.supervisor.start(&context.bootstrap_digest).await).await?
+                self.change_envoy(async || self.supervisor.start(&context.bootstrap_digest).await)
+                    .await?
             }
             Job::ReplaceEnvoy => {
-                self.change_envoy(async || self.supervisor.replace(&context.bootstrap_digest).await).await?
+                self.change_envoy(async || self.supervisor.replace(&context.bootstrap_digest).await)
+                    .await?
             }
             Job::StopPredecessor => {
-                self.change_envoy(async || self.supervisor.stop_predecessor().await).await?
+                self.change_envoy(async || self.supervisor.stop_predecessor().await)
+                    .await?
             }
             Job::CheckPort(address) => {
                 check_port(address)
                     .map_err(|error| format!("cannot listen on {address}: {}", text(error)))?;
             }
             Job::InspectImage(reference) => {
-                return self.engine.image(&reference).await.map(Outcome::Image).map_err(text);
+                return self
+                    .engine
+                    .image(&reference)
+                    .await
+                    .map(Outcome::Image)
+                    .map_err(text);
             }
             Job::Pull(reference) => {
                 let before = self.engine.image(&reference).await.map_err(text)?;
-                let progress = |progress| drop(self.report_to.send(Report::Progress(key.clone(), progress)));
+                let progress =
+                    |progress| drop(self.report_to.send(Report::Progress(key.clone(), progress)));
                 let id = self.engine.pull(&reference, progress).await.map_err(text)?;
-                return Ok(Outcome::Pulled { is_new: before.as_ref() != Some(&id), id });
+                return Ok(Outcome::Pulled {
+                    is_new: before.as_ref() != Some(&id),
+                    id,
+                });
             }
             Job::RemoveImage(image) => {
-                if !self.engine.remove_image(&image.reference, &image.id).await.map_err(text)? {
-                    return Err(format!("the image {} stays, since a container uses it", image.reference));
+                if !self
+                    .engine
+                    .remove_image(&image.reference, &image.id)
+                    .await
+                    .map_err(text)?
+                {
+                    return Err(format!(
+                        "the image {} stays, since a container uses it",
+                        image.reference
+                    ));
                 }
             }
             Job::Start(start) => self.start(&start, context.avoid).await?,
@@ -111,13 +141,21 @@ impl Effects {
                 self.engine.unpause(&instance).await.map_err(text)?;
                 self.inventory.refresh(&instance).await;
             }
-            Job::Remove { instance, stop_timeout } => {
+            Job::Remove {
+                instance,
+                stop_timeout,
+            } => {
                 let removed = self.engine.remove(&instance, stop_timeout).await;
                 self.inventory.refresh(&instance).await;
                 removed.map_err(text)?;
             }
             Job::ReadLog(instance) => {
-                return self.engine.last_lines(&instance).await.map(Outcome::Lines).map_err(text);
+                return self
+                    .engine
+                    .last_lines(&instance)
+                    .await
+                    .map(Outcome::Lines)
+                    .map_err(text);
             }
             Job::Reach { .. } if !self.layout.probe_socket().exists() => {
                 return Err(format!(
@@ -125,7 +163,12 @@ impl Effects {
                     self.layout.probe_socket().display()
                 ));
             }
-            Job::Reach { service, revision, protocol, health } => {
+            Job::Reach {
+                service,
+                revision,
+                protocol,
+                health,
+            } => {
                 through_envoy(
                     &self.layout.probe_socket(),
                     &pool_name(&service, &revision),
@@ -135,19 +178,30 @@ impl Effects {
                 .await?;
             }
             Job::Count { revisions, .. } => {
-                return self.admin.counts(&revisions).await.map(Outcome::Counts).map_err(text);
+                return self
+                    .admin
+                    .counts(&revisions)
+                    .await
+                    .map(Outcome::Counts)
+                    .map_err(text);
             }
             Job::Check(check, subject) => {
-                return Ok(Outcome::Check(self.client.check(&check, &check_subject(&subject)).await));
+                return Ok(Outcome::Check(
+                    self.client.check(&check, &check_subject(&subject)).await,
+                ));
             }
         }
         Ok(Outcome::Nothing)
     }
 
     async fn start(&self, start: &Start, avoid: BTreeSet<IpAddr>) -> Result<(), String> {
-        let launch = Launch { avoid, ..launch(start, &self.layout) };
+        let launch = Launch {
+            avoid,
+            ..launch(start, &self.layout)
+        };
         let mut started = self.engine.start(launch.clone()).await.map_err(text);
-        if started.is_err() && matches!(self.engine.image(start.image_id.as_str()).await, Ok(None)) {
+        if started.is_err() && matches!(self.engine.image(start.image_id.as_str()).await, Ok(None))
+        {
             self.fetch_again(start).await?;
             started = self.engine.start(launch).await.map_err(text);
         }
@@ -167,9 +221,9 @@ impl Effects {
         }
         match self.engine.pull(reference, drop).await {
             Ok(id) if id == start.image_id => Ok(()),
-            Ok(_) => {
-                Err(format!("{gone}, and {reference} now names another; change the version to release that"))
-            }
+            Ok(_) => Err(format!(
+                "{gone}, and {reference} now names another; change the version to release that"
+            )),
             Err(error) => Err(format!("{gone}: {}", text(error))),
         }
     }
@@ -179,7 +233,9 @@ impl Effects {
     pub async fn check_envoy(&self) -> process::Result<()> {
         match self.supervisor.check().await {
             Err(
-                process::Error::ImageMissing(_) | process::Error::Docker(_) | process::Error::Deadline { .. },
+                process::Error::ImageMissing(_)
+                | process::Error::Docker(_)
+                | process::Error::Deadline { .. },
             ) => Ok(()),
             checked => checked,
         }
@@ -193,7 +249,10 @@ impl Effects {
         if let Err(process::Error::ImageMissing(reference)) = &changed {
             tracing::info!("pulling {reference}");
             let hint = "put `envoy` on PATH, or name one with --envoy or --envoy-image";
-            self.engine.pull(reference, drop).await.map_err(|error| format!("{}; {hint}", text(error)))?;
+            self.engine
+                .pull(reference, drop)
+                .await
+                .map_err(|error| format!("{}; {hint}", text(error)))?;
             changed = change().await;
         }
         self.monitor.refresh().await;
@@ -217,7 +276,11 @@ pub fn launch(start: &Start, layout: &Layout) -> Launch {
 
 /// Binds without listening, so that no client is accepted and then dropped.
 fn check_port(address: SocketAddr) -> std::io::Result<()> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     match socket.bind(address) {
         // Envoy may have a right to low ports that this process lacks.

@@ -9,15 +9,16 @@ use std::{
 };
 
 use anyhow::Context;
+use cutover_core::{
+    base::digest,
+    plan::{Action, Step},
+    state::{layout::Layout, status::Trouble},
+    xds::{File, FileId, Listener, Published, egress_key},
+};
 
 use super::templates::Templates;
-use crate::{
-    layout::Layout,
-    observed::digest,
-    plan::{Action, Step},
-    routing::{File, FileId, Listener, Published, egress_key},
-    status::Trouble,
-    store::{self, Durability},
+use crate::adapters::store::{
+    Durability, {self},
 };
 
 pub struct Files {
@@ -36,7 +37,9 @@ pub struct Files {
 type Stamp = (u64, u64, i64, i64);
 
 fn stamp(path: &Path) -> Option<Stamp> {
-    fs::symlink_metadata(path).ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+    fs::symlink_metadata(path)
+        .ok()
+        .map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }
 
 pub fn drift_step(file: FileId) -> Step {
@@ -81,7 +84,8 @@ impl Files {
                         published.record(file.clone());
                         return Ok(());
                     }
-                    self.make_egress_dirs(&file).context("cannot create a folder for an egress socket")?;
+                    self.make_egress_dirs(&file)
+                        .context("cannot create a folder for an egress socket")?;
                     self.write_unwritten(file.id(), published)?;
                     store::save_published(&self.layout, &file)?;
                     self.unwritten.insert(file.id());
@@ -92,8 +96,14 @@ impl Files {
                 };
                 write().map_err(|error| (Trouble::STATE, error))
             });
-        self.stamps.extend(stamp(&path).filter(|_| written.is_ok()).map(|stamp| (path, stamp)));
-        self.write_trouble = written.err().map(|(source, error)| Trouble::new(source, format!("{error:#}")));
+        self.stamps.extend(
+            stamp(&path)
+                .filter(|_| written.is_ok())
+                .map(|stamp| (path, stamp)),
+        );
+        self.write_trouble = written
+            .err()
+            .map(|(source, error)| Trouble::new(source, format!("{error:#}")));
         self.write_trouble.is_none()
     }
 
@@ -113,7 +123,9 @@ impl Files {
     }
 
     fn make_egress_dirs(&self, file: &File) -> io::Result<()> {
-        let File::Listeners(file) = file else { return Ok(()) };
+        let File::Listeners(file) = file else {
+            return Ok(());
+        };
         for listener in &file.listeners {
             if let Listener::Egress { service, version } = listener {
                 let folder = self.layout.egress_dir(&egress_key(service, version));
@@ -140,9 +152,14 @@ impl Files {
         }
         let path = self.layout.bootstrap();
         if !self.is_on_disk(&path, |files| Some(files.templates.bootstrap().to_owned())) {
-            let written =
-                store::replace_file(&path, self.templates.bootstrap().as_bytes(), Durability::Process);
-            self.bootstrap_trouble = written.err().map(|error| crate::causes::causes(&error));
+            let written = store::replace_file(
+                &path,
+                self.templates.bootstrap().as_bytes(),
+                Durability::Process,
+            );
+            self.bootstrap_trouble = written
+                .err()
+                .map(|error| crate::adapters::os::causes::causes(&error));
         } else {
             self.bootstrap_trouble = None;
         }
@@ -175,13 +192,19 @@ impl Files {
     }
 
     fn is_on_disk(&mut self, path: &Path, content: impl FnOnce(&Self) -> Option<String>) -> bool {
-        let Some(stamp) = stamp(path) else { return false };
-        let is_unwritten = self.unwritten.iter().any(|file| self.layout.envoy_file(*file) == path);
+        let Some(stamp) = stamp(path) else {
+            return false;
+        };
+        let is_unwritten = self
+            .unwritten
+            .iter()
+            .any(|file| self.layout.envoy_file(*file) == path);
         if self.stamps.get(path) == Some(&stamp) && !is_unwritten {
             return true;
         }
         let is_right = fs::read_to_string(path).is_ok_and(|text| Some(text) == content(self));
-        self.stamps.extend(is_right.then(|| (path.to_owned(), stamp)));
+        self.stamps
+            .extend(is_right.then(|| (path.to_owned(), stamp)));
         is_right
     }
 
@@ -190,8 +213,18 @@ impl Files {
     }
 
     pub fn troubles(&self) -> Vec<Trouble> {
-        let templates = self.templates.trouble().map(|message| Trouble::new(Trouble::TEMPLATES, message));
-        let bootstrap = self.bootstrap_trouble.clone().map(|message| Trouble::new(Trouble::STATE, message));
-        templates.into_iter().chain(self.write_trouble.clone()).chain(bootstrap).collect()
+        let templates = self
+            .templates
+            .trouble()
+            .map(|message| Trouble::new(Trouble::TEMPLATES, message));
+        let bootstrap = self
+            .bootstrap_trouble
+            .clone()
+            .map(|message| Trouble::new(Trouble::STATE, message));
+        templates
+            .into_iter()
+            .chain(self.write_trouble.clone())
+            .chain(bootstrap)
+            .collect()
     }
 }

@@ -2,13 +2,18 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::{
-    clock,
-    manifest::ServiceName,
-    observed::{Ended, JobKey, Jobs, RevisionId},
+use cutover_core::{
+    base::{RevisionId, ServiceName},
     plan::{Desired, Notice, NoticeKind, Step},
-    remembered::Remembered,
-    status::{Phase, Status, printable},
+    state::{
+        observed::{Ended, JobKey, Jobs},
+        status::{Phase, Status, printable},
+        stored::Remembered,
+    },
+};
+
+use crate::adapters::{
+    os::clock,
     store::Event,
     webhook::{self, Client, Notifier},
 };
@@ -21,7 +26,11 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(client: Client) -> Self {
-        Self { notifier: Notifier::new(client), events: Vec::new(), steps: None }
+        Self {
+            notifier: Notifier::new(client),
+            events: Vec::new(),
+            steps: None,
+        }
     }
 
     pub fn keep_steps(&mut self) {
@@ -41,24 +50,52 @@ impl Journal {
     }
 
     pub fn step(&mut self, step: Step) {
-        self.record(step.service.as_ref(), "step", None, step.text.clone(), false);
-        self.steps.iter_mut().for_each(|steps| steps.push(step.clone()));
+        self.record(
+            step.service.as_ref(),
+            "step",
+            None,
+            step.text.clone(),
+            false,
+        );
+        self.steps
+            .iter_mut()
+            .for_each(|steps| steps.push(step.clone()));
     }
 
     pub fn notice(&mut self, notice: &Notice, remembered: &Remembered, desired: &Desired) {
-        let Notice { service, kind, revision, message } = notice;
+        let Notice {
+            service,
+            kind,
+            revision,
+            message,
+        } = notice;
         let is_warning = matches!(kind, NoticeKind::Crashed | NoticeKind::RolloutFailed);
-        self.record(Some(service), kind.name(), revision.as_ref(), message.clone(), is_warning);
+        self.record(
+            Some(service),
+            kind.name(),
+            revision.as_ref(),
+            message.clone(),
+            is_warning,
+        );
 
-        let last_good = remembered.services.get(service).and_then(|memory| memory.definition.as_ref());
-        let rollout =
-            desired.services.get(service).or(last_good).and_then(|service| service.rollout.as_ref());
+        let last_good = remembered
+            .services
+            .get(service)
+            .and_then(|memory| memory.definition.as_ref());
+        let rollout = desired
+            .services
+            .get(service)
+            .or(last_good)
+            .and_then(|service| service.rollout.as_ref());
         if let Some(rollout) = rollout.filter(|_| kind.is_announced()) {
             let notice = webhook::Notice {
                 time: clock::rfc3339(clock::now()),
                 service: service.to_string(),
                 kind: kind.name().to_owned(),
-                revision: revision.as_ref().map(ToString::to_string).unwrap_or_default(),
+                revision: revision
+                    .as_ref()
+                    .map(ToString::to_string)
+                    .unwrap_or_default(),
                 message: message.clone(),
             };
             self.notifier.send(&rollout.notify, notice);
@@ -82,33 +119,58 @@ impl Journal {
     }
 
     pub fn status_changed(&mut self, earlier: Option<&Status>, status: &Status) {
-        let was_troubled = |new: &crate::status::Trouble| {
+        let was_troubled = |new: &cutover_core::state::status::Trouble| {
             let mut before = earlier.iter().flat_map(|earlier| &earlier.errors);
             before.any(|old| old.source == new.source && old.service == new.service)
         };
-        for trouble in status.errors.iter().filter(|trouble| !trouble.rejected && !was_troubled(trouble)) {
-            self.trouble("trouble", format!("{}: {}", trouble.source, trouble.message));
+        for trouble in status
+            .errors
+            .iter()
+            .filter(|trouble| !trouble.rejected && !was_troubled(trouble))
+        {
+            self.trouble(
+                "trouble",
+                format!("{}: {}", trouble.source, trouble.message),
+            );
         }
         let degraded = |status: &Status| -> BTreeMap<_, _> {
-            let objects = status.objects().filter(|(_, object)| object.phase == Phase::Degraded);
-            objects.map(|(name, object)| (name, object.message.clone())).collect()
+            let objects = status
+                .objects()
+                .filter(|(_, object)| object.phase == Phase::Degraded);
+            objects
+                .map(|(name, object)| (name, object.message.clone()))
+                .collect()
         };
         let were_degraded = earlier.map(degraded).unwrap_or_default();
-        for (name, message) in degraded(status).iter().filter(|(name, _)| !were_degraded.contains_key(name)) {
+        for (name, message) in degraded(status)
+            .iter()
+            .filter(|(name, _)| !were_degraded.contains_key(name))
+        {
             self.trouble("degraded", format!("{name}: {message}"));
         }
         for service in &status.services {
-            let before =
-                earlier.and_then(|earlier| earlier.service(&service.name)).map(|service| service.phase);
+            let before = earlier
+                .and_then(|earlier| earlier.service(&service.name))
+                .map(|service| service.phase);
             match service.phase {
                 phase if Some(phase) == before => {}
-                Phase::Failed => {
-                    self.record(Some(&service.name), "failed", None, service.message.clone(), true)
+                Phase::Failed => self.record(
+                    Some(&service.name),
+                    "failed",
+                    None,
+                    service.message.clone(),
+                    true,
+                ),
+                Phase::Degraded => self.record(
+                    Some(&service.name),
+                    "degraded",
+                    None,
+                    service.message.clone(),
+                    true,
+                ),
+                Phase::Waiting => {
+                    tracing::info!("{}: {}", service.name, printable(&service.message))
                 }
-                Phase::Degraded => {
-                    self.record(Some(&service.name), "degraded", None, service.message.clone(), true)
-                }
-                Phase::Waiting => tracing::info!("{}: {}", service.name, printable(&service.message)),
                 Phase::Converged => tracing::info!("{}: converged", service.name),
                 Phase::Progressing => {}
             }
@@ -123,8 +185,14 @@ impl Journal {
         message: String,
         is_warning: bool,
     ) {
-        let subject = service.map(|service| format!("{service}: ")).unwrap_or_default();
-        let prefix = if kind == NoticeKind::Changed.name() { "manifest changed: " } else { "" };
+        let subject = service
+            .map(|service| format!("{service}: "))
+            .unwrap_or_default();
+        let prefix = if kind == NoticeKind::Changed.name() {
+            "manifest changed: "
+        } else {
+            ""
+        };
         let line = printable(&format!("{subject}{prefix}{message}"));
         if is_warning {
             tracing::warn!("{line}");

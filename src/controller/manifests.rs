@@ -6,14 +6,26 @@ use std::{
     time::Duration,
 };
 
-use super::fed::{self, Fed};
-use crate::{
-    fleet::{Feed, Fleet, Supply, store::StoreUrl},
-    layout::Layout,
-    manifest::{HostFacts, Problem, Service, ServiceName},
+use cutover_core::{
+    base::ServiceName,
+    manifest::{HostFacts, Service},
     plan::Desired,
-    remembered::{HostMemory, Remembered},
-    source::{Reading, Source, Watcher},
+    state::{
+        layout::Layout,
+        stored::{HostMemory, Remembered},
+    },
+    yaml::Problem,
+};
+
+use super::fleet_source::{
+    Fed, {self},
+};
+use crate::{
+    adapters::{
+        kv::StoreUrl,
+        source::{Reading, Source, Watcher},
+    },
+    fleet::{Feed, Fleet, Supply},
 };
 
 /// A source that keeps changing under the watcher is caught up with by the next wake.
@@ -35,7 +47,10 @@ impl Manifests {
             path: path.to_owned(),
             source: Source::new(path, stands_at),
             reading: Reading::default(),
-            desired: Desired { remove_after, ..Desired::default() },
+            desired: Desired {
+                remove_after,
+                ..Desired::default()
+            },
             fed: None,
             fleet: None,
         }
@@ -47,7 +62,7 @@ impl Manifests {
         let mut manifests = Self::new(path, None, Duration::MAX);
         manifests.read_as(memory.node.clone().unwrap_or_default());
         if let Some(url) = StoreUrl::of_source(path) {
-            manifests.feed_from(fed::look_up(url, layout, manifests.source.host()).await);
+            manifests.feed_from(fleet_source::look_up(url, layout, manifests.source.host()).await);
         }
         manifests
     }
@@ -64,11 +79,15 @@ impl Manifests {
     /// Reads the fleet's release in place of the path.
     pub fn feed_from(&mut self, feed: Feed) {
         self.source.give(Arc::default(), String::new());
-        self.fed = Some(Fed { feed, supply: Supply::default(), ports: Default::default() });
+        self.fed = Some(Fed {
+            feed,
+            supply: Supply::default(),
+            ports: Default::default(),
+        });
     }
 
     /// Makes known the last good gateways and pipelines, for every later reading.
-    pub fn hold(&mut self, remembered: &crate::remembered::Remembered) {
+    pub fn hold(&mut self, remembered: &cutover_core::state::stored::Remembered) {
         self.source.objects_in_force = remembered.host.objects.definitions();
     }
 
@@ -76,20 +95,37 @@ impl Manifests {
     pub fn read(&mut self, in_force: &[Arc<Service>]) {
         if let Some(fed) = &mut self.fed {
             fed.supply = fed.feed.supply();
-            let Some(release) = &fed.supply.release else { return };
-            self.source.give(release.texts.clone(), format!("release {}", release.number));
+            let Some(release) = &fed.supply.release else {
+                return;
+            };
+            self.source
+                .give(release.texts.clone(), format!("release {}", release.number));
         }
         self.reading = self.source.read(in_force);
         if let Some(fed) = &mut self.fed {
             let services = in_force.iter().chain(&self.reading.services);
-            fed.ports =
-                fed::ports(services, self.source.objects_in_force.iter().chain(&self.reading.objects));
+            fed.ports = fleet_source::ports(
+                services,
+                self.source
+                    .objects_in_force
+                    .iter()
+                    .chain(&self.reading.objects),
+            );
         }
-        self.desired.services =
-            self.reading.services.iter().map(|service| (service.name.clone(), service.clone())).collect();
-        self.desired.objects =
-            self.reading.objects.iter().map(|object| (object.name.clone(), object.clone())).collect();
-        self.desired.is_whole = self.reading.problems.is_empty() && self.reading.being_written.is_empty();
+        self.desired.services = self
+            .reading
+            .services
+            .iter()
+            .map(|service| (service.name.clone(), service.clone()))
+            .collect();
+        self.desired.objects = self
+            .reading
+            .objects
+            .iter()
+            .map(|object| (object.name.clone(), object.clone()))
+            .collect();
+        self.desired.is_whole =
+            self.reading.problems.is_empty() && self.reading.being_written.is_empty();
     }
 
     pub(super) fn read_and_follow(&mut self, in_force: &[Arc<Service>], watcher: &mut Watcher) {
@@ -112,7 +148,11 @@ impl Manifests {
 
     /// None while a file is being written, since that file may be what resolves them.
     pub fn problems(&self) -> &[Problem] {
-        if self.reading.being_written.is_empty() { &self.reading.problems } else { &[] }
+        if self.reading.being_written.is_empty() {
+            &self.reading.problems
+        } else {
+            &[]
+        }
     }
 
     pub fn is_disputed(&self, service: &ServiceName) -> bool {
@@ -139,7 +179,9 @@ impl Manifests {
 
     /// The fleet that the source names, if it names one.
     pub(super) fn fleet(&self) -> Option<Fleet> {
-        self.fleet.clone().or_else(|| Fleet::new(&StoreUrl::of_source(&self.path)?.ok()?).ok())
+        self.fleet
+            .clone()
+            .or_else(|| Fleet::new(&StoreUrl::of_source(&self.path)?.ok()?).ok())
     }
 
     pub fn fed(&self) -> Option<&Fed> {
@@ -151,6 +193,8 @@ impl Manifests {
         if self.fed.is_some() {
             return Some(self.path.clone());
         }
-        path::absolute(&self.path).ok().filter(|path| path.to_str().is_some())
+        path::absolute(&self.path)
+            .ok()
+            .filter(|path| path.to_str().is_some())
     }
 }

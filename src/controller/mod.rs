@@ -7,31 +7,41 @@ mod commands;
 pub mod control;
 mod down;
 mod effects;
-mod fed;
 mod files;
+mod fleet_source;
 mod journal;
 mod manifests;
+mod metrics;
+mod observation;
 mod pass;
 mod report;
 mod spares;
-mod survey;
 mod templates;
-mod vitals;
 
 use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use cutover_core::{
+    base::Moment,
+    plan::Step,
+    state::{
+        layout::Layout,
+        observed::{JobKey, Observed},
+        status::Status,
+        stored::{HostMemory, Remembered, Update},
+    },
+};
 pub use down::down;
 pub use effects::launch;
 pub use files::drift_step;
 pub use manifests::Manifests;
-pub use survey::Survey;
+pub use metrics::Vitals;
+pub use observation::Survey;
 pub use templates::renderer;
 use tokio::{
     sync::{Notify, mpsc, watch},
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
-pub use vitals::Vitals;
 
 use self::{
     control::Call,
@@ -41,27 +51,25 @@ use self::{
     templates::Templates,
 };
 use crate::{
-    acme::{Certifier, LocalChallenges},
-    backend_api::{self, Errand},
-    causes::causes,
-    clock,
-    discovery::Discovery,
-    docker::{Engine, Inventory},
-    envoy::{
-        Admin, Interest, Monitor,
-        process::{Launcher, Supervisor},
+    adapters::{
+        acme::{Certifier, LocalChallenges},
+        discovery::Discovery,
+        docker::{Engine, Inventory},
+        envoy::{
+            Admin, Interest, Monitor,
+            process::{Launcher, Supervisor},
+        },
+        os::{causes::causes, clock},
+        probe::{OwnSocket, Prober},
+        source::Watcher,
+        statuses::Statuses,
+        store::{self, Lock, Saver},
+        webhook::Client,
+    },
+    api::backend::{
+        Errand, {self},
     },
     fleet::SharedChallenges,
-    layout::Layout,
-    observed::{JobKey, Moment, Observed},
-    plan::Step,
-    probe::{OwnSocket, Prober},
-    remembered::{HostMemory, Remembered, Update},
-    source::Watcher,
-    status::Status,
-    statuses::Statuses,
-    store::{self, Lock, Saver},
-    webhook::Client,
 };
 
 /// How often the rendered files and the templates are checked.
@@ -94,7 +102,7 @@ pub struct Controller {
     journal: Journal,
     prober: Prober,
     discovery: Discovery,
-    backend_apis: backend_api::Servers,
+    backend_apis: backend::Servers,
     errands: mpsc::Receiver<Errand>,
     pending_edits: Vec<backends::Pending>,
     certifier: Certifier,
@@ -115,7 +123,11 @@ pub struct Controller {
 impl Controller {
     /// Takes the state directory. It changes nothing that serves until it is run.
     pub fn new(settings: Settings, manifests: Manifests) -> anyhow::Result<Self> {
-        let Settings { layout, launcher, templates } = settings;
+        let Settings {
+            layout,
+            launcher,
+            templates,
+        } = settings;
         let templates = Templates::open(&layout, templates)?;
         let lock = store::claim(&layout)?;
         let stored = store::load(&layout)?;
@@ -139,12 +151,21 @@ impl Controller {
         let engine = Engine::new(&layout);
         let supervisor = Supervisor::new(launcher, &layout);
         let admin = Admin::new(layout.admin_socket());
-        let interest = Interest { bootstrap_digest: files.bootstrap_digest(), ..Interest::default() };
+        let interest = Interest {
+            bootstrap_digest: files.bootstrap_digest(),
+            ..Interest::default()
+        };
         let (report_to, reports) = mpsc::unbounded_channel();
         let effects = Effects {
             layout: layout.clone(),
             inventory: Inventory::watch(engine.clone(), wake.clone()),
-            monitor: Monitor::start(supervisor.clone(), admin.clone(), &layout, interest, wake.clone()),
+            monitor: Monitor::start(
+                supervisor.clone(),
+                admin.clone(),
+                &layout,
+                interest,
+                wake.clone(),
+            ),
             client,
             engine,
             supervisor,
@@ -159,12 +180,19 @@ impl Controller {
         let (errand_to, errands) = mpsc::channel(64);
         let mut controller = Self {
             watcher: Watcher::new(move || changed.notify_one())?,
-            observed: Observed { published: stored.published, ..Observed::default() },
+            observed: Observed {
+                published: stored.published,
+                ..Observed::default()
+            },
             remembered: stored.remembered,
             saver: Saver::start(layout.clone(), wake.clone())?,
-            prober: Prober::new(layout.links(), wake.clone(), own_socket(effects.engine.clone())),
+            prober: Prober::new(
+                layout.links(),
+                wake.clone(),
+                own_socket(effects.engine.clone()),
+            ),
             discovery: Discovery::new(manifests.fleet(), wake.clone(), source_changed.clone()),
-            backend_apis: backend_api::Servers::new(layout.clone(), errand_to),
+            backend_apis: backend::Servers::new(layout.clone(), errand_to),
             errands,
             pending_edits: Vec::new(),
             calls,
@@ -263,7 +291,9 @@ impl Controller {
                 .iter()
                 .any(|(key, job)| job.running && matches!(key, JobKey::RemoveImage(_)))
             {
-                let Some(report) = self.reports.recv().await else { break };
+                let Some(report) = self.reports.recv().await else {
+                    break;
+                };
                 self.take_report(report);
             }
             self.journal.flush(PARTING).await;
@@ -327,16 +357,25 @@ impl Controller {
 
     /// For the commands that look at the host while no controller runs.
     fn remember_source(&mut self) {
-        let (source, node) = (self.manifests.absolute_path(), Some(self.manifests.source().host().clone()));
+        let (source, node) = (
+            self.manifests.absolute_path(),
+            Some(self.manifests.source().host().clone()),
+        );
         if self.remembered.host.source != source || self.remembered.host.node != node {
-            let host = HostMemory { source, node, ..HostMemory::clone(&self.remembered.host) };
+            let host = HostMemory {
+                source,
+                node,
+                ..HostMemory::clone(&self.remembered.host)
+            };
             self.remember(vec![Update::Host(Arc::new(host))]);
         }
     }
 
     /// In force at once, and saved soon, with the events so far.
     fn remember(&mut self, updates: Vec<Update>) {
-        updates.iter().for_each(|update| self.remembered.apply(update.clone()));
+        updates
+            .iter()
+            .for_each(|update| self.remembered.apply(update.clone()));
         self.saver.save(updates, self.journal.take_events());
     }
 
@@ -348,7 +387,9 @@ impl Controller {
                     self.vitals.failed_jobs.inc();
                     self.journal.job_failed(&key, error, &self.observed.jobs);
                 }
-                self.observed.jobs.end(key, result, (began, clock::now()), fastrand::u32(..));
+                self.observed
+                    .jobs
+                    .end(key, result, (began, clock::now()), fastrand::u32(..));
             }
         }
     }
@@ -376,6 +417,11 @@ async fn stirring(
 fn own_socket(engine: Engine) -> OwnSocket {
     Arc::new(move |instance| {
         let engine = engine.clone();
-        Box::pin(async move { engine.own_socket(&instance).await.map_err(|error| causes(&error)) })
+        Box::pin(async move {
+            engine
+                .own_socket(&instance)
+                .await
+                .map_err(|error| causes(&error))
+        })
     })
 }

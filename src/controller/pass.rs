@@ -2,20 +2,25 @@
 
 use std::{sync::Arc, time::Duration};
 
+use cutover_core::{
+    base::Address,
+    plan::{Job, Plan, plan, plan_switch},
+    state::{
+        observed::{EnvoyProcess, JobKey},
+        status::Trouble,
+    },
+    xds::{File, FileId},
+};
+
 use super::{
     Controller,
     effects::Context,
     files::drift_step,
-    report::{self, Circumstances},
+    report::{
+        Circumstances, {self},
+    },
 };
-use crate::{
-    clock,
-    envoy::Interest,
-    observed::{Address, EnvoyProcess, JobKey},
-    plan::{Job, Plan, plan, plan_switch},
-    routing::{File, FileId},
-    status::Trouble,
-};
+use crate::adapters::{envoy::Interest, os::clock};
 
 /// A planner that did not come to rest must not keep the loop from its other work.
 const MOST_PASSES_IN_A_ROW: usize = 16;
@@ -46,10 +51,17 @@ impl Controller {
     fn pass(&mut self) -> (Plan, bool) {
         self.vitals.passes.inc();
         self.observe();
-        let mut plan = plan(self.manifests.desired(), &self.observed, &self.remembered, clock::now());
+        let mut plan = plan(
+            self.manifests.desired(),
+            &self.observed,
+            &self.remembered,
+            clock::now(),
+        );
         let has_changed = self.commit(&mut plan);
         self.observed.jobs.keep(&plan.consulted);
-        std::mem::take(&mut plan.jobs).into_iter().for_each(|job| self.begin(job));
+        std::mem::take(&mut plan.jobs)
+            .into_iter()
+            .for_each(|job| self.begin(job));
         self.prober.follow(std::mem::take(&mut plan.probes));
         self.discovery.follow(&plan.lookups);
         self.certifier.follow(std::mem::take(&mut plan.orders));
@@ -70,11 +82,15 @@ impl Controller {
         if plan.files.is_empty() {
             self.files.nothing_is_due();
         }
-        plan.steps.retain(|step| step.file.is_none_or(|file| written.contains(&file)));
-        plan.notices
-            .iter()
-            .for_each(|notice| self.journal.notice(notice, &self.remembered, self.manifests.desired()));
-        plan.steps.drain(..).for_each(|step| self.journal.step(step));
+        plan.steps
+            .retain(|step| step.file.is_none_or(|file| written.contains(&file)));
+        plan.notices.iter().for_each(|notice| {
+            self.journal
+                .notice(notice, &self.remembered, self.manifests.desired())
+        });
+        plan.steps
+            .drain(..)
+            .for_each(|step| self.journal.step(step));
         let has_changed = !written.is_empty() || !plan.updates.is_empty();
         self.remember(std::mem::take(&mut plan.updates));
         has_changed
@@ -83,8 +99,15 @@ impl Controller {
     /// Envoy reads the whole of each write. While it is busy with a large one, the next is held
     /// back, and so comes to carry the changes of many passes.
     fn would_swamp_envoy(&self, file: &File) -> bool {
-        let (File::Clusters(_), Some(last)) = (file, &self.observed.published.clusters) else { return false };
-        let held = self.observed.envoy.loaded.as_ref().and_then(|loaded| loaded.files.get(&FileId::Clusters));
+        let (File::Clusters(_), Some(last)) = (file, &self.observed.published.clusters) else {
+            return false;
+        };
+        let held = self
+            .observed
+            .envoy
+            .loaded
+            .as_ref()
+            .and_then(|loaded| loaded.files.get(&FileId::Clusters));
         last.parts.len() > MANY_SERVICES
             && held.is_some_and(|held| *held < last.serial)
             && clock::now().since(last.serial.moment()) < LONGEST_LOAD
@@ -96,7 +119,8 @@ impl Controller {
             self.take_report(report);
         }
         let docker = self.effects.inventory.seen();
-        (self.observed.containers, self.observed.docker_trouble) = (docker.containers, docker.trouble);
+        (self.observed.containers, self.observed.docker_trouble) =
+            (docker.containers, docker.trouble);
         self.observed.conditions = self.prober.conditions();
         self.observed.lookups = self.discovery.lookups();
         self.observed.certificates = self.certifier.states();
@@ -126,17 +150,27 @@ impl Controller {
 
     /// Notes the addresses in the published clusters, and forgets those that Envoy has let go.
     fn hold_addresses(&mut self) {
-        let Some(clusters) = &self.observed.published.clusters else { return };
-        let loaded =
-            self.observed.envoy.loaded.as_ref().and_then(|loaded| loaded.files.get(&FileId::Clusters));
+        let Some(clusters) = &self.observed.published.clusters else {
+            return;
+        };
+        let loaded = self
+            .observed
+            .envoy
+            .loaded
+            .as_ref()
+            .and_then(|loaded| loaded.files.get(&FileId::Clusters));
         if loaded == Some(&clusters.serial) {
             self.held_addresses.clear();
         }
-        let members = clusters.parts.values().flat_map(|part| part.content.members());
-        self.held_addresses.extend(members.filter_map(|(_, member)| match &member.address {
-            Address::Tcp(address) => Some(address.ip()),
-            Address::Unix(_) => None,
-        }));
+        let members = clusters
+            .parts
+            .values()
+            .flat_map(|part| part.content.members());
+        self.held_addresses
+            .extend(members.filter_map(|(_, member)| match &member.address {
+                Address::Tcp(address) => Some(address.ip()),
+                Address::Unix(_) => None,
+            }));
     }
 
     fn begin(&mut self, job: Job) {
@@ -150,7 +184,10 @@ impl Controller {
                 context.bootstrap_digest = self.files.bootstrap_digest();
             }
             Job::Start(start)
-                if matches!(start.container.spec.listens, crate::manifest::Listens::Port(_)) =>
+                if matches!(
+                    start.container.spec.listens,
+                    cutover_core::manifest::Listens::Port(_)
+                ) =>
             {
                 self.hold_addresses();
                 context.avoid = self.held_addresses.clone();
@@ -164,7 +201,11 @@ impl Controller {
 
     fn interest(&self, plan: &Plan) -> Interest {
         let is_running = |key| self.observed.jobs.get(&key).is_some_and(|job| job.running);
-        let files = self.observed.published.files().filter(|_| plan.awaits_envoy);
+        let files = self
+            .observed
+            .published
+            .files()
+            .filter(|_| plan.awaits_envoy);
         Interest {
             bootstrap_digest: self.files.bootstrap_digest(),
             unconfirmed: files.map(|file| (file.id(), file.serial())).collect(),
@@ -176,20 +217,30 @@ impl Controller {
 
     fn report(&mut self, plan: Plan) {
         let sight = self.effects.monitor.sight();
-        let is_current = matches!(self.observed.envoy.process, EnvoyProcess::Running { outdated: false, .. })
-            && sight.bootstrap_digest == self.files.bootstrap_digest();
+        let is_current = matches!(
+            self.observed.envoy.process,
+            EnvoyProcess::Running {
+                outdated: false,
+                ..
+            }
+        ) && sight.bootstrap_digest == self.files.bootstrap_digest();
         if is_current && plan.waits.is_empty() && !plan.awaits_envoy && !self.files.has_trouble() {
             self.files.note_proven();
         }
         let mut troubles = self.files.troubles();
-        troubles.extend(self.saver.trouble().map(|message| Trouble::new(Trouble::STATE, message)));
+        troubles.extend(
+            self.saver
+                .trouble()
+                .map(|message| Trouble::new(Trouble::STATE, message)),
+        );
         troubles.dedup_by(|one, other| one.source == other.source);
         troubles.extend(self.serve_backend_apis());
         let circumstances = Circumstances {
             layout: &self.layout,
             manifests: &self.manifests,
             observed: &self.observed,
-            is_busy: self.saver.is_behind() || sight.bootstrap_digest != self.files.bootstrap_digest(),
+            is_busy: self.saver.is_behind()
+                || sight.bootstrap_digest != self.files.bootstrap_digest(),
             sight: &sight,
             troubles,
             drained: self.remembered.host.drained,

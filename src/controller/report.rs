@@ -1,13 +1,16 @@
 //! Makes the status from a plan and what surrounds it.
 
-use super::Manifests;
-use crate::{
-    envoy::Sight,
-    layout::Layout,
-    observed::Observed,
+use cutover_core::{
     plan::{Plan, Wait},
-    status::{ControllerStatus, EnvoyStatus, ServiceStatus, Status, Trouble},
+    state::{
+        layout::Layout,
+        observed::Observed,
+        status::{ControllerStatus, EnvoyStatus, ServiceStatus, Status, Trouble},
+    },
 };
+
+use super::Manifests;
+use crate::adapters::envoy::Sight;
 
 pub struct Circumstances<'a> {
     pub layout: &'a Layout,
@@ -22,8 +25,16 @@ pub struct Circumstances<'a> {
 }
 
 pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&Status>) -> Status {
-    let Circumstances { layout, manifests, observed, sight, troubles, is_busy, drained, controller } =
-        circumstances;
+    let Circumstances {
+        layout,
+        manifests,
+        observed,
+        sight,
+        troubles,
+        is_busy,
+        drained,
+        controller,
+    } = circumstances;
     let mut errors: Vec<_> = (manifests.problems().iter())
         .map(|problem| Trouble {
             problem: Some(problem.clone()),
@@ -31,32 +42,49 @@ pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&St
             ..Trouble::new(&problem.source, problem.to_string())
         })
         .collect();
-    let uses_docker =
-        |trouble: &String| plan.services.iter().any(|service| service.message.contains(trouble));
+    let uses_docker = |trouble: &String| {
+        plan.services
+            .iter()
+            .any(|service| service.message.contains(trouble))
+    };
     let docker = observed
         .docker_trouble
         .clone()
         .filter(uses_docker)
         .map(|trouble| Trouble::new(Trouble::DOCKER, trouble));
-    let (envoy, waits): (Vec<_>, Vec<_>) =
-        plan.waits.iter().partition(|wait| wait.phase() >= crate::status::Phase::Degraded);
+    let (envoy, waits): (Vec<_>, Vec<_>) = plan
+        .waits
+        .iter()
+        .partition(|wait| wait.phase() >= cutover_core::state::status::Phase::Degraded);
     let envoy = envoy
         .into_iter()
         .map(Wait::to_string)
         .chain(sight.rejections.iter().cloned())
         .map(|message| Trouble::new(Trouble::ENVOY, message));
     let supply = manifests.fed().map(|fed| &fed.supply);
-    let store =
-        supply.and_then(|supply| supply.trouble.clone()).map(|trouble| Trouble::new(Trouble::FLEET, trouble));
-    errors.extend(docker.into_iter().chain(store).chain(envoy).chain(troubles.iter().cloned()));
+    let store = supply
+        .and_then(|supply| supply.trouble.clone())
+        .map(|trouble| Trouble::new(Trouble::FLEET, trouble));
+    errors.extend(
+        docker
+            .into_iter()
+            .chain(store)
+            .chain(envoy)
+            .chain(troubles.iter().cloned()),
+    );
 
-    let writing =
-        manifests.being_written().iter().map(|file| format!("waiting for {file} to be closed by its writer"));
+    let writing = manifests
+        .being_written()
+        .iter()
+        .map(|file| format!("waiting for {file} to be closed by its writer"));
     let busy = is_busy.then(|| Status::SAVING.to_owned());
     let lacks_release = supply.is_some_and(|supply| supply.release.is_none());
     let release = lacks_release.then(|| "waiting for a release".to_owned());
-    let messages: Vec<_> =
-        writing.chain(release).chain(waits.into_iter().map(Wait::to_string)).chain(busy).collect();
+    let messages: Vec<_> = writing
+        .chain(release)
+        .chain(waits.into_iter().map(Wait::to_string))
+        .chain(busy)
+        .collect();
     let converged = plan.is_converged() && errors.is_empty() && messages.is_empty();
     let mut services = plan.services;
     for service in &mut services {
@@ -74,20 +102,31 @@ pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&St
         errors,
         drained: *drained,
         owner: layout.owner(),
-        controller: ControllerStatus { running: controller.is_some(), pid: *controller },
-        envoy: EnvoyStatus { pid: sight.pid, version: sight.version.clone() },
+        controller: ControllerStatus {
+            running: controller.is_some(),
+            pid: *controller,
+        },
+        envoy: EnvoyStatus {
+            pid: sight.pid,
+            version: sight.version.clone(),
+        },
         services,
         gateways: plan.gateways,
         pipelines: plan.pipelines,
         is_current: manifests.being_written().is_empty() && !is_busy && !lacks_release,
-        fleet: manifests.fed().map(|fed| fed.status(manifests.source().host(), plan.fleet_hooks)),
+        fleet: manifests
+            .fed()
+            .map(|fed| fed.status(manifests.source().host(), plan.fleet_hooks)),
     }
 }
 
 fn keep_confirmed_traffic(service: &mut ServiceStatus, before: &ServiceStatus) {
     service.traffic.clone_from(&before.traffic);
     for revision in &mut service.revisions {
-        let same = before.revisions.iter().find(|earlier| earlier.id == revision.id);
+        let same = before
+            .revisions
+            .iter()
+            .find(|earlier| earlier.id == revision.id);
         revision.weight = same.map(|earlier| earlier.weight).unwrap_or_default();
     }
 }

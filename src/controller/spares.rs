@@ -2,7 +2,7 @@
 
 use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
-use crate::layout::Layout;
+use cutover_core::state::layout::Layout;
 
 /// A hot restart would not help Envoy's private listener: the new process inherits it as it is.
 pub fn keep(layout: &Layout) {

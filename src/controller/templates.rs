@@ -6,11 +6,10 @@ use std::{
 };
 
 use anyhow::Context;
-
-use crate::{
-    layout::Layout,
-    manifest::decode,
+use cutover_core::{
     render::{EMBEDDED, Overrides, Renderer},
+    state::layout::Layout,
+    yaml::decode,
 };
 
 pub struct Templates {
@@ -55,7 +54,11 @@ impl Templates {
     /// Says whether other templates are in force now. Those that do not work leave the last good ones.
     pub fn reload(&mut self) -> bool {
         let adopted = read_overrides(self.folder.as_deref()).and_then(|overrides| {
-            if self.unproven.as_ref() == Some(&overrides) { Ok(false) } else { self.adopt(overrides) }
+            if self.unproven.as_ref() == Some(&overrides) {
+                Ok(false)
+            } else {
+                self.adopt(overrides)
+            }
         });
         self.note(adopted)
     }
@@ -70,7 +73,10 @@ impl Templates {
     /// A cold start has no older Envoy to go on serving, so it is no time to try new templates.
     /// Says whether it went back.
     pub fn prefer_proven(&mut self) -> bool {
-        let Some(proven) = self.proven.take_if(|proven| proven != self.renderer.overrides()) else {
+        let Some(proven) = self
+            .proven
+            .take_if(|proven| proven != self.renderer.overrides())
+        else {
             return false;
         };
         self.unproven = Some(self.renderer.overrides().clone());
@@ -105,14 +111,20 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
 
 fn read_overrides(templates: Option<&Path>) -> anyhow::Result<Overrides> {
     let mut overrides = Overrides::new();
-    let Some(folder) = templates else { return Ok(overrides) };
+    let Some(folder) = templates else {
+        return Ok(overrides);
+    };
     let context = || format!("cannot read the templates in {}", folder.display());
     for entry in fs::read_dir(folder).with_context(context)? {
         let path = entry.with_context(context)?.path();
-        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let name = path
+            .file_name()
+            .and_then(|name| name.to_str())
+            .unwrap_or_default();
         match EMBEDDED.iter().find(|(known, _)| *known == name) {
             Some((known, _)) => {
-                let text = read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
+                let text =
+                    read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
                 overrides.insert(known, text);
             }
             None if name.ends_with(".j2") && !name.starts_with('.') => {

@@ -9,9 +9,11 @@ use super::{
     Error, Fleet,
     format::{decode, encode},
     keys,
-    store::Write,
 };
-use crate::acme::{Challenges, LocalChallenges};
+use crate::adapters::{
+    acme::{Challenges, LocalChallenges},
+    kv::Write,
+};
 
 /// The answer of a host that dies goes after this long.
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -28,13 +30,21 @@ pub struct SharedChallenges {
 
 impl SharedChallenges {
     pub fn new(fleet: Fleet) -> Self {
-        Self { fleet, own: LocalChallenges::default(), lookups: Semaphore::new(LOOKUPS_AT_ONCE) }
+        Self {
+            fleet,
+            own: LocalChallenges::default(),
+            lookups: Semaphore::new(LOOKUPS_AT_ONCE),
+        }
     }
 
     async fn share(&self, token: &str, answer: &str) -> Result<(), Error> {
         let Some(key) = key(token) else { return Ok(()) };
         let lease = self.fleet.store.grant(LIFETIME).await?;
-        Ok(self.fleet.store.write(&[Write::Hold(key, encode(&answer), lease)]).await?)
+        Ok(self
+            .fleet
+            .store
+            .write(&[Write::Hold(key, encode(&answer), lease)])
+            .await?)
     }
 
     async fn fetch(&self, token: &str) -> Option<String> {
@@ -45,16 +55,24 @@ impl SharedChallenges {
 
 /// `None` for what cannot be a token, which is base64url.
 fn key(token: &str) -> Option<String> {
-    let is_plain = token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    (is_plain && (1..=LONGEST_TOKEN).contains(&token.len())).then(|| format!("{}{token}", keys::CHALLENGES))
+    let is_plain = token
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    (is_plain && (1..=LONGEST_TOKEN).contains(&token.len()))
+        .then(|| format!("{}{token}", keys::CHALLENGES))
 }
 
 impl Challenges for SharedChallenges {
     /// With the store down it goes ahead all the same: this may be the only host behind the name.
     fn publish<'a>(&'a self, token: &'a str, answer: &'a str) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async move {
-            if !matches!(timeout(PATIENCE, self.share(token, answer)).await, Ok(Ok(()))) {
-                tracing::warn!("the store did not take an ACME challenge, so only this host can answer it");
+            if !matches!(
+                timeout(PATIENCE, self.share(token, answer)).await,
+                Ok(Ok(()))
+            ) {
+                tracing::warn!(
+                    "the store did not take an ACME challenge, so only this host can answer it"
+                );
             }
             self.own.publish(token, answer).await
         })

@@ -20,14 +20,27 @@ struct Envelope<T> {
 
 pub fn encode(data: &impl Serialize) -> Bytes {
     // It fails only for a map whose keys are not text.
-    serde_json::to_vec(&Envelope { format: FORMAT, data }).unwrap_or_default().into()
+    serde_json::to_vec(&Envelope {
+        format: FORMAT,
+        data,
+    })
+    .unwrap_or_default()
+    .into()
 }
 
 /// `what` names it in an error.
 pub fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, Error> {
     let damaged = |_| Error::Damaged(what.to_owned());
-    match serde_json::from_slice::<Envelope<IgnoredAny>>(bytes).map_err(damaged)?.format {
-        format if format > FORMAT => Err(Error::Newer { what: what.to_owned(), format }),
-        _ => Ok(serde_json::from_slice::<Envelope<T>>(bytes).map_err(damaged)?.data),
+    match serde_json::from_slice::<Envelope<IgnoredAny>>(bytes)
+        .map_err(damaged)?
+        .format
+    {
+        format if format > FORMAT => Err(Error::Newer {
+            what: what.to_owned(),
+            format,
+        }),
+        _ => Ok(serde_json::from_slice::<Envelope<T>>(bytes)
+            .map_err(damaged)?
+            .data),
     }
 }

@@ -2,16 +2,16 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+use cutover_core::base::ServiceName;
 use serde::{Deserialize, Serialize};
 
 use super::{
     Error, Fleet,
     format::{decode, encode},
     keys,
-    store::{Entry, Seen, Version, Write},
     waves::Tickets,
 };
-use crate::manifest::ServiceName;
+use crate::adapters::kv::{Entry, Seen, Version, Write};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
@@ -122,7 +122,9 @@ impl Head {
     }
 
     pub(super) fn from_entry(entry: Option<&Entry>) -> Result<Option<Self>, Error> {
-        entry.map(|entry| decode(&format!("the key {}", keys::HEAD), &entry.value)).transpose()
+        entry
+            .map(|entry| decode(&format!("the key {}", keys::HEAD), &entry.value))
+            .transpose()
     }
 
     /// From [`Fleet::follow_head`].
@@ -132,7 +134,10 @@ impl Head {
 
     /// The history always has the latest release as the head does.
     pub(super) fn writes(&self) -> Vec<Write> {
-        vec![Write::Put(keys::HEAD.into(), encode(self)), self.latest.write()]
+        vec![
+            Write::Put(keys::HEAD.into(), encode(self)),
+            self.latest.write(),
+        ]
     }
 }
 
@@ -157,12 +162,18 @@ impl Record {
 
 impl Rolling {
     pub fn is_open_to(&self, host: &str, tickets: &Tickets) -> bool {
-        self.substitutes.get(host).or(tickets.get(host)).is_some_and(|wave| *wave <= self.wave)
+        self.substitutes
+            .get(host)
+            .or(tickets.get(host))
+            .is_some_and(|wave| *wave <= self.wave)
     }
 
     pub(super) fn next_wave(&self) -> Stage {
         if self.wave < self.waves {
-            Stage::Rolling(Self { wave: self.wave + 1, ..self.clone() })
+            Stage::Rolling(Self {
+                wave: self.wave + 1,
+                ..self.clone()
+            })
         } else {
             Stage::Finished { hurried: true }
         }
@@ -173,12 +184,17 @@ impl Stage {
     /// `None` if the instruction makes no sense at this stage.
     pub(super) fn after(&self, instruction: &Instruction) -> Option<Self> {
         let Self::Rolling(rolling) = self else {
-            return matches!(instruction, Instruction::Finish).then_some(Self::Finished { hurried: true });
+            return matches!(instruction, Instruction::Finish)
+                .then_some(Self::Finished { hurried: true });
         };
         let mut rolling = rolling.clone();
         match instruction {
             Instruction::Finish => return Some(Self::Finished { hurried: true }),
-            Instruction::Abort { by } => return Some(Self::Failed { reason: format!("aborted by {by}") }),
+            Instruction::Abort { by } => {
+                return Some(Self::Failed {
+                    reason: format!("aborted by {by}"),
+                });
+            }
             Instruction::Promote(steps) => {
                 if rolling.pace == Pace::Paused {
                     rolling.pace = Pace::Resumed;
@@ -187,8 +203,17 @@ impl Stage {
                     return Some(rolling.next_wave());
                 }
                 for (service, step) in steps {
-                    let step = rolling.promoted.get(service).map_or(*step, |earlier| earlier.step.max(*step));
-                    rolling.promoted.insert(service.clone(), Promotion { step, wave: rolling.wave });
+                    let step = rolling
+                        .promoted
+                        .get(service)
+                        .map_or(*step, |earlier| earlier.step.max(*step));
+                    rolling.promoted.insert(
+                        service.clone(),
+                        Promotion {
+                            step,
+                            wave: rolling.wave,
+                        },
+                    );
                 }
             }
             Instruction::Pause => rolling.pace = Pace::Paused,
@@ -202,7 +227,12 @@ impl Stage {
 impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Rolling(Rolling { wave, waves, pace: Pace::Paused, .. }) => {
+            Self::Rolling(Rolling {
+                wave,
+                waves,
+                pace: Pace::Paused,
+                ..
+            }) => {
                 write!(f, "is paused in wave {wave} of {waves}")
             }
             Self::Rolling(Rolling { wave, waves, .. }) => write!(f, "is in wave {wave} of {waves}"),
@@ -220,7 +250,10 @@ impl Fleet {
 
     pub(super) async fn versioned_head(&self) -> Result<(Option<Head>, Version), Error> {
         let entry = self.store.get(keys::HEAD).await?;
-        Ok((Head::from_entry(entry.as_ref())?, Version::of(entry.as_ref())))
+        Ok((
+            Head::from_entry(entry.as_ref())?,
+            Version::of(entry.as_ref()),
+        ))
     }
 
     pub fn follow_head(&self) -> tokio::sync::watch::Receiver<Seen> {
@@ -230,7 +263,11 @@ impl Fleet {
     /// The latest first. A damaged line is left out.
     pub async fn history(&self) -> Result<Vec<Record>, Error> {
         let listing = self.store.list(keys::HISTORY).await?;
-        Ok(listing.iter().rev().filter_map(|(key, entry)| decode(key, &entry.value).ok()).collect())
+        Ok(listing
+            .iter()
+            .rev()
+            .filter_map(|(key, entry)| decode(key, &entry.value).ok())
+            .collect())
     }
 
     /// Carries out an instruction that was given in view of `seen`, and returns the head after it.
@@ -238,23 +275,34 @@ impl Fleet {
         let (number, intended) = (seen.latest.number, seen.latest.stage.after(instruction));
         loop {
             let (head, version) = self.versioned_head().await?;
-            let mut head = head.filter(|head| head.latest.id == seen.latest.id).ok_or_else(|| {
-                Error::Refused(format!(
-                    "release {number} has just been replaced; look at `fleet status` again"
-                ))
-            })?;
+            let mut head = head
+                .filter(|head| head.latest.id == seen.latest.id)
+                .ok_or_else(|| {
+                    Error::Refused(format!(
+                        "release {number} has just been replaced; look at `fleet status` again"
+                    ))
+                })?;
             if intended.as_ref() == Some(&head.latest.stage) {
                 return Ok(head);
             }
             // It would approve something that the person has not seen.
             if matches!(instruction, Instruction::Promote(_)) && head != *seen {
                 let stage = head.latest.stage;
-                return Err(Error::Refused(format!("release {number} has just moved on, and {stage}")));
+                return Err(Error::Refused(format!(
+                    "release {number} has just moved on, and {stage}"
+                )));
             }
             head.latest.stage = head.latest.stage.after(instruction).ok_or_else(|| {
-                Error::Refused(format!("no release is under way; release {number} {}", head.latest.stage))
+                Error::Refused(format!(
+                    "no release is under way; release {number} {}",
+                    head.latest.stage
+                ))
             })?;
-            if self.store.commit(&[(keys::HEAD, version)], head.writes()).await? {
+            if self
+                .store
+                .commit(&[(keys::HEAD, version)], head.writes())
+                .await?
+            {
                 return Ok(head);
             }
         }

@@ -8,39 +8,41 @@
 //! of the head is a compare-and-swap, so two conductors at once do no harm.
 
 mod agent;
-mod census;
 mod challenges;
-mod conductor;
 mod format;
 mod head;
+mod host_reports;
 mod keys;
+mod leader;
 mod publish;
 mod release;
 mod report;
 mod stalls;
-pub mod store;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 mod verdict;
 pub mod waves;
 
-pub use agent::{Agent, DEFAULT_LEASE, Feed, Settings, Supply, default_address, refuse_newer, steering};
-pub use census::{Census, Member};
+pub use agent::{
+    Agent, DEFAULT_LEASE, Feed, Settings, Supply, default_address, refuse_newer, steering,
+};
 pub use challenges::SharedChallenges;
-pub use conductor::stand_in;
 pub use head::{Head, Instruction, Record, Stage};
+pub use host_reports::{Census, Member};
+pub use leader::stand_in;
 pub use publish::{Proposal, Publication};
 pub use release::Release;
 pub use report::{Presence, Report};
 pub use stalls::{DEFAULT_PATIENCE, Stalls};
-use store::{Store, StoreUrl};
+
+use crate::adapters::kv::{Store, StoreUrl};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Store(#[from] store::Error),
+    Store(#[from] crate::adapters::kv::Error),
     #[error("{what} is in format {format}, which a newer cutover wrote; upgrade cutover")]
     Newer { what: String, format: u32 },
     #[error("{0} is damaged")]
@@ -58,9 +60,13 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(url: &StoreUrl) -> Result<Self, Error> {
         if url.prefix.is_empty() {
-            return Err(Error::Refused(format!("{url} names no fleet; add a prefix, as in {url}shop")));
+            return Err(Error::Refused(format!(
+                "{url} names no fleet; add a prefix, as in {url}shop"
+            )));
         }
-        Ok(Self { store: Store::new(url) })
+        Ok(Self {
+            store: Store::new(url),
+        })
     }
 
     pub fn store(&self) -> &Store {

@@ -6,6 +6,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use cutover_core::manifest::{Outline, Texts, View};
+
 use super::{
     Census, Error, Fleet, Head, Member, Record, Stage,
     agent::HookResult,
@@ -14,12 +16,11 @@ use super::{
     keys,
     release::digest_of,
     shorten,
-    store::{LARGEST_VALUE, Version, Write},
     waves::{Changed, Tickets, Waves},
 };
-use crate::{
-    clock,
-    manifest::{Outline, Texts, View},
+use crate::adapters::{
+    kv::{LARGEST_VALUE, Version, Write},
+    os::clock,
 };
 
 /// How many releases the history holds, beside the last good one.
@@ -68,7 +69,10 @@ impl Fleet {
         }
         let (old, version) = match self.versioned_head().await {
             // Publishing is how a damaged store is mended.
-            Err(Error::Damaged(_)) => (None, Version::of(self.store.get(keys::HEAD).await?.as_ref())),
+            Err(Error::Damaged(_)) => (
+                None,
+                Version::of(self.store.get(keys::HEAD).await?.as_ref()),
+            ),
             head => head?,
         };
         let good = old.as_ref().and_then(Head::good);
@@ -81,7 +85,11 @@ impl Fleet {
         };
         let last = match &old {
             Some(old) => old.latest.number,
-            None => self.history().await?.first().map_or(0, |record| record.number),
+            None => self
+                .history()
+                .await?
+                .first()
+                .map_or(0, |record| record.number),
         };
         let outlines = [Outline::of(&before), Outline::of(&proposal.texts)];
         let (changed, silent) = changed_hosts([&before, &proposal.texts], &outlines, census)?;
@@ -97,7 +105,11 @@ impl Fleet {
         }
         let is_proven = outlines[0].objects == outlines[1].objects
             && good.is_some_and(|good| good.stage == Stage::Finished { hurried: true });
-        let tickets = proposal.waves.as_ref().map(|waves| waves.assign(changed)).unwrap_or_default();
+        let tickets = proposal
+            .waves
+            .as_ref()
+            .map(|waves| waves.assign(changed))
+            .unwrap_or_default();
         let number = last.saturating_add(1);
         let latest = Record {
             number,
@@ -117,15 +129,30 @@ impl Fleet {
                     ..Rolling::default()
                 }),
                 // With no host to try it, each must try it for itself.
-                None => Stage::Finished { hurried: proposal.waves.is_none() || is_proven },
+                None => Stage::Finished {
+                    hurried: proposal.waves.is_none() || is_proven,
+                },
             },
         };
-        let head = Head { latest, before: good.cloned() };
-        Ok(Draft { head, tickets, replaces: old.map(|old| old.latest), version, bytes })
+        let head = Head {
+            latest,
+            before: good.cloned(),
+        };
+        Ok(Draft {
+            head,
+            tickets,
+            replaces: old.map(|old| old.latest),
+            version,
+            bytes,
+        })
     }
 
     /// Of two publishers that begin from the same release, one is refused.
-    pub async fn publish(&self, proposal: &Proposal, census: &Census) -> Result<Publication, Error> {
+    pub async fn publish(
+        &self,
+        proposal: &Proposal,
+        census: &Census,
+    ) -> Result<Publication, Error> {
         let mut draft = self.draft(proposal, census).await?;
         if draft.is_repeat()
             && let Some(head) = self.head().await?
@@ -153,24 +180,42 @@ impl Fleet {
     async fn commit(&self, draft: &Draft) -> Result<bool, Error> {
         let Record { id, number, .. } = &draft.head.latest;
         let mark = format!("{}{id}", keys::DRAFTS);
-        self.store.write(&[Write::Put(mark.clone(), encode(number))]).await?;
+        self.store
+            .write(&[Write::Put(mark.clone(), encode(number))])
+            .await?;
         for (index, chunk) in draft.bytes.chunks(LARGEST_VALUE).enumerate() {
             self.store
-                .write(&[Write::Put(format!("{}{index}", keys::chunks(id)), draft.bytes.slice_ref(chunk))])
+                .write(&[Write::Put(
+                    format!("{}{index}", keys::chunks(id)),
+                    draft.bytes.slice_ref(chunk),
+                )])
                 .await?;
         }
-        let tickets =
-            draft.tickets.iter().map(|(name, wave)| Write::Put(keys::tickets(id) + name, encode(wave)));
+        let tickets = draft
+            .tickets
+            .iter()
+            .map(|(name, wave)| Write::Put(keys::tickets(id) + name, encode(wave)));
         self.store.write(&tickets.collect::<Vec<_>>()).await?;
 
         let mut writes = draft.head.writes();
         writes.push(Write::Delete(mark));
-        if let Some(record) =
-            draft.replaces.as_ref().filter(|record| matches!(record.stage, Stage::Rolling(_)))
+        if let Some(record) = draft
+            .replaces
+            .as_ref()
+            .filter(|record| matches!(record.stage, Stage::Rolling(_)))
         {
-            writes.push(Record { stage: Stage::Superseded, ..record.clone() }.write());
+            writes.push(
+                Record {
+                    stage: Stage::Superseded,
+                    ..record.clone()
+                }
+                .write(),
+            );
         }
-        let outcome = self.store.commit(&[(keys::HEAD, draft.version)], writes).await;
+        let outcome = self
+            .store
+            .commit(&[(keys::HEAD, draft.version)], writes)
+            .await;
         if matches!(outcome, Ok(true)) {
             return Ok(true);
         }
@@ -190,8 +235,11 @@ impl Fleet {
     async fn tidy(&self, draft: &Draft, census: &Census) -> Result<(), Error> {
         let Head { latest, before } = &draft.head;
         let is_old = |number: u64| number.saturating_add(HISTORY) <= latest.number;
-        let mut writes: Vec<_> =
-            draft.replaces.iter().map(|old| Write::DeleteUnder(keys::tickets(&old.id))).collect();
+        let mut writes: Vec<_> = draft
+            .replaces
+            .iter()
+            .map(|old| Write::DeleteUnder(keys::tickets(&old.id)))
+            .collect();
         for record in self.history().await? {
             if is_old(record.number) && before.as_ref().is_none_or(|good| good.id != record.id) {
                 writes.extend(discard(&record.id));
@@ -204,12 +252,15 @@ impl Fleet {
             }
         }
         let texts: Texts = decode("the release", &draft.bytes)?;
-        let views = Outline::of(&texts).samples().into_iter().map(|host| View::of(&texts, &host));
+        let views = Outline::of(&texts)
+            .samples()
+            .into_iter()
+            .map(|host| View::of(&texts, &host));
         let recipes: BTreeSet<_> = views.flat_map(|view| view.recipes.into_values()).collect();
         for (key, entry) in self.store.list(keys::HOOKS).await? {
-            if decode(&key, &entry.value)
-                .is_ok_and(|hook: HookResult| is_old(hook.release) && !recipes.contains(&hook.recipe))
-            {
+            if decode(&key, &entry.value).is_ok_and(|hook: HookResult| {
+                is_old(hook.release) && !recipes.contains(&hook.recipe)
+            }) {
                 writes.push(Write::Delete(format!("{}{key}", keys::HOOKS)));
             }
         }
@@ -217,7 +268,9 @@ impl Fleet {
 
         for (name, member) in census.hosts.iter().filter(|(_, member)| has_left(member)) {
             let key = format!("{}{name}", keys::REPORTS);
-            self.store.commit(&[(&key, member.version)], vec![Write::Delete(key.clone())]).await?;
+            self.store
+                .commit(&[(&key, member.version)], vec![Write::Delete(key.clone())])
+                .await?;
         }
         Ok(())
     }
@@ -276,7 +329,9 @@ fn changed_hosts(
             Arc::clone(view.or_insert_with(|| Arc::new(View::of(texts[side], &host))))
         });
         if !member.is_live {
-            silent.extend((old.digests != new.digests && !new.digests.is_empty()).then_some(host.name));
+            silent.extend(
+                (old.digests != new.digests && !new.digests.is_empty()).then_some(host.name),
+            );
             continue;
         }
         if new.digests.is_empty() && !old.digests.is_empty() {
@@ -285,8 +340,14 @@ fn changed_hosts(
             )));
         }
         if old.digests != new.digests {
-            let (is_ingress, role, is_drained) = (new.is_ingress, new.role.clone(), member.report.drained);
-            changed.push(Changed { is_ingress, role, is_drained, name: host.name });
+            let (is_ingress, role, is_drained) =
+                (new.is_ingress, new.role.clone(), member.report.drained);
+            changed.push(Changed {
+                is_ingress,
+                role,
+                is_drained,
+                name: host.name,
+            });
         }
     }
     Ok((changed, silent))
@@ -295,7 +356,12 @@ fn changed_hosts(
 /// Such as "adds api; changes web, worker".
 fn changes([old, new]: &[Outline; 2]) -> String {
     let mut verbs: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for name in old.objects.keys().chain(new.objects.keys()).collect::<BTreeSet<_>>() {
+    for name in old
+        .objects
+        .keys()
+        .chain(new.objects.keys())
+        .collect::<BTreeSet<_>>()
+    {
         let verb = match (old.objects.get(name), new.objects.get(name)) {
             (None, _) => "adds",
             (_, None) => "removes",
@@ -304,6 +370,13 @@ fn changes([old, new]: &[Outline; 2]) -> String {
         };
         verbs.entry(verb).or_default().push(name.as_str());
     }
-    let clauses: Vec<_> = verbs.iter().map(|(verb, names)| format!("{verb} {}", names.join(", "))).collect();
-    if clauses.is_empty() { "changes nothing".to_owned() } else { clauses.join("; ") }
+    let clauses: Vec<_> = verbs
+        .iter()
+        .map(|(verb, names)| format!("{verb} {}", names.join(", ")))
+        .collect();
+    if clauses.is_empty() {
+        "changes nothing".to_owned()
+    } else {
+        clauses.join("; ")
+    }
 }

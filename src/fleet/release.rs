@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use cutover_core::{base::digest, manifest::Texts};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Fleet, Record, format::decode, keys};
-use crate::{manifest::Texts, observed::digest};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Release {
@@ -24,12 +24,19 @@ impl Fleet {
         let what = format!("release {}", record.number);
         let mut bytes = Vec::new();
         for index in 0..record.chunks {
-            let chunk = self.store.get(&format!("{}{index}", keys::chunks(&record.id))).await?;
+            let chunk = self
+                .store
+                .get(&format!("{}{index}", keys::chunks(&record.id)))
+                .await?;
             bytes.extend_from_slice(&chunk.ok_or_else(|| Error::Damaged(what.clone()))?.value);
         }
         if digest_of(&bytes) != record.digest {
             return Err(Error::Damaged(what));
         }
-        Ok(Release { number: record.number, id: record.id.clone(), texts: decode(&what, &bytes)? })
+        Ok(Release {
+            number: record.number,
+            id: record.id.clone(),
+            texts: decode(&what, &bytes)?,
+        })
     }
 }

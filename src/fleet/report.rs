@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cutover_core::{
+    base::{ServiceName, VersionName},
+    manifest::Labels,
+    state::status::{Percent, Phase, Role, RolloutState, Status},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Release, shorten};
-use crate::{
-    manifest::{Labels, ServiceName, VersionName},
-    status::{Percent, Phase, Role, RolloutState, Status},
-};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -60,8 +61,16 @@ impl Report {
             labels,
             release: release.map(|release| release.number),
             release_id: release.map(|release| release.id.clone()),
-            phase: if release.is_some() { Phase::Progressing } else { Phase::Waiting },
-            message: if release.is_some() { String::new() } else { "it has no release yet".to_owned() },
+            phase: if release.is_some() {
+                Phase::Progressing
+            } else {
+                Phase::Waiting
+            },
+            message: if release.is_some() {
+                String::new()
+            } else {
+                "it has no release yet".to_owned()
+            },
             drained: false,
             traffic: BTreeMap::new(),
             steps: BTreeMap::new(),
@@ -71,28 +80,60 @@ impl Report {
     /// Takes the traffic from any status, and the phase only from a settled one of this release.
     pub(super) fn update(&mut self, status: &Status) {
         self.drained = status.drained;
-        let serving = status.services.iter().filter(|service| !service.traffic.is_empty());
-        self.traffic = serving.map(|service| (service.name.clone(), service.traffic.clone())).collect();
-        if !status.is_current || status.fleet.as_ref().is_none_or(|fleet| fleet.release_id != self.release_id)
+        let serving = status
+            .services
+            .iter()
+            .filter(|service| !service.traffic.is_empty());
+        self.traffic = serving
+            .map(|service| (service.name.clone(), service.traffic.clone()))
+            .collect();
+        if !status.is_current
+            || status
+                .fleet
+                .as_ref()
+                .is_none_or(|fleet| fleet.release_id != self.release_id)
         {
             return;
         }
         // Trouble with the store is over by the time that this can be read.
-        let troubles =
-            status.errors.iter().filter(|trouble| trouble.source != crate::status::Trouble::FLEET).map(
-                |trouble| {
-                    (if trouble.rejected { Phase::Failed } else { Phase::Degraded }, trouble.message.clone())
-                },
-            );
+        let troubles = status
+            .errors
+            .iter()
+            .filter(|trouble| trouble.source != cutover_core::state::status::Trouble::FLEET)
+            .map(|trouble| {
+                (
+                    if trouble.rejected {
+                        Phase::Failed
+                    } else {
+                        Phase::Degraded
+                    },
+                    trouble.message.clone(),
+                )
+            });
         let services = status.services.iter().map(|service| {
             // A pin keeps the service from what the release says, so it proves nothing of the release.
-            let least = if service.pinned.is_some() { Phase::Degraded } else { Phase::Converged };
-            (service.phase.max(least), format!("{}: {}", service.name, service.message))
+            let least = if service.pinned.is_some() {
+                Phase::Degraded
+            } else {
+                Phase::Converged
+            };
+            (
+                service.phase.max(least),
+                format!("{}: {}", service.name, service.message),
+            )
         });
-        let objects = status.objects().map(|(name, it)| (it.phase, format!("{name}: {}", it.message)));
-        let parts = objects.chain(services).filter(|(phase, _)| *phase != Phase::Converged);
+        let objects = status
+            .objects()
+            .map(|(name, it)| (it.phase, format!("{name}: {}", it.message)));
+        let parts = objects
+            .chain(services)
+            .filter(|(phase, _)| *phase != Phase::Converged);
         let host = (!status.converged).then(|| (Phase::Progressing, status.message.clone()));
-        let worst = host.into_iter().chain(parts).chain(troubles).max_by_key(|(phase, _)| *phase);
+        let worst = host
+            .into_iter()
+            .chain(parts)
+            .chain(troubles)
+            .max_by_key(|(phase, _)| *phase);
         let (phase, message) = worst.unwrap_or((Phase::Converged, String::new()));
         (self.phase, self.message) = (phase, shorten(&message));
         let held = status.services.iter().filter_map(|service| {
@@ -104,23 +145,45 @@ impl Report {
 
     /// Whether the conductor or `promote` would act differently on the two.
     pub(super) fn is_news_beside(&self, earlier: &Self) -> bool {
-        let Self { labels, release: _, release_id, phase, message: _, drained, traffic: _, steps } = earlier;
-        (&self.labels, &self.release_id, &self.phase, &self.drained, &self.steps)
-            != (labels, release_id, phase, drained, steps)
+        let Self {
+            labels,
+            release: _,
+            release_id,
+            phase,
+            message: _,
+            drained,
+            traffic: _,
+            steps,
+        } = earlier;
+        (
+            &self.labels,
+            &self.release_id,
+            &self.phase,
+            &self.drained,
+            &self.steps,
+        ) != (labels, release_id, phase, drained, steps)
     }
 }
 
 impl Presence {
     pub(super) fn update(&mut self, status: &Status) {
         self.drained = status.drained;
-        let offers = status.fleet.iter().flat_map(|fleet| &fleet.ports).filter_map(|(name, port)| {
-            let revisions = status.service(name)?.revisions.iter();
-            let ready = revisions.filter(|revision| revision.ready > 0 && revision.role != Role::Retiring);
-            Some((
-                name.clone(),
-                Offer { port: *port, ready: ready.map(|revision| revision.version.clone()).collect() },
-            ))
-        });
+        let offers = status
+            .fleet
+            .iter()
+            .flat_map(|fleet| &fleet.ports)
+            .filter_map(|(name, port)| {
+                let revisions = status.service(name)?.revisions.iter();
+                let ready = revisions
+                    .filter(|revision| revision.ready > 0 && revision.role != Role::Retiring);
+                Some((
+                    name.clone(),
+                    Offer {
+                        port: *port,
+                        ready: ready.map(|revision| revision.version.clone()).collect(),
+                    },
+                ))
+            });
         self.services = offers.collect();
     }
 }

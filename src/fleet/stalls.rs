@@ -5,10 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use cutover_core::state::status::Phase;
 use humantime::format_duration;
 
 use super::{Member, Record};
-use crate::status::Phase;
 
 pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
 
@@ -31,7 +31,9 @@ impl Stalls {
         for (name, member) in hosts.filter(|(_, member)| member.is_live) {
             let stall = match member.report.phase {
                 _ if !member.runs(release) => format!("has not taken it in {time}"),
-                Phase::Degraded => format!("has been degraded for {time}: {}", member.report.message),
+                Phase::Degraded => {
+                    format!("has been degraded for {time}: {}", member.report.message)
+                }
                 _ => continue,
             };
             let since = earlier.get(name).copied().unwrap_or(now);

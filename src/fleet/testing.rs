@@ -8,4 +8,4 @@ macro_rules! need {
         $server
     };
 }
-pub(super) use need;
+pub(crate) use need;

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cutover_core::{manifest::Outline, state::status::Phase};
+
 use super::{
     Census, Member, Stage,
     head::{Pace, Rolling},
     shorten,
     waves::Tickets,
 };
-use crate::{manifest::Outline, status::Phase};
 
 pub struct Evidence<'a> {
     /// Of the release, as is the outline.
@@ -24,13 +25,28 @@ pub struct Evidence<'a> {
 
 /// The stage that the release should move to, if any.
 pub fn judge(rolling: &Rolling, evidence: &Evidence<'_>) -> Option<Stage> {
-    let Evidence { id, tickets, census, trusts_silence, overdue, .. } = evidence;
-    let failed = |reason: String| Some(Stage::Failed { reason: shorten(&reason) });
+    let Evidence {
+        id,
+        tickets,
+        census,
+        trusts_silence,
+        overdue,
+        ..
+    } = evidence;
+    let failed = |reason: String| {
+        Some(Stage::Failed {
+            reason: shorten(&reason),
+        })
+    };
     let (mut is_complete, mut provers, mut skipped) = (true, Vec::new(), Vec::new());
-    for name in tickets.keys().filter(|name| rolling.is_open_to(name, tickets)) {
+    for name in tickets
+        .keys()
+        .filter(|name| rolling.is_open_to(name, tickets))
+    {
         let member = census.hosts.get(name);
-        let taken =
-            member.map(|member| &member.report).filter(|report| report.release_id.as_deref() == Some(*id));
+        let taken = member
+            .map(|member| &member.report)
+            .filter(|report| report.release_id.as_deref() == Some(*id));
         // It was taken out on purpose.
         let is_drained = member.is_some_and(|member| member.report.drained);
         match (member.is_some_and(|member| member.is_live), taken) {
@@ -56,7 +72,9 @@ pub fn judge(rolling: &Rolling, evidence: &Evidence<'_>) -> Option<Stage> {
     if !called.is_empty() {
         let mut rolling = rolling.clone();
         let wave = rolling.wave;
-        rolling.substitutes.extend(called.into_iter().map(|name| (name.clone(), wave)));
+        rolling
+            .substitutes
+            .extend(called.into_iter().map(|name| (name.clone(), wave)));
         return Some(Stage::Rolling(rolling));
     }
     if provers.is_empty() {
@@ -73,7 +91,12 @@ fn substitutes<'a>(
     provers: &[&String],
     skipped: &[&String],
 ) -> Vec<&'a String> {
-    let &Evidence { outline, tickets, census, .. } = evidence;
+    let &Evidence {
+        outline,
+        tickets,
+        census,
+        ..
+    } = evidence;
     let role = |name: &str| Some(outline.likeness(&census.hosts.get(name)?.facts(name)).0);
     let mut untried: BTreeSet<_> = skipped.iter().filter_map(|name| role(name)).collect();
     for proven in provers.iter().filter_map(|name| role(name)) {
@@ -81,7 +104,9 @@ fn substitutes<'a>(
     }
     let is_fit = |member: &Member| member.is_live && !member.report.drained;
     let mut line: Vec<_> = (tickets.keys())
-        .filter(|name| !rolling.is_open_to(name, tickets) && census.hosts.get(*name).is_some_and(is_fit))
+        .filter(|name| {
+            !rolling.is_open_to(name, tickets) && census.hosts.get(*name).is_some_and(is_fit)
+        })
         .collect();
     line.sort_by_key(|name| tickets.get(*name));
     line.retain(|name| role(name).is_some_and(|role| untried.remove(&role)));

@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use crate::manifest::Labels;
+use cutover_core::manifest::Labels;
 
 /// Each host's wave as it was published, counted from 1. No wave is empty. A host that stands in for
 /// a dead one goes in an earlier wave than its ticket says.
@@ -37,16 +37,27 @@ impl FromStr for Waves {
     fn from_str(text: &str) -> Result<Self, String> {
         let (mut sizes, mut hosts, mut percent) = (Vec::new(), 0, 0);
         for word in text.split(',').map(str::trim) {
-            let (number, is_percent) = word.strip_suffix('%').map_or((word, false), |number| (number, true));
-            let number = number.parse().ok().filter(|number| *number > 0 && (!is_percent || *number <= 100));
-            let number =
-                number.ok_or_else(|| format!("{word:?} is neither a number of hosts nor 1% to 100%"))?;
+            let (number, is_percent) = word
+                .strip_suffix('%')
+                .map_or((word, false), |number| (number, true));
+            let number = number
+                .parse()
+                .ok()
+                .filter(|number| *number > 0 && (!is_percent || *number <= 100));
+            let number = number
+                .ok_or_else(|| format!("{word:?} is neither a number of hosts nor 1% to 100%"))?;
             let is_all_taken = percent == 100;
             let earlier = if is_percent { &mut percent } else { &mut hosts };
             if std::mem::replace(earlier, number) >= number || is_all_taken {
-                return Err(format!("waves are cumulative, so {word} must be more than those before it"));
+                return Err(format!(
+                    "waves are cumulative, so {word} must be more than those before it"
+                ));
             }
-            sizes.push(if is_percent { Size::Percent(number) } else { Size::Hosts(number) });
+            sizes.push(if is_percent {
+                Size::Percent(number)
+            } else {
+                Size::Hosts(number)
+            });
         }
         Ok(Self(sizes))
     }
@@ -69,12 +80,19 @@ impl Waves {
                 Size::Percent(percent) => (role.len() * percent).div_ceil(100),
             };
             for (rank, host) in role.iter().enumerate() {
-                let step = self.0.iter().position(|size| rank < reach(size)).unwrap_or(self.0.len());
+                let step = self
+                    .0
+                    .iter()
+                    .position(|size| rank < reach(size))
+                    .unwrap_or(self.0.len());
                 places.push((&host.name, (host.is_ingress, step)));
             }
         }
         let used: BTreeSet<_> = places.iter().map(|(_, place)| *place).collect();
         let numbers: BTreeMap<_, u32> = used.into_iter().zip(1..).collect();
-        places.into_iter().map(|(name, place)| (name.clone(), numbers[&place])).collect()
+        places
+            .into_iter()
+            .map(|(name, place)| (name.clone(), numbers[&place]))
+            .collect()
     }
 }

@@ -3,9 +3,14 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use clap::Args;
+use cutover_core::{
+    plan::Command,
+    state::{layout::Layout, status::Status, stored::HostMemory},
+};
 use tokio::sync::watch;
 
 use crate::{
+    adapters::statuses::Statuses,
     cli::{args::Run, input, node::hostname},
     controller::{
         Controller, Manifests,
@@ -15,11 +20,6 @@ use crate::{
         Agent, DEFAULT_LEASE, Feed, Fleet, Settings, Supply, default_address, refuse_newer,
         steering::Steering,
     },
-    layout::Layout,
-    remembered::HostMemory,
-    rollout::Command,
-    status::Status,
-    statuses::Statuses,
 };
 
 #[derive(Args)]
@@ -49,7 +49,9 @@ pub async fn join(
     let (source, host) = (&args.source.file, args.source.node.facts());
     let mut manifests = Manifests::new(source, None, args.removal.remove_after);
     manifests.read_as(host.clone());
-    let Some(url) = input::store_url(source)? else { return Ok((manifests, None)) };
+    let Some(url) = input::store_url(source)? else {
+        return Ok((manifests, None));
+    };
     refuse_newer(&layout.fleet())?;
     let fleet = Fleet::new(&url)?;
     manifests.share(fleet.clone());
@@ -62,13 +64,29 @@ pub async fn join(
     };
     let address = match &args.joining.advertise {
         Some(address) => address.clone(),
-        None => default_address(&url).await.map_or_else(hostname, |ip| ip.to_string()),
+        None => default_address(&url)
+            .await
+            .map_or_else(hostname, |ip| ip.to_string()),
     };
     let lease = args.joining.lease.unwrap_or(DEFAULT_LEASE);
-    let settings = Settings { fleet, host, address, lease, folder: layout.fleet(), is_visitor: args.once };
+    let settings = Settings {
+        fleet,
+        host,
+        address,
+        lease,
+        folder: layout.fleet(),
+        is_visitor: args.once,
+    };
     let (agent, feed) = Agent::new(settings, first);
     manifests.feed_from(feed.clone());
-    Ok((manifests, Some(Joined { agent, feed, layout: layout.clone() })))
+    Ok((
+        manifests,
+        Some(Joined {
+            agent,
+            feed,
+            layout: layout.clone(),
+        }),
+    ))
 }
 
 impl Joined {
@@ -76,7 +94,12 @@ impl Joined {
     pub fn start(self, controller: &Controller) {
         let (to_agent, statuses) = watch::channel(None);
         tokio::spawn(self.agent.run(statuses));
-        tokio::spawn(steer(self.layout, self.feed.subscribe(), controller.statuses(), to_agent));
+        tokio::spawn(steer(
+            self.layout,
+            self.feed.subscribe(),
+            controller.statuses(),
+            to_agent,
+        ));
     }
 }
 
@@ -90,14 +113,20 @@ async fn steer(
 ) {
     let mut steering = Steering::default();
     loop {
-        let (now, status) = (supply.borrow_and_update().clone(), statuses.borrow_and_update().clone());
-        let command = status.as_ref().and_then(|status| steering.next(&now, status));
+        let (now, status) = (
+            supply.borrow_and_update().clone(),
+            statuses.borrow_and_update().clone(),
+        );
+        let command = status
+            .as_ref()
+            .and_then(|status| steering.next(&now, status));
         let is_retry = matches!(command, Some(Command::Retry(_)));
         if !is_retry {
             to_agent.send_if_modified(|old| std::mem::replace(old, status) != *old);
         }
         if let Some(command) = command
-            && let Ok(Some(mut connection)) = Connection::open(&layout, &Request::Steer(command)).await
+            && let Ok(Some(mut connection)) =
+                Connection::open(&layout, &Request::Steer(command)).await
             && let Ok(Some(Reply::Refused(refusal))) = connection.next().await
         {
             tracing::warn!("cannot steer as the fleet asks: {refusal}");
@@ -116,7 +145,9 @@ async fn steer(
 fn parse_address(text: &str) -> Result<String, &'static str> {
     let bare = text.trim_matches(['[', ']']);
     let is_host = bare.parse::<IpAddr>().is_ok() || url::Host::parse(bare).is_ok();
-    is_host.then(|| bare.to_owned()).ok_or("it must be a name or an IP address, without a port")
+    is_host
+        .then(|| bare.to_owned())
+        .ok_or("it must be a name or an IP address, without a port")
 }
 
 fn parse_lease(text: &str) -> Result<Duration, String> {

@@ -15,7 +15,10 @@ pub use host::{Joining, join};
 use humantime::parse_duration;
 
 use super::{Outcome, args::Format, node::hostname};
-use crate::fleet::{Fleet, Head, Instruction, store::StoreUrl};
+use crate::{
+    adapters::kv::StoreUrl,
+    fleet::{Fleet, Head, Instruction},
+};
 
 #[derive(Subcommand)]
 pub enum Commands {
@@ -99,7 +102,9 @@ struct Waiting {
 
 fn parse_patience(text: &str) -> Result<Duration, String> {
     let patience = parse_duration(text).map_err(|error| error.to_string())?;
-    (patience.as_secs() >= 1).then_some(patience).ok_or_else(|| "it must be at least 1s".to_owned())
+    (patience.as_secs() >= 1)
+        .then_some(patience)
+        .ok_or_else(|| "it must be at least 1s".to_owned())
 }
 
 pub async fn dispatch(command: &Commands) -> Outcome {
@@ -110,9 +115,16 @@ pub async fn dispatch(command: &Commands) -> Outcome {
     match command {
         Command::Status(target) => status::status(target).await,
         Command::History(target) => status::history(target).await,
-        Command::Promote { target, full: false } => steer::promote(target).await,
-        Command::Promote { target, full: true } => steer::instruct(target, Instruction::Finish).await,
-        Command::Abort(target) => steer::instruct(target, Instruction::Abort { by: whoami() }).await,
+        Command::Promote {
+            target,
+            full: false,
+        } => steer::promote(target).await,
+        Command::Promote { target, full: true } => {
+            steer::instruct(target, Instruction::Finish).await
+        }
+        Command::Abort(target) => {
+            steer::instruct(target, Instruction::Abort { by: whoami() }).await
+        }
         Command::Pause(target) => steer::instruct(target, Instruction::Pause).await,
         Command::Resume(target) => steer::instruct(target, Instruction::Resume).await,
         Command::Rollback(args) => publish::rollback(args).await,
@@ -121,17 +133,28 @@ pub async fn dispatch(command: &Commands) -> Outcome {
 
 /// Not left to clap, which would repeat a URL that has a password in it.
 fn open(url: &str) -> anyhow::Result<Fleet> {
-    Ok(Fleet::new(&url.parse::<StoreUrl>().map_err(anyhow::Error::msg)?)?)
+    Ok(Fleet::new(
+        &url.parse::<StoreUrl>().map_err(anyhow::Error::msg)?,
+    )?)
 }
 
 async fn require_head(fleet: &Fleet) -> anyhow::Result<Head> {
-    fleet.head().await?.context("nothing has been published there")
+    fleet
+        .head()
+        .await?
+        .context("nothing has been published there")
 }
 
 /// For the history. It proves nothing: the store's own log has who was authenticated.
 fn whoami() -> String {
-    let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| env::var(name).ok());
-    format!("{}@{}", user.unwrap_or_else(|| rustix::process::getuid().as_raw().to_string()), hostname())
+    let user = ["SUDO_USER", "USER", "LOGNAME"]
+        .into_iter()
+        .find_map(|name| env::var(name).ok());
+    format!(
+        "{}@{}",
+        user.unwrap_or_else(|| rustix::process::getuid().as_raw().to_string()),
+        hostname()
+    )
 }
 
 #[cfg(test)]
@@ -142,11 +165,20 @@ mod tests {
 
     #[test]
     fn every_subcommand_has_examples_that_parse() {
-        for subcommand in command().find_subcommand("fleet").unwrap().get_subcommands() {
+        for subcommand in command()
+            .find_subcommand("fleet")
+            .unwrap()
+            .get_subcommands()
+        {
             let help = subcommand.get_after_help().expect("examples").to_string();
-            assert!(help.contains(&format!("cutover fleet {}", subcommand.get_name())), "{help}");
+            assert!(
+                help.contains(&format!("cutover fleet {}", subcommand.get_name())),
+                "{help}"
+            );
             for example in help.lines().skip(1) {
-                command().try_get_matches_from(example.split_whitespace()).unwrap();
+                command()
+                    .try_get_matches_from(example.split_whitespace())
+                    .unwrap();
             }
         }
     }
@@ -155,10 +187,15 @@ mod tests {
     fn a_store_and_a_revision_have_different_variables() {
         let root = command();
         let variables = root.get_subcommands().filter_map(|subcommand| {
-            let flag = subcommand.get_arguments().find(|flag| flag.get_long() == Some("to"))?;
+            let flag = subcommand
+                .get_arguments()
+                .find(|flag| flag.get_long() == Some("to"))?;
             Some((subcommand.get_name(), flag.get_env()?.to_str()?))
         });
-        let expected = [("publish", "CUTOVER_TO"), ("rollback", "CUTOVER_TO_REVISION")];
+        let expected = [
+            ("publish", "CUTOVER_TO"),
+            ("rollback", "CUTOVER_TO_REVISION"),
+        ];
         assert_eq!(BTreeMap::from_iter(variables), expected.into());
     }
 }

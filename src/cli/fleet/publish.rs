@@ -4,17 +4,19 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use clap::Args;
+use cutover_core::{
+    manifest::{Outline, Texts},
+    state::status::printable,
+};
 use serde_json::json;
 use similar::TextDiff;
 
 use super::{Target, Waiting, open, require_head, secrets, status::waves_in_words, wait, whoami};
 use crate::{
+    adapters::source::Source,
     cli::{Exit, Outcome, args::Format, input, output},
     controller::Manifests,
     fleet::{Census, Fleet, Head, Proposal, Publication, Record, Stage, waves::Waves},
-    manifest::{Outline, Texts},
-    source::Source,
-    status::printable,
 };
 
 #[derive(Args)]
@@ -55,17 +57,40 @@ pub struct Rollback {
 
 pub async fn publish(args: &Publish) -> Outcome {
     input::refuse_stdin(&args.file)?;
-    anyhow::ensure!(input::store_url(&args.file)?.is_none(), "-f names the manifests, and --to the store");
+    anyhow::ensure!(
+        input::store_url(&args.file)?.is_none(),
+        "-f names the manifests, and --to the store"
+    );
     let fleet = open(&args.to)?;
     let mut manifests = Manifests::new(&args.file, None, Duration::ZERO);
     manifests.skip_named_files();
-    if input::accept_every_role(&mut manifests, &args.format).await?.is_none() {
+    if input::accept_every_role(&mut manifests, &args.format)
+        .await?
+        .is_none()
+    {
         return Ok(Exit::Refused);
     }
-    let (texts, waves) = (Arc::new(manifests.source().texts()), Some(args.waves.clone()));
-    let (patience, message) = (args.waiting.patience, args.message.clone().unwrap_or_default());
-    let proposal = Proposal { texts, waves, patience, restores: None, by: whoami(), message };
-    let folder = if args.file.is_dir() { Some(&*args.file) } else { args.file.parent() };
+    let (texts, waves) = (
+        Arc::new(manifests.source().texts()),
+        Some(args.waves.clone()),
+    );
+    let (patience, message) = (
+        args.waiting.patience,
+        args.message.clone().unwrap_or_default(),
+    );
+    let proposal = Proposal {
+        texts,
+        waves,
+        patience,
+        restores: None,
+        by: whoami(),
+        message,
+    };
+    let folder = if args.file.is_dir() {
+        Some(&*args.file)
+    } else {
+        args.file.parent()
+    };
     let census = fleet.census().await?;
     if !suits_every_host(
         &proposal.texts,
@@ -96,16 +121,35 @@ pub async fn rollback(args: &Rollback) -> Outcome {
     );
     let texts = fleet.release(record).await?.texts;
     let census = fleet.census().await?;
-    if !suits_every_host(&texts, &format!("release {}", record.number), &census, format)? {
+    if !suits_every_host(
+        &texts,
+        &format!("release {}", record.number),
+        &census,
+        format,
+    )? {
         return Ok(Exit::Refused);
     }
     let message = format!("rollback to release {}", record.number);
-    let (waves, patience, restores) = (args.waves.clone(), args.waiting.patience, Some(record.number));
-    let proposal = Proposal { texts, waves, patience, restores, by: whoami(), message };
+    let (waves, patience, restores) = (
+        args.waves.clone(),
+        args.waiting.patience,
+        Some(record.number),
+    );
+    let proposal = Proposal {
+        texts,
+        waves,
+        patience,
+        restores,
+        by: whoami(),
+        message,
+    };
     store(&fleet, &proposal, &census, &args.waiting, format).await
 }
 
-fn previous<'a>(Head { latest, before }: &Head, history: &'a [Record]) -> anyhow::Result<&'a Record> {
+fn previous<'a>(
+    Head { latest, before }: &Head,
+    history: &'a [Record],
+) -> anyhow::Result<&'a Record> {
     if let (Stage::Failed { .. }, Some(good)) = (&latest.stage, before) {
         anyhow::bail!(
             "release {} has failed, and its hosts return to release {} by themselves; name a release to go further back",
@@ -120,9 +164,13 @@ fn previous<'a>(Head { latest, before }: &Head, history: &'a [Record]) -> anyhow
             latest.number
         );
     }
-    let is_good =
-        |record: &&Record| matches!(record.stage, Stage::Finished { .. }) && record.digest != latest.digest;
-    history.iter().find(is_good).context("the history has no earlier good release")
+    let is_good = |record: &&Record| {
+        matches!(record.stage, Stage::Finished { .. }) && record.digest != latest.digest
+    };
+    history
+        .iter()
+        .find(is_good)
+        .context("the history has no earlier good release")
 }
 
 /// Reads the very text that will be stored, once for each kind of live host, and reports what the
@@ -133,11 +181,15 @@ fn suits_every_host(
     census: &Census,
     format: &Format,
 ) -> anyhow::Result<bool> {
-    let (outline, mut checked, mut warnings) = (Outline::of(texts), BTreeSet::new(), BTreeSet::new());
+    let (outline, mut checked, mut warnings) =
+        (Outline::of(texts), BTreeSet::new(), BTreeSet::new());
     let mut source = Source::new(shown.as_ref(), None);
     source.give(texts.clone(), shown.to_owned());
     source.skip_named_files();
-    let hosts = outline.samples().into_iter().chain(census.live().map(|(host, _)| host));
+    let hosts = outline
+        .samples()
+        .into_iter()
+        .chain(census.live().map(|(host, _)| host));
     for host in hosts.filter(|host| checked.insert((host.is_sample(), outline.likeness(host)))) {
         source.read_as(host.clone());
         let reading = source.read(&[]);
@@ -151,7 +203,9 @@ fn suits_every_host(
             return Ok(false);
         }
     }
-    warnings.iter().for_each(|warning| output::note(&printable(warning)));
+    warnings
+        .iter()
+        .for_each(|warning| output::note(&printable(warning)));
     Ok(true)
 }
 
@@ -170,13 +224,19 @@ async fn preview(fleet: &Fleet, proposal: &Proposal, census: &Census, format: &F
     } else if diff.is_empty() {
         output::line("No difference from the current release.")?;
     } else {
-        let Record { number, changes, .. } = &draft.head.latest;
+        let Record {
+            number, changes, ..
+        } = &draft.head.latest;
         output::text(&printable(&format!(
             "{diff}\nRelease {number} {changes}.\n{}",
             waves_in_words(&draft.tickets)
         )))?;
     }
-    Ok(if diff.is_empty() { Exit::AsDesired } else { Exit::Differs })
+    Ok(if diff.is_empty() {
+        Exit::AsDesired
+    } else {
+        Exit::Differs
+    })
 }
 
 fn difference(old: &Texts, new: &Texts) -> String {
@@ -200,16 +260,26 @@ async fn store(
 ) -> Outcome {
     let (latest, is_new, words) = match fleet.publish(proposal, census).await? {
         Publication::New(Head { latest, .. }, tickets) => {
-            let waves = if proposal.waves.is_some() { waves_in_words(&tickets) } else { String::new() };
-            let again = latest.restores.map(|number| format!(" It is release {number} again."));
+            let waves = if proposal.waves.is_some() {
+                waves_in_words(&tickets)
+            } else {
+                String::new()
+            };
+            let again = latest
+                .restores
+                .map(|number| format!(" It is release {number} again."));
             let again = again.unwrap_or_default();
-            let words =
-                format!("Published release {}, which {}.{again}\n{waves}", latest.number, latest.changes);
+            let words = format!(
+                "Published release {}, which {}.{again}\n{waves}",
+                latest.number, latest.changes
+            );
             (latest, true, words)
         }
         Publication::Already(Head { latest, .. }) => {
-            let words =
-                format!("Nothing to publish: release {} is the same, and {}.\n", latest.number, latest.stage);
+            let words = format!(
+                "Nothing to publish: release {} is the same, and {}.\n",
+                latest.number, latest.stage
+            );
             (latest, false, words)
         }
     };
@@ -231,9 +301,19 @@ async fn store(
     } else if let Some(failure) = &failure {
         output::error(failure);
     } else if live == Some(0) {
-        output::line(&format!("No host is live, so release {} runs nowhere yet.", latest.number))?;
+        output::line(&format!(
+            "No host is live, so release {} runs nowhere yet.",
+            latest.number
+        ))?;
     } else if waiting.wait {
-        output::line(&format!("Every live host has converged on release {}.", latest.number))?;
+        output::line(&format!(
+            "Every live host has converged on release {}.",
+            latest.number
+        ))?;
     }
-    Ok(if failure.is_some() { Exit::Differs } else { Exit::AsDesired })
+    Ok(if failure.is_some() {
+        Exit::Differs
+    } else {
+        Exit::AsDesired
+    })
 }

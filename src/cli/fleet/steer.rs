@@ -2,18 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use cutover_core::state::status::{Phase, printable};
 use serde_json::json;
 
 use super::{Target, open, require_head};
 use crate::{
     cli::{Exit, Outcome, output},
     fleet::{Census, Fleet, Head, Instruction, Record, Stage},
-    status::{Phase, printable},
 };
 
 pub async fn instruct(target: &Target, instruction: Instruction) -> Outcome {
     let fleet = open(&target.url)?;
-    conclude(target, &fleet.steer(&require_head(&fleet).await?, &instruction).await?, "")
+    conclude(
+        target,
+        &fleet
+            .steer(&require_head(&fleet).await?, &instruction)
+            .await?,
+        "",
+    )
 }
 
 /// Goes by the host that is furthest behind, so that no step is approved unseen.
@@ -21,7 +27,10 @@ pub async fn promote(target: &Target) -> Outcome {
     let fleet = open(&target.url)?;
     let (head, census) = (require_head(&fleet).await?, fleet.census().await?);
     let mut steps = BTreeMap::new();
-    for (_, member) in census.live().filter(|(_, member)| member.runs(&head.latest)) {
+    for (_, member) in census
+        .live()
+        .filter(|(_, member)| member.runs(&head.latest))
+    {
         for (service, step) in &member.report.steps {
             steps
                 .entry(service.clone())
@@ -32,17 +41,28 @@ pub async fn promote(target: &Target) -> Outcome {
     if steps.is_empty() {
         require_trial(&fleet, &head.latest, &census).await?;
     }
-    let words: String =
-        steps.iter().map(|(service, step)| format!("Promoted {service} past step {step}. ")).collect();
-    conclude(target, &fleet.steer(&head, &Instruction::Promote(steps)).await?, &words)
+    let words: String = steps
+        .iter()
+        .map(|(service, step)| format!("Promoted {service} past step {step}. "))
+        .collect();
+    conclude(
+        target,
+        &fleet.steer(&head, &Instruction::Promote(steps)).await?,
+        &words,
+    )
 }
 
 /// A `promote` that is meant for a rollout may come before the rollout has begun. It must not then
 /// open a wave for a release that no host has run.
 async fn require_trial(fleet: &Fleet, latest: &Record, census: &Census) -> anyhow::Result<()> {
-    let Stage::Rolling(rolling) = &latest.stage else { return Ok(()) };
+    let Stage::Rolling(rolling) = &latest.stage else {
+        return Ok(());
+    };
     let (tickets, mut starting) = (fleet.tickets(latest).await?, None);
-    for (host, member) in census.live().filter(|(host, _)| rolling.is_open_to(&host.name, &tickets)) {
+    for (host, member) in census
+        .live()
+        .filter(|(host, _)| rolling.is_open_to(&host.name, &tickets))
+    {
         match member.runs(latest).then_some(member.report.phase) {
             Some(Phase::Converged) => return Ok(()),
             Some(Phase::Progressing) | None => starting = Some(host.name),

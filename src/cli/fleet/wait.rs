@@ -2,16 +2,17 @@
 
 use std::time::{Duration, Instant};
 
+use cutover_core::state::status::{Phase, printable};
 use tokio::{sync::watch, time::sleep};
 
 use super::Waiting;
 use crate::{
+    adapters::kv::Seen,
     cli::output,
     fleet::{
-        Census, DEFAULT_PATIENCE, Fleet, Head, Member, Record, Stage, Stalls, stand_in, store::Seen,
+        Census, DEFAULT_PATIENCE, Fleet, Head, Member, Record, Stage, Stalls, stand_in,
         waves::Tickets,
     },
-    status::{Phase, printable},
 };
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
@@ -43,15 +44,24 @@ async fn follow(
 ) -> Result<usize, String> {
     let mut stalls = Stalls::default();
     let mut hosts = fleet.follow_hosts();
-    let (mut census, mut tickets, mut printed) = (Census::default(), None, None::<(String, String, Instant)>);
+    let (mut census, mut tickets, mut printed) =
+        (Census::default(), None, None::<(String, String, Instant)>);
     loop {
-        let (seen, reports) = (top.borrow_and_update().clone(), hosts.borrow_and_update().clone());
+        let (seen, reports) = (
+            top.borrow_and_update().clone(),
+            hosts.borrow_and_update().clone(),
+        );
         if tickets.is_none() {
             tickets = fleet.tickets(release).await.ok();
         }
-        let line = match (seen.trouble.as_ref().or(reports.trouble.as_ref()), &seen.listing, &reports.listing)
-        {
-            (Some(trouble), ..) => Some(("waiting for the store".to_owned(), format!(": {trouble}"))),
+        let line = match (
+            seen.trouble.as_ref().or(reports.trouble.as_ref()),
+            &seen.listing,
+            &reports.listing,
+        ) {
+            (Some(trouble), ..) => {
+                Some(("waiting for the store".to_owned(), format!(": {trouble}")))
+            }
             (None, Some(_), Some(listing)) => {
                 census.update(listing);
                 let head = Head::from_seen(&seen).map_err(|error| error.to_string())?;
@@ -61,10 +71,14 @@ async fn follow(
                 };
                 // Until then it is for the conductor to give up on a host.
                 if matches!(head.latest.stage, Stage::Finished { .. })
-                    && let Some((name, stall)) =
-                        stalls.overdue(release, census.hosts.iter(), patience, Instant::now()).pop_first()
+                    && let Some((name, stall)) = stalls
+                        .overdue(release, census.hosts.iter(), patience, Instant::now())
+                        .pop_first()
                 {
-                    return Err(format!("release {} is in force, but {name} {stall}", release.number));
+                    return Err(format!(
+                        "release {} is in force, but {name} {stall}",
+                        release.number
+                    ));
                 }
                 Some(line)
             }
@@ -106,29 +120,49 @@ fn progress(
         Stage::Rolling(rolling) => Some(rolling),
         Stage::Finished { .. } => None,
         Stage::Failed { .. } | Stage::Superseded => {
-            let back = head.good().map(|good| format!("\nIts hosts return to release {}.", good.number));
-            return Err(format!("release {number} {stage}{}", back.unwrap_or_default()));
+            let back = head
+                .good()
+                .map(|good| format!("\nIts hosts return to release {}.", good.number));
+            return Err(format!(
+                "release {number} {stage}{}",
+                back.unwrap_or_default()
+            ));
         }
     };
     let is_due = |name: &String| {
-        rolling.is_none_or(|rolling| tickets.is_some_and(|tickets| rolling.is_open_to(name, tickets)))
+        rolling
+            .is_none_or(|rolling| tickets.is_some_and(|tickets| rolling.is_open_to(name, tickets)))
     };
-    let due: Vec<_> = census.hosts.iter().filter(|(name, member)| member.is_live && is_due(name)).collect();
+    let due: Vec<_> = census
+        .hosts
+        .iter()
+        .filter(|(name, member)| member.is_live && is_due(name))
+        .collect();
     let is_at = |member: &Member, phase| member.runs(release) && member.report.phase == phase;
-    if let Some((name, member)) =
-        due.iter().find(|(_, member)| rolling.is_none() && is_at(member, Phase::Failed))
+    if let Some((name, member)) = due
+        .iter()
+        .find(|(_, member)| rolling.is_none() && is_at(member, Phase::Failed))
     {
-        return Err(format!("release {number} {stage}, but has failed on {name}: {}", member.report.message));
+        return Err(format!(
+            "release {number} {stage}, but has failed on {name}: {}",
+            member.report.message
+        ));
     }
-    let awaited: Vec<_> = due.iter().filter(|(_, member)| !is_at(member, Phase::Converged)).collect();
-    let detail = awaited.iter().max_by_key(|(_, member)| member.report.phase).map(|(name, member)| {
-        let message = if member.runs(release) {
-            member.report.message.lines().next()
-        } else {
-            Some("has not taken it yet")
-        };
-        format!("; {name}: {}", message.unwrap_or("starting"))
-    });
+    let awaited: Vec<_> = due
+        .iter()
+        .filter(|(_, member)| !is_at(member, Phase::Converged))
+        .collect();
+    let detail = awaited
+        .iter()
+        .max_by_key(|(_, member)| member.report.phase)
+        .map(|(name, member)| {
+            let message = if member.runs(release) {
+                member.report.message.lines().next()
+            } else {
+                Some("has not taken it yet")
+            };
+            format!("; {name}: {}", message.unwrap_or("starting"))
+        });
     let summary = format!(
         "release {number} {stage}: {} of {} converged",
         due.len() - awaited.len(),

@@ -13,12 +13,14 @@ use serde::{
 
 use super::Supply;
 use crate::{
-    causes::causes,
+    adapters::{
+        os::causes::causes,
+        store::{Durability, replace_file},
+    },
     fleet::{
         Error, Release,
         format::{decode, encode},
     },
-    store::{Durability, replace_file},
 };
 
 const RELEASE: &str = "release.json";
@@ -29,7 +31,10 @@ impl Supply {
     /// The release that the host took last, so that a restart needs no store. If it is lost, the
     /// controller still has the last good definitions.
     pub fn cached(folder: &Path) -> Self {
-        Self { release: read(&folder.join(RELEASE)), ..Self::default() }
+        Self {
+            release: read(&folder.join(RELEASE)),
+            ..Self::default()
+        }
     }
 }
 
@@ -37,7 +42,9 @@ impl Supply {
 pub fn refuse_newer(folder: &Path) -> Result<(), Error> {
     for path in [RELEASE, GOOD, IDENTITY].map(|name| folder.join(name)) {
         let bytes = fs::read(&path).unwrap_or_default();
-        if let Err(error @ Error::Newer { .. }) = decode::<IgnoredAny>(&path.display().to_string(), &bytes) {
+        if let Err(error @ Error::Newer { .. }) =
+            decode::<IgnoredAny>(&path.display().to_string(), &bytes)
+        {
             return Err(error);
         }
     }
@@ -99,6 +106,9 @@ mod tests {
         fs::write(folder.path().join(RELEASE), "{").unwrap();
         assert!(refuse_newer(folder.path()).is_ok());
         fs::write(folder.path().join(IDENTITY), r#"{"format": 2, "data": {}}"#).unwrap();
-        assert!(matches!(refuse_newer(folder.path()), Err(Error::Newer { format: 2, .. })));
+        assert!(matches!(
+            refuse_newer(folder.path()),
+            Err(Error::Newer { format: 2, .. })
+        ));
     }
 }

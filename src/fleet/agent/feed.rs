@@ -2,15 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use cutover_core::state::observed::Turns;
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::timeout,
 };
 
-use crate::{
-    fleet::{Error, Fleet, Head, Release, Stage},
-    observed::Turns,
-};
+use crate::fleet::{Error, Fleet, Head, Release, Stage};
 
 const REFRESH_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -29,13 +27,21 @@ pub struct Supply {
 impl Supply {
     /// What the store has now for the host of this name, or with none, the latest release.
     pub async fn fetch(fleet: &Fleet, host: Option<&str>) -> Result<Self, Error> {
-        let head =
-            fleet.head().await?.ok_or_else(|| Error::Refused("nothing has been published there".into()))?;
+        let head = fleet
+            .head()
+            .await?
+            .ok_or_else(|| Error::Refused("nothing has been published there".into()))?;
         let wave = match host {
-            Some(host) => head.latest.wave_of(host, fleet.ticket(&head.latest, host).await?),
+            Some(host) => head
+                .latest
+                .wave_of(host, fleet.ticket(&head.latest, host).await?),
             None => None,
         };
-        let record = if host.is_some() { head.assigned(wave) } else { Some(&head.latest) };
+        let record = if host.is_some() {
+            head.assigned(wave)
+        } else {
+            Some(&head.latest)
+        };
         let record = record.ok_or_else(|| {
             Error::Refused(format!(
                 "no release has finished yet; release {} {}",
@@ -43,13 +49,23 @@ impl Supply {
             ))
         })?;
         let release = Some(Arc::new(fleet.release(record).await?));
-        Ok(Self { release, head: Some(head), wave, ..Self::default() })
+        Ok(Self {
+            release,
+            head: Some(head),
+            wave,
+            ..Self::default()
+        })
     }
 
     /// Why the host does not run the latest release. Empty if it does, and all is well with that.
     pub fn note(&self) -> String {
-        let Some(Head { latest, .. }) = &self.head else { return String::new() };
-        let has_latest = self.release.as_ref().is_some_and(|release| release.id == latest.id);
+        let Some(Head { latest, .. }) = &self.head else {
+            return String::new();
+        };
+        let has_latest = self
+            .release
+            .as_ref()
+            .is_some_and(|release| release.id == latest.id);
         let news = format!("release {} {}", latest.number, latest.stage);
         match (&latest.stage, self.wave) {
             (Stage::Failed { .. }, _) => news,
@@ -69,9 +85,22 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub(super) fn open(first: Supply) -> (Self, watch::Sender<Supply>, mpsc::Receiver<oneshot::Sender<()>>) {
+    pub(super) fn open(
+        first: Supply,
+    ) -> (
+        Self,
+        watch::Sender<Supply>,
+        mpsc::Receiver<oneshot::Sender<()>>,
+    ) {
         let (supply, (refresh, refreshes)) = (watch::Sender::new(first), mpsc::channel(64));
-        (Self { supply: supply.clone(), refresh }, supply, refreshes)
+        (
+            Self {
+                supply: supply.clone(),
+                refresh,
+            },
+            supply,
+            refreshes,
+        )
     }
 
     /// One that never changes.
@@ -96,7 +125,9 @@ impl Feed {
         }
         if !is_asked || timeout(REFRESH_PATIENCE, is_done).await.is_err() {
             self.supply.send_modify(|supply| {
-                supply.trouble.get_or_insert_with(|| "the store is slow to answer".to_owned());
+                supply
+                    .trouble
+                    .get_or_insert_with(|| "the store is slow to answer".to_owned());
             });
         }
     }

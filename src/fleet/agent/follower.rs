@@ -9,14 +9,13 @@ use tokio::{
 
 use super::{Settings, Statuses, Supply, cache, membership::Standing};
 use crate::{
-    clock,
+    adapters::{
+        kv::{Backoff, Seen, Version, Write},
+        os::clock,
+    },
     fleet::{
-        Error, Head, Record, Release, Report, Stage,
-        format::encode,
-        head::entry_in,
-        keys,
+        Error, Head, Record, Release, Report, Stage, format::encode, head::entry_in, keys,
         report::Dated,
-        store::{Backoff, Seen, Version, Write},
     },
 };
 
@@ -114,27 +113,41 @@ async fn resume(settings: &Settings, first: Option<Arc<Release>>) -> Option<Arc<
 impl Follower<'_> {
     async fn take(&mut self, seen: &Seen, must_ask: bool) -> Result<(), Error> {
         self.learn_head(seen, must_ask).await?;
-        let Some((Some(head), _)) = self.known.clone() else { return Ok(()) };
+        let Some((Some(head), _)) = self.known.clone() else {
+            return Ok(());
+        };
         let wave = self.wave(&head.latest).await?;
         let current = self.supply.borrow().release.clone();
         let release = match head.assigned(wave) {
-            Some(record) => match current.iter().chain(&self.good).find(|held| held.id == record.id) {
+            Some(record) => match current
+                .iter()
+                .chain(&self.good)
+                .find(|held| held.id == record.id)
+            {
                 Some(held) => Some(held.clone()),
                 None => Some(Arc::new(self.settings.fleet.release(record).await?)),
             },
             // Either no release has finished yet, or the store has lost those that did.
             None => self.good.clone().or(current.clone()),
         };
-        let differs =
-            |old: &Option<Arc<Release>>, new: &Release| old.as_ref().is_none_or(|old| old.id != new.id);
+        let differs = |old: &Option<Arc<Release>>, new: &Release| {
+            old.as_ref().is_none_or(|old| old.id != new.id)
+        };
         if let Some(new) = release.as_ref().filter(|new| differs(&current, new)) {
-            let is_on_trial = new.id == head.latest.id && matches!(head.latest.stage, Stage::Rolling(_));
+            let is_on_trial =
+                new.id == head.latest.id && matches!(head.latest.stage, Stage::Rolling(_));
             self.begin(new, is_on_trial).await?;
         }
-        let finished =
-            release.clone().filter(|release| head.good().is_some_and(|good| good.id == release.id));
+        let finished = release
+            .clone()
+            .filter(|release| head.good().is_some_and(|good| good.id == release.id));
         self.supply.send_if_modified(|supply| {
-            let new = Supply { release, head: Some(head), wave, ..supply.clone() };
+            let new = Supply {
+                release,
+                head: Some(head),
+                wave,
+                ..supply.clone()
+            };
             std::mem::replace(supply, new) != *supply
         });
         if let Some(good) = finished.filter(|new| differs(&self.good, new)) {
@@ -150,7 +163,13 @@ impl Follower<'_> {
         let watched = seen.listing.as_ref().map(|_| Version::of(entry));
         let news = watched.filter(|_| std::mem::replace(&mut self.watched, watched) != watched);
         match news {
-            Some(version) if !must_ask && self.known.as_ref().is_none_or(|(_, known)| version > *known) => {
+            Some(version)
+                if !must_ask
+                    && self
+                        .known
+                        .as_ref()
+                        .is_none_or(|(_, known)| version > *known) =>
+            {
                 self.known = Some((Head::from_entry(entry)?, version));
             }
             None if !must_ask => {}
@@ -163,10 +182,18 @@ impl Follower<'_> {
         if matches!(latest.stage, Stage::Rolling(_))
             && self.ticket.as_ref().is_none_or(|(id, _)| *id != latest.id)
         {
-            let ticket = self.settings.fleet.ticket(latest, &self.settings.host.name).await?;
+            let ticket = self
+                .settings
+                .fleet
+                .ticket(latest, &self.settings.host.name)
+                .await?;
             self.ticket = Some((latest.id.clone(), ticket));
         }
-        let ticket = self.ticket.as_ref().filter(|(id, _)| *id == latest.id).and_then(|(_, ticket)| *ticket);
+        let ticket = self
+            .ticket
+            .as_ref()
+            .filter(|(id, _)| *id == latest.id)
+            .and_then(|(_, ticket)| *ticket);
         Ok(latest.wave_of(&self.settings.host.name, ticket))
     }
 
@@ -174,12 +201,18 @@ impl Follower<'_> {
     /// report would otherwise pass over it as already silent, and go on to the next.
     async fn begin(&mut self, release: &Arc<Release>, is_on_trial: bool) -> Result<(), Error> {
         let opening = Report::opening(self.settings.host.labels.clone(), Some(release));
-        let report = Report { traffic: self.report.traffic.clone(), drained: self.report.drained, ..opening };
+        let report = Report {
+            traffic: self.report.traffic.clone(),
+            drained: self.report.drained,
+            ..opening
+        };
         if is_on_trial && !self.settings.is_visitor {
             let standing = self.standing.borrow().clone();
             if standing.lease.is_none() {
                 return Err(Error::Refused(
-                    standing.trouble.unwrap_or_else(|| "joining the fleet".to_owned()),
+                    standing
+                        .trouble
+                        .unwrap_or_else(|| "joining the fleet".to_owned()),
                 ));
             }
             self.send(report.clone()).await?;
@@ -194,10 +227,16 @@ impl Follower<'_> {
     fn report_is_due_at(&self) -> Option<Instant> {
         let standing = self.standing.borrow();
         let may_report = standing.lease.is_some() && !self.settings.is_visitor;
-        may_report.then(|| match self.sent.as_ref().filter(|sent| sent.arrivals == standing.arrivals) {
-            Some(sent) if sent.report == self.report => sent.at + REPORT_AT_LEAST_EVERY,
-            Some(sent) if !self.report.is_news_beside(&sent.report) => sent.at + DETAILS_EVERY,
-            _ => Instant::now(),
+        may_report.then(|| {
+            match self
+                .sent
+                .as_ref()
+                .filter(|sent| sent.arrivals == standing.arrivals)
+            {
+                Some(sent) if sent.report == self.report => sent.at + REPORT_AT_LEAST_EVERY,
+                Some(sent) if !self.report.is_news_beside(&sent.report) => sent.at + DETAILS_EVERY,
+                _ => Instant::now(),
+            }
         })
     }
 
@@ -209,21 +248,35 @@ impl Follower<'_> {
     }
 
     async fn send(&mut self, report: Report) -> Result<(), Error> {
-        let (arrivals, dated) =
-            (self.standing.borrow().arrivals, Dated { at: clock::rfc3339(clock::now()), report });
+        let (arrivals, dated) = (
+            self.standing.borrow().arrivals,
+            Dated {
+                at: clock::rfc3339(clock::now()),
+                report,
+            },
+        );
         // After a failure the store may hold either.
         self.sent = None;
         let key = format!("{}{}", keys::REPORTS, self.settings.host.name);
-        self.settings.fleet.store.write(&[Write::Put(key, encode(&dated))]).await?;
-        self.sent = Some(Sent { report: dated.report, at: Instant::now(), arrivals });
+        self.settings
+            .fleet
+            .store
+            .write(&[Write::Put(key, encode(&dated))])
+            .await?;
+        self.sent = Some(Sent {
+            report: dated.report,
+            at: Instant::now(),
+            arrivals,
+        });
         Ok(())
     }
 
     fn announce(&self, trouble: Option<String>) {
         self.supply.send_if_modified(|supply| {
             let is_emptied = matches!(self.known, Some((None, _))) && supply.release.is_some();
-            let trouble = trouble
-                .or_else(|| is_emptied.then(|| "the store holds no release; publish again".to_owned()));
+            let trouble = trouble.or_else(|| {
+                is_emptied.then(|| "the store holds no release; publish again".to_owned())
+            });
             std::mem::replace(&mut supply.trouble, trouble) != supply.trouble
         });
     }

@@ -2,21 +2,26 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use cutover_core::{
+    base::{RevisionId, digest},
+    manifest::View,
+    state::{
+        observed::{FleetHook, Turn},
+        status::Status,
+    },
+};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Settings, Statuses, Supply, membership::Standing};
 use crate::{
+    adapters::kv::{Backoff, Lease, Listing, Version, Write},
     fleet::{
         Error, Release,
         format::{decode, encode},
         keys, shorten,
-        store::{Backoff, Lease, Listing, Version, Write},
     },
-    manifest::View,
-    observed::{FleetHook, RevisionId, Turn, digest},
-    status::Status,
 };
 
 /// Held under the lease of the host that runs the hook, so that another takes over if it dies.
@@ -52,15 +57,24 @@ pub async fn take_turns(
 ) {
     let (mut begun, mut errands) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
-        let (status, release) = (statuses.borrow_and_update().clone(), supply.borrow().release.clone());
-        if let Some((fleet, release)) = status.as_ref().and_then(|status| status.fleet.as_ref()).zip(release)
+        let (status, release) = (
+            statuses.borrow_and_update().clone(),
+            supply.borrow().release.clone(),
+        );
+        if let Some((fleet, release)) = status
+            .as_ref()
+            .and_then(|status| status.fleet.as_ref())
+            .zip(release)
             && fleet.release_id.as_ref() == Some(&release.id)
         {
-            for hook in
-                fleet.hooks.iter().filter(|hook| hook.result.is_none() && begun.insert(hook.revision.clone()))
+            for hook in fleet
+                .hooks
+                .iter()
+                .filter(|hook| hook.result.is_none() && begun.insert(hook.revision.clone()))
             {
                 errands.push(
-                    Errand::new(settings, supply, hook, &release).run(standing.clone(), statuses.clone()),
+                    Errand::new(settings, supply, hook, &release)
+                        .run(standing.clone(), statuses.clone()),
                 );
             }
         }
@@ -81,11 +95,21 @@ impl<'a> Errand<'a> {
         hook: &FleetHook,
         release: &Release,
     ) -> Self {
-        let FleetHook { service, version, image_id, .. } = hook;
+        let FleetHook {
+            service,
+            version,
+            image_id,
+            ..
+        } = hook;
         let mut recipes = View::of(&release.texts, &settings.host).recipes;
-        let recipe = recipes.remove(&(service.to_string(), version.to_string())).unwrap_or_default();
-        let folder =
-            format!("{}{}/", keys::HOOKS, digest(format!("{service}\n{version}\n{image_id}\n{recipe}"), 32));
+        let recipe = recipes
+            .remove(&(service.to_string(), version.to_string()))
+            .unwrap_or_default();
+        let folder = format!(
+            "{}{}/",
+            keys::HOOKS,
+            digest(format!("{service}\n{version}\n{image_id}\n{recipe}"), 32)
+        );
         Self {
             settings,
             supply,
@@ -97,14 +121,27 @@ impl<'a> Errand<'a> {
         }
     }
 
-    async fn run(mut self, mut standing: watch::Receiver<Standing>, mut statuses: Statuses) -> RevisionId {
-        let (mut keys, mut backoff) = (self.settings.fleet.store.follow(&self.folder), Backoff::default());
+    async fn run(
+        mut self,
+        mut standing: watch::Receiver<Standing>,
+        mut statuses: Statuses,
+    ) -> RevisionId {
+        let (mut keys, mut backoff) = (
+            self.settings.fleet.store.follow(&self.folder),
+            Backoff::default(),
+        );
         let result = loop {
             let hook = self.find(statuses.borrow_and_update().as_deref());
-            let Some(FleetHook { result: None, .. }) = hook else { break hook.and_then(|hook| hook.result) };
-            let (seen, lease) =
-                (keys.borrow_and_update().clone(), standing.borrow_and_update().lease.clone());
-            if let Some((listing, lease)) = seen.listing.filter(|_| seen.trouble.is_none()).zip(lease) {
+            let Some(FleetHook { result: None, .. }) = hook else {
+                break hook.and_then(|hook| hook.result);
+            };
+            let (seen, lease) = (
+                keys.borrow_and_update().clone(),
+                standing.borrow_and_update().lease.clone(),
+            );
+            if let Some((listing, lease)) =
+                seen.listing.filter(|_| seen.trouble.is_none()).zip(lease)
+            {
                 match self.turn(&listing, lease).await {
                     Ok(turn) => self.tell(turn),
                     Err(_) => {
@@ -128,19 +165,32 @@ impl<'a> Errand<'a> {
     }
 
     fn find(&self, status: Option<&Status>) -> Option<FleetHook> {
-        status?.fleet.as_ref()?.hooks.iter().find(|hook| hook.revision == self.revision).cloned()
+        status?
+            .fleet
+            .as_ref()?
+            .hooks
+            .iter()
+            .find(|hook| hook.revision == self.revision)
+            .cloned()
     }
 
     /// `None` after losing a race, whose winner the watch will bring.
     async fn turn(&mut self, listing: &Listing, lease: Lease) -> Result<Option<Turn>, Error> {
         let name = &self.settings.host.name;
         if let Some(entry) = listing.get(RESULT) {
-            let HookResult { host, release, failure, .. } = decode("the result of a hook", &entry.value)?;
+            let HookResult {
+                host,
+                release,
+                failure,
+                ..
+            } = decode("the result of a hook", &entry.value)?;
             match failure {
                 None => return Ok(Some(Turn::Ended(Ok(())))),
                 // A later release tries again, and so does `cutover retry` on the host that ran it.
                 Some(failure) if release == self.release && host != *name => {
-                    return Ok(Some(Turn::Ended(Err(format!("failed on {host}: it {failure}")))));
+                    return Ok(Some(Turn::Ended(Err(format!(
+                        "failed on {host}: it {failure}"
+                    )))));
                 }
                 Some(_) => {}
             }
@@ -148,16 +198,22 @@ impl<'a> Errand<'a> {
         if self.claimed.as_ref() == Some(&lease) {
             return Ok(Some(Turn::Ours));
         }
-        let holder: Option<String> =
-            listing.get(CLAIM).map(|entry| decode("a hook's claim", &entry.value)).transpose()?;
+        let holder: Option<String> = listing
+            .get(CLAIM)
+            .map(|entry| decode("a hook's claim", &entry.value))
+            .transpose()?;
         if let Some(holder) = holder.filter(|holder| holder != name) {
             return Ok(Some(Turn::Theirs(holder)));
         }
         let (claim, result) = (self.key(CLAIM), self.key(RESULT));
-        let expected =
-            [(&*claim, Version::of(listing.get(CLAIM))), (&*result, Version::of(listing.get(RESULT)))];
-        let writes =
-            vec![Write::Hold(claim.clone(), encode(name), lease.clone()), Write::Delete(result.clone())];
+        let expected = [
+            (&*claim, Version::of(listing.get(CLAIM))),
+            (&*result, Version::of(listing.get(RESULT))),
+        ];
+        let writes = vec![
+            Write::Hold(claim.clone(), encode(name), lease.clone()),
+            Write::Delete(result.clone()),
+        ];
         let is_won = self.settings.fleet.store.commit(&expected, writes).await?;
         self.claimed = is_won.then_some(lease);
         Ok(is_won.then_some(Turn::Ours))
@@ -168,7 +224,12 @@ impl<'a> Errand<'a> {
         let (store, name) = (&self.settings.fleet.store, &self.settings.host.name);
         let result = result.map(|result| {
             let failure = result.err().map(|failure| shorten(&failure));
-            HookResult { host: name.clone(), release: self.release, recipe: self.recipe.clone(), failure }
+            HookResult {
+                host: name.clone(),
+                release: self.release,
+                recipe: self.recipe.clone(),
+                failure,
+            }
         });
         let (claim_key, result_key) = (self.key(CLAIM), self.key(RESULT));
         loop {
@@ -202,23 +263,34 @@ impl<'a> Errand<'a> {
 
 /// A host that was cut off may have lost its claim. It then leaves the new holder's alone, and its
 /// failure neither ends the holder's try nor undoes a success.
-fn parting_writes(folder: &str, listing: &Listing, host: &str, result: Option<&HookResult>) -> Vec<Write> {
-    let holder = listing.get(CLAIM).and_then(|entry| decode::<String>("a hook's claim", &entry.value).ok());
-    let stored =
-        listing.get(RESULT).and_then(|entry| decode::<HookResult>("a hook's result", &entry.value).ok());
+fn parting_writes(
+    folder: &str,
+    listing: &Listing,
+    host: &str,
+    result: Option<&HookResult>,
+) -> Vec<Write> {
+    let holder = listing
+        .get(CLAIM)
+        .and_then(|entry| decode::<String>("a hook's claim", &entry.value).ok());
+    let stored = listing
+        .get(RESULT)
+        .and_then(|entry| decode::<HookResult>("a hook's result", &entry.value).ok());
     let is_taken_over = holder.is_some_and(|holder| holder != host);
     let has_succeeded = stored.is_some_and(|stored| stored.failure.is_none());
-    let result = result.filter(|result| !has_succeeded && (result.failure.is_none() || !is_taken_over));
+    let result =
+        result.filter(|result| !has_succeeded && (result.failure.is_none() || !is_taken_over));
     let release = listing.contains_key(CLAIM) && !is_taken_over;
-    (release.then(|| Write::Delete(format!("{folder}{CLAIM}"))).into_iter())
-        .chain(result.map(|result| Write::Put(format!("{folder}{RESULT}"), encode(result))))
-        .collect()
+    (release
+        .then(|| Write::Delete(format!("{folder}{CLAIM}")))
+        .into_iter())
+    .chain(result.map(|result| Write::Put(format!("{folder}{RESULT}"), encode(result))))
+    .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fleet::store::Entry;
+    use crate::adapters::kv::Entry;
 
     fn ended(failure: Option<&str>) -> HookResult {
         HookResult {
@@ -232,10 +304,18 @@ mod tests {
     #[test]
     fn a_host_that_lost_its_claim_spoils_nothing() {
         let written = |holder: Option<&str>, stored: Option<HookResult>, result: HookResult| {
-            let values =
-                [(CLAIM, holder.map(|holder| encode(&holder))), (RESULT, stored.map(|it| encode(&it)))];
+            let values = [
+                (CLAIM, holder.map(|holder| encode(&holder))),
+                (RESULT, stored.map(|it| encode(&it))),
+            ];
             let entry = |(key, value): (&str, Option<_>)| {
-                Some((key.to_owned(), Entry { value: value?, version: Version::of(None) }))
+                Some((
+                    key.to_owned(),
+                    Entry {
+                        value: value?,
+                        version: Version::of(None),
+                    },
+                ))
             };
             let listing = values.into_iter().filter_map(entry).collect();
             let key = |write| match write {
@@ -248,11 +328,17 @@ mod tests {
                 .collect::<Vec<_>>()
                 .join(" ")
         };
-        assert_eq!(written(Some("a"), None, ended(Some("failed"))), "claim result");
+        assert_eq!(
+            written(Some("a"), None, ended(Some("failed"))),
+            "claim result"
+        );
         assert_eq!(written(None, None, ended(Some("failed"))), "result");
         assert_eq!(written(Some("b"), None, ended(Some("failed"))), "");
         assert_eq!(written(Some("b"), None, ended(None)), "result");
         assert_eq!(written(None, Some(ended(None)), ended(Some("failed"))), "");
-        assert_eq!(written(None, Some(ended(Some("failed"))), ended(None)), "result");
+        assert_eq!(
+            written(None, Some(ended(Some("failed"))), ended(None)),
+            "result"
+        );
     }
 }

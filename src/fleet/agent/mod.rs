@@ -14,13 +14,14 @@ use std::{
 };
 
 pub use cache::refuse_newer;
+use cutover_core::manifest::HostFacts;
 pub use feed::{Feed, Supply};
 pub(super) use hooks::HookResult;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::membership::Standing;
-use super::{Fleet, conductor::campaign, store::StoreUrl};
-use crate::{manifest::HostFacts, statuses::Statuses};
+use super::{Fleet, leader::campaign};
+use crate::adapters::{kv::StoreUrl, statuses::Statuses};
 
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(20);
 
@@ -46,23 +47,48 @@ impl Agent {
     /// The feed has `first` until the agent runs.
     pub fn new(settings: Settings, first: Supply) -> (Self, Feed) {
         let (feed, supply, refreshes) = Feed::open(first);
-        (Self { settings, supply, refreshes }, feed)
+        (
+            Self {
+                settings,
+                supply,
+                refreshes,
+            },
+            feed,
+        )
     }
 
     /// Never ends. To drop it leaves the lease to run out, so that a restart goes unnoticed.
     pub async fn run(self, statuses: Statuses) {
-        let Self { settings, supply, refreshes } = self;
+        let Self {
+            settings,
+            supply,
+            refreshes,
+        } = self;
         let top = settings.fleet.follow_head();
         let (standing_to, standing) = watch::channel(Standing::default());
         let conduct = async {
             let lease = || standing.borrow().lease.clone();
             if !settings.is_visitor {
-                campaign(&settings.fleet, &settings.host.name, top.clone(), lease, settings.lease).await;
+                campaign(
+                    &settings.fleet,
+                    &settings.host.name,
+                    top.clone(),
+                    lease,
+                    settings.lease,
+                )
+                .await;
             }
         };
         tokio::join!(
             membership::keep(&settings, statuses.clone(), standing_to),
-            follower::follow(&settings, top.clone(), standing.clone(), statuses.clone(), &supply, refreshes),
+            follower::follow(
+                &settings,
+                top.clone(),
+                standing.clone(),
+                statuses.clone(),
+                &supply,
+                refreshes
+            ),
             hooks::take_turns(&settings, standing.clone(), statuses, &supply),
             conduct,
         );
@@ -72,10 +98,19 @@ impl Agent {
 /// This host's address on its way to the store, unless the store is reached by loopback.
 pub async fn default_address(url: &StoreUrl) -> Option<IpAddr> {
     for endpoint in &url.endpoints {
-        for peer in tokio::net::lookup_host(endpoint).await.into_iter().flatten() {
+        for peer in tokio::net::lookup_host(endpoint)
+            .await
+            .into_iter()
+            .flatten()
+        {
             // To connect a datagram socket only chooses a route, and sends nothing.
-            let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" });
-            let own = socket.and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()));
+            let socket = UdpSocket::bind(if peer.is_ipv4() {
+                "0.0.0.0:0"
+            } else {
+                "[::]:0"
+            });
+            let own =
+                socket.and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()));
             if let Some(own) = own.ok().filter(|own| !own.ip().is_loopback()) {
                 return Some(own.ip());
             }

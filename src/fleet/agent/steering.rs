@@ -3,13 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use super::Supply;
-use crate::{
-    fleet::{Stage, head::Pace},
-    manifest::ServiceName,
-    rollout::Command,
-    status::{Phase, RolloutState, ServiceStatus, Status},
+use cutover_core::{
+    base::ServiceName,
+    plan::Command,
+    state::status::{Phase, RolloutState, ServiceStatus, Status},
 };
+
+use super::Supply;
+use crate::fleet::{Stage, head::Pace};
 
 #[derive(Default)]
 pub struct Steering {
@@ -49,8 +50,9 @@ impl Steering {
     fn inherited_failure(&mut self, status: &Status) -> Option<ServiceName> {
         let release = &status.fleet.as_ref()?.release_id;
         // One that still has its old definition would repeat what the new release is meant to mend.
-        let failed = (status.services.iter())
-            .filter(|service| service.phase == Phase::Failed && service.asked.is_some() && !service.stale);
+        let failed = (status.services.iter()).filter(|service| {
+            service.phase == Phase::Failed && service.asked.is_some() && !service.stale
+        });
         let failed: BTreeSet<_> = failed.map(|service| service.name.clone()).collect();
         if *release != self.failed_under {
             self.failed.retain(|service| failed.contains(service));
@@ -67,19 +69,30 @@ fn command(stage: &Stage, wave: Option<u32>, status: &ServiceStatus) -> Option<C
     use RolloutState::{AwaitingApproval, Failed, Holding, Paused};
     let (service, rollout) = (status.name.clone(), status.rollout.as_ref()?);
     match (stage, rollout.state) {
-        (_, Failed) | (Stage::Failed { .. } | Stage::Superseded | Stage::Finished { hurried: false }, _) => {
+        (_, Failed)
+        | (Stage::Failed { .. } | Stage::Superseded | Stage::Finished { hurried: false }, _) => {
             None
         }
-        (Stage::Finished { hurried: true }, _) => Some(Command::Promote { service, full: true }),
+        (Stage::Finished { hurried: true }, _) => Some(Command::Promote {
+            service,
+            full: true,
+        }),
         (Stage::Rolling(rolling), Paused) => {
             (rolling.pace == Pace::Resumed).then_some(Command::Resume(service))
         }
-        (Stage::Rolling(rolling), _) if rolling.pace == Pace::Paused => Some(Command::Pause(service)),
+        (Stage::Rolling(rolling), _) if rolling.pace == Pace::Paused => {
+            Some(Command::Pause(service))
+        }
         (Stage::Rolling(rolling), state) => {
-            let promotion =
-                rolling.promoted.get(&service).filter(|promotion| rollout.step <= promotion.step)?;
+            let promotion = rolling
+                .promoted
+                .get(&service)
+                .filter(|promotion| rollout.step <= promotion.step)?;
             let is_cut_short = state == Holding && wave.is_some_and(|wave| wave <= promotion.wave);
-            (state == AwaitingApproval || is_cut_short).then_some(Command::Promote { service, full: false })
+            (state == AwaitingApproval || is_cut_short).then_some(Command::Promote {
+                service,
+                full: false,
+            })
         }
     }
 }

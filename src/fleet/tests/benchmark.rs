@@ -1,7 +1,8 @@
 //! `make bench-fleet`: how long a release takes, and what it costs the store, as the fleet grows.
 
+use cutover_core::manifest::HostFacts;
+
 use super::*;
-use crate::manifest::HostFacts;
 
 const SIZES: [usize; 3] = [10, 100, 500];
 const WAVES: &str = "1,25%,100%";
@@ -12,7 +13,10 @@ const REST: Duration = Duration::from_secs(10);
 #[ignore = "a benchmark: run `make bench-fleet`"]
 async fn traffic_grows_no_faster_than_the_fleet() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    let raised = rustix::process::Rlimit {
+        current: limit.maximum,
+        ..limit
+    };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
 
     println!(
@@ -33,7 +37,10 @@ async fn measure_all(store: &str, url: &str, port: u16) {
     }
     // If each host heard of every other, this would be about fifty.
     let growth = for_each_host[2] / for_each_host[0];
-    assert!(growth < 2.0, "on {store}, each host's traffic grew {growth:.1} times");
+    assert!(
+        growth < 2.0,
+        "on {store}, each host's traffic grew {growth:.1} times"
+    );
 }
 
 /// Returns the bytes for each host. The hosts and the publisher go through the counting relay.
@@ -43,8 +50,10 @@ async fn measure(store: &str, url: &str, port: u16, size: usize) -> f64 {
     let (observer, publisher) = (open(url), open(&relayed));
     let mut hosts = Vec::new();
     for index in 0..size {
-        let facts =
-            HostFacts { name: format!("host-{index:03}"), labels: [("role".into(), "web".into())].into() };
+        let facts = HostFacts {
+            name: format!("host-{index:03}"),
+            labels: [("role".into(), "web".into())].into(),
+        };
         hosts.push(ModelHost::with(&relayed, facts, DEFAULT_LEASE));
         tokio::task::yield_now().await;
     }
@@ -55,9 +64,12 @@ async fn measure(store: &str, url: &str, port: u16, size: usize) -> f64 {
         await_stage(&observer, "is in force").await;
         assert!(hosts.iter().all(|host| host.has_converged_on(&record)));
         until("every host has heard that it is in force", async || {
-            hosts
-                .iter()
-                .all(|host| host.feed.supply().head.is_some_and(|head| head.good() == Some(&head.latest)))
+            hosts.iter().all(|host| {
+                host.feed
+                    .supply()
+                    .head
+                    .is_some_and(|head| head.good() == Some(&head.latest))
+            })
         })
         .await;
     };
@@ -67,8 +79,14 @@ async fn measure(store: &str, url: &str, port: u16, size: usize) -> f64 {
     sleep(REST).await;
     let (rested, began) = (relay.bytes(), Instant::now());
     release("v2").await;
-    let (seconds, bytes) = (began.elapsed().as_secs_f64(), (relay.bytes() - rested) as f64);
-    let (each, at_rest) = (bytes / size as f64, (rested - before) as f64 / size as f64 / REST.as_secs_f64());
+    let (seconds, bytes) = (
+        began.elapsed().as_secs_f64(),
+        (relay.bytes() - rested) as f64,
+    );
+    let (each, at_rest) = (
+        bytes / size as f64,
+        (rested - before) as f64 / size as f64 / REST.as_secs_f64(),
+    );
     println!(
         "| {store} | {size} | {seconds:.2} s | {:.0} kB | {:.1} kB | {at_rest:.0} B/s |",
         bytes / 1e3,

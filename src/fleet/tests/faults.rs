@@ -1,7 +1,7 @@
 //! Hosts and stores that fail. Several threads, since the stores' own commands block.
 
 use super::*;
-use crate::fleet::store::Write;
+use crate::adapters::kv::Write;
 
 async fn fleet_of<const N: usize>(url: &str, names: [&str; N]) -> (Fleet, [ModelHost; N], Record) {
     let (fleet, hosts) = (open(url), names.map(|name| ModelHost::start(url, name)));
@@ -15,7 +15,10 @@ async fn silence_after_taking_a_release_fails_it(url: &str) {
     let (fleet, [a, b, c], first) = fleet_of(url, ["a", "b", "c"]).await;
     b.get_stuck();
     publish(&fleet, &web("v2"), "1,2").await;
-    until("the second wave has taken it", async || b.taken() == Some(2)).await;
+    until("the second wave has taken it", async || {
+        b.taken() == Some(2)
+    })
+    .await;
     drop(b);
     await_stage(&fleet, "has failed: b went silent").await;
     a.await_release(&first).await;
@@ -42,7 +45,8 @@ async fn a_host_that_dies_before_its_wave_is_skipped_even_if_it_conducted() {
     await_live(&fleet, 3).await;
     let census = fleet.census().await.unwrap();
     drop(conductor);
-    let Ok(Publication::New(head, tickets)) = fleet.publish(&proposal(&web("v2"), "1,2"), &census).await
+    let Ok(Publication::New(head, tickets)) =
+        fleet.publish(&proposal(&web("v2"), "1,2"), &census).await
     else {
         panic!()
     };
@@ -58,9 +62,25 @@ async fn a_first_wave_that_is_dead_is_replaced_by_one_host() {
     let census = fleet.census().await.unwrap();
     drop(a);
     b.get_stuck();
-    fleet.publish(&proposal(&web("v2"), "1,100%"), &census).await.unwrap();
-    until("the next in line has taken it", async || b.taken() == Some(2)).await;
-    assert_eq!(fleet.head().await.unwrap().unwrap().latest.stage.to_string(), "is in wave 1 of 2");
+    fleet
+        .publish(&proposal(&web("v2"), "1,100%"), &census)
+        .await
+        .unwrap();
+    until("the next in line has taken it", async || {
+        b.taken() == Some(2)
+    })
+    .await;
+    assert_eq!(
+        fleet
+            .head()
+            .await
+            .unwrap()
+            .unwrap()
+            .latest
+            .stage
+            .to_string(),
+        "is in wave 1 of 2"
+    );
     assert_eq!(c.taken(), Some(1));
 }
 
@@ -70,14 +90,31 @@ async fn a_release_that_no_host_can_try_is_not_taken_for_proven() {
     let (fleet, hosts, _) = fleet_of(&etcd.url("fleet"), ["a", "b"]).await;
     let jobs = web("v1") + "---\n" + &web("v1").replace("web", "job") + "nodes: {role: job}\n";
     let commented = web("v1") + "# no change\n";
-    assert_eq!(publish(&fleet, &commented, "1").await.0.stage, Stage::Finished { hurried: true });
-    assert_eq!(publish(&fleet, &jobs, "1").await.0.stage, Stage::Finished { hurried: false });
+    assert_eq!(
+        publish(&fleet, &commented, "1").await.0.stage,
+        Stage::Finished { hurried: true }
+    );
+    assert_eq!(
+        publish(&fleet, &jobs, "1").await.0.stage,
+        Stage::Finished { hurried: false }
+    );
 
     drop(hosts);
     await_live(&fleet, 0).await;
-    let refusal = fleet.publish(&proposal(&web("v2"), "1"), &fleet.census().await.unwrap()).await;
-    assert!(refusal.err().unwrap().to_string().contains("none can try it first"));
-    assert_eq!(publish(&fleet, &web("v2"), "100%").await.0.stage, Stage::Finished { hurried: false });
+    let refusal = fleet
+        .publish(&proposal(&web("v2"), "1"), &fleet.census().await.unwrap())
+        .await;
+    assert!(
+        refusal
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("none can try it first")
+    );
+    assert_eq!(
+        publish(&fleet, &web("v2"), "100%").await.0.stage,
+        Stage::Finished { hurried: false }
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -90,12 +127,20 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
     assert_eq!(host.taken(), Some(1));
     etcd.revive(0);
     etcd.revive(1);
-    until("the host is back", async || host.feed.supply().trouble.is_none()).await;
+    until("the host is back", async || {
+        host.feed.supply().trouble.is_none()
+    })
+    .await;
     await_live(&fleet, 1).await;
-    host.await_release(&publish(&fleet, &web("v2"), "100%").await.0).await;
+    host.await_release(&publish(&fleet, &web("v2"), "100%").await.0)
+        .await;
     await_stage(&fleet, "is in force").await;
 
-    fleet.store.write(&[Write::DeleteUnder(String::new())]).await.unwrap();
+    fleet
+        .store
+        .write(&[Write::DeleteUnder(String::new())])
+        .await
+        .unwrap();
     host.await_trouble("holds no release").await;
     assert_eq!(host.taken(), Some(2));
     await_live(&fleet, 1).await;
@@ -104,12 +149,24 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
     host.await_release(&anew).await;
     await_stage(&fleet, "is in force").await;
 
-    fleet.store.write(&[Write::Put(keys::HEAD.into(), r#"{"format": 2, "data": 0}"#.into())]).await.unwrap();
+    fleet
+        .store
+        .write(&[Write::Put(
+            keys::HEAD.into(),
+            r#"{"format": 2, "data": 0}"#.into(),
+        )])
+        .await
+        .unwrap();
     host.await_trouble("upgrade cutover").await;
-    fleet.store.write(&[Write::Put(keys::HEAD.into(), "".into())]).await.unwrap();
+    fleet
+        .store
+        .write(&[Write::Put(keys::HEAD.into(), "".into())])
+        .await
+        .unwrap();
     host.await_trouble("is damaged").await;
     assert!(host.has_converged_on(&anew));
-    host.await_release(&publish(&fleet, &web("v4"), "100%").await.0).await;
+    host.await_release(&publish(&fleet, &web("v4"), "100%").await.0)
+        .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -120,10 +177,18 @@ async fn a_host_that_is_denied_access_keeps_its_release_and_catches_up() {
     etcd.ctl("user revoke-role host host").exits(0);
     host.await_trouble("denies access").await;
     assert_eq!(host.taken(), Some(1));
-    let (second, _) = publish(&open(&url.replace("user=host", "user=root")), &web("v2"), "100%").await;
+    let (second, _) = publish(
+        &open(&url.replace("user=host", "user=root")),
+        &web("v2"),
+        "100%",
+    )
+    .await;
     etcd.ctl("user grant-role host host").exits(0);
     host.await_release(&second).await;
-    until("the trouble is over", async || host.feed.supply().trouble.is_none()).await;
+    until("the trouble is over", async || {
+        host.feed.supply().trouble.is_none()
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -133,7 +198,7 @@ async fn a_name_belongs_to_one_host_whose_presence_changes_only_with_its_offer()
     let (fleet, [_host], _) = fleet_of(&url, ["a"]).await;
     let mut seen = fleet.follow_presences();
     let mut offering = async |version: &str| {
-        let is_offered = |seen: &store::Seen| {
+        let is_offered = |seen: &crate::adapters::kv::Seen| {
             let all = Presence::all(&seen.listing.clone().unwrap_or_default());
             let offer = all
                 .get("a")
@@ -141,14 +206,23 @@ async fn a_name_belongs_to_one_host_whose_presence_changes_only_with_its_offer()
                 .and_then(|host| host.services.values().next());
             offer.is_some_and(|offer| offer.port == 8080 && offer.ready == [version.into()].into())
         };
-        tokio::time::timeout(DEADLINE, seen.wait_for(is_offered)).await.unwrap().unwrap().clone()
+        tokio::time::timeout(DEADLINE, seen.wait_for(is_offered))
+            .await
+            .unwrap()
+            .unwrap()
+            .clone()
     };
     let before = offering("v1").await;
 
-    ModelHost::start(&url, "a").await_trouble("also named a").await;
+    ModelHost::start(&url, "a")
+        .await_trouble("also named a")
+        .await;
     publish(&fleet, &(web("v1") + "timeout: 5s\n"), "100%").await;
     await_stage(&fleet, "is in force").await;
-    assert_eq!(fleet.store.list(keys::PRESENCES).await.unwrap(), *before.listing.unwrap());
+    assert_eq!(
+        fleet.store.list(keys::PRESENCES).await.unwrap(),
+        *before.listing.unwrap()
+    );
     publish(&fleet, &web("v2"), "100%").await;
     offering("v2").await;
 }

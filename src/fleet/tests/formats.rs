@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::*;
 use crate::fleet::{
     agent::HookResult,
-    conductor::Conductor,
     format::{decode, encode},
+    leader::Conductor,
     report::Dated,
 };
 
@@ -27,7 +27,10 @@ pub fn head() -> Head {
 fn stays<T: Serialize + DeserializeOwned>(data: &str) -> T {
     let stored = format!(r#"{{"format": 1, "data": {data}}}"#);
     let value = decode("it", stored.as_bytes()).unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&encode(&value)).unwrap(), stored.parse::<Value>().unwrap());
+    assert_eq!(
+        serde_json::from_slice::<Value>(&encode(&value)).unwrap(),
+        stored.parse::<Value>().unwrap()
+    );
     value
 }
 
@@ -41,7 +44,9 @@ fn everything_that_is_stored_keeps_its_form() {
         r#""wave": 2, "restores": 5, "substitutes": {"web-2": 1}, "patience": {"secs": 60, "nanos": 0},"#,
     ));
     stays::<Texts>(r#"{"web.yaml": "kind: Service\n"}"#);
-    stays::<Release>(r#"{"number": 8, "id": "8-00c0ffee0008", "texts": {"web.yaml": "kind: Service\n"}}"#);
+    stays::<Release>(
+        r#"{"number": 8, "id": "8-00c0ffee0008", "texts": {"web.yaml": "kind: Service\n"}}"#,
+    );
     stays::<Conductor>(r#"{"host": "web-1", "run": "00c0ffee"}"#);
     stays::<HookResult>(
         r#"{"host": "web-1", "release": 8, "recipe": "fd61", "failure": "exited with code 1"}"#,

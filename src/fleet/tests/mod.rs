@@ -9,6 +9,7 @@ mod waves;
 
 use std::{sync::Arc, time::Duration};
 
+use cutover_core::manifest::Texts;
 use tokio::time::{Instant, sleep};
 
 use self::modelled::ModelHost;
@@ -16,14 +17,15 @@ use super::{
     testing::{Consul, DEADLINE, Etcd, Relay, need},
     *,
 };
-use crate::manifest::Texts;
 
 fn open(url: &str) -> Fleet {
     Fleet::new(&url.parse().unwrap()).unwrap()
 }
 
 fn web(version: &str) -> String {
-    format!("kind: Service\nname: web\nlisten: 8080\nversions:\n  {version}: {{image: 'web:{version}'}}\n")
+    format!(
+        "kind: Service\nname: web\nlisten: 8080\nversions:\n  {version}: {{image: 'web:{version}'}}\n"
+    )
 }
 
 fn proposal(text: &str, waves: &str) -> Proposal {
@@ -39,7 +41,11 @@ fn proposal(text: &str, waves: &str) -> Proposal {
 }
 
 async fn publish(fleet: &Fleet, text: &str, waves: &str) -> (Record, super::waves::Tickets) {
-    match fleet.publish(&proposal(text, waves), &fleet.census().await.unwrap()).await.unwrap() {
+    match fleet
+        .publish(&proposal(text, waves), &fleet.census().await.unwrap())
+        .await
+        .unwrap()
+    {
         Publication::New(head, tickets) => (head.latest, tickets),
         Publication::Already(_) => panic!("it is published already"),
     }
@@ -54,7 +60,12 @@ async fn until(claim: &str, mut holds: impl AsyncFnMut() -> bool) {
 }
 
 async fn await_live(fleet: &Fleet, count: usize) {
-    let are_live = async || fleet.census().await.is_ok_and(|census| census.live().count() == count);
+    let are_live = async || {
+        fleet
+            .census()
+            .await
+            .is_ok_and(|census| census.live().count() == count)
+    };
     until(&format!("{count} hosts are live"), are_live).await;
 }
 

@@ -5,18 +5,20 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use cutover_core::{
+    base::Moment,
+    dry_run::Forecast,
+    manifest::HostFacts,
+    state::{
+        observed::{EnvoyProcess, Observed, SeenEnvoy},
+        status::Status,
+    },
+};
 use tempfile::TempDir;
 use tokio::{sync::watch, task::JoinSet};
 
 use super::*;
-use crate::{
-    controller::Manifests,
-    manifest::HostFacts,
-    model::Forecast,
-    observed::{EnvoyProcess, Moment, Observed, SeenEnvoy},
-    status::Status,
-    statuses::Statuses,
-};
+use crate::{adapters::statuses::Statuses, controller::Manifests};
 
 /// To drop it is to kill it.
 pub struct ModelHost {
@@ -30,7 +32,14 @@ pub struct ModelHost {
 impl ModelHost {
     /// With a lease that is short, yet outlasts a busy machine's pauses.
     pub fn start(url: &str, name: &str) -> Self {
-        Self::with(url, HostFacts { name: name.into(), ..HostFacts::default() }, Duration::from_secs(4))
+        Self::with(
+            url,
+            HostFacts {
+                name: name.into(),
+                ..HostFacts::default()
+            },
+            Duration::from_secs(4),
+        )
     }
 
     pub fn with(url: &str, host: HostFacts, lease: Duration) -> Self {
@@ -48,11 +57,25 @@ impl ModelHost {
         };
         let (agent, feed) = Agent::new(settings, Supply::default());
         manifests.feed_from(feed.clone());
-        let ((status, statuses), is_stuck, mut tasks) =
-            (watch::channel(None), Arc::<AtomicBool>::default(), JoinSet::new());
+        let ((status, statuses), is_stuck, mut tasks) = (
+            watch::channel(None),
+            Arc::<AtomicBool>::default(),
+            JoinSet::new(),
+        );
         tasks.spawn(agent.run(statuses.clone()));
-        tasks.spawn(converge(manifests, feed.subscribe(), status, is_stuck.clone()));
-        Self { feed, statuses, is_stuck, _tasks: tasks, _folder: folder }
+        tasks.spawn(converge(
+            manifests,
+            feed.subscribe(),
+            status,
+            is_stuck.clone(),
+        ));
+        Self {
+            feed,
+            statuses,
+            is_stuck,
+            _tasks: tasks,
+            _folder: folder,
+        }
     }
 
     /// From now on it takes releases, and converges on none.
@@ -66,18 +89,28 @@ impl ModelHost {
 
     pub fn has_converged_on(&self, release: &Record) -> bool {
         let status = self.statuses.borrow();
-        let fleet =
-            status.as_ref().filter(|status| status.converged).and_then(|status| status.fleet.as_ref());
+        let fleet = status
+            .as_ref()
+            .filter(|status| status.converged)
+            .and_then(|status| status.fleet.as_ref());
         fleet.is_some_and(|fleet| fleet.release_id.as_ref() == Some(&release.id))
     }
 
     pub async fn await_release(&self, release: &Record) {
-        until(&format!("a host runs release {}", release.number), async || self.has_converged_on(release))
-            .await;
+        until(
+            &format!("a host runs release {}", release.number),
+            async || self.has_converged_on(release),
+        )
+        .await;
     }
 
     pub async fn await_trouble(&self, words: &str) {
-        let has_it = async || self.feed.supply().trouble.is_some_and(|trouble| trouble.contains(words));
+        let has_it = async || {
+            self.feed
+                .supply()
+                .trouble
+                .is_some_and(|trouble| trouble.contains(words))
+        };
         until(&format!("a host's trouble has {words:?}"), has_it).await;
     }
 }
@@ -88,10 +121,22 @@ async fn converge(
     statuses: watch::Sender<Option<Arc<Status>>>,
     is_stuck: Arc<AtomicBool>,
 ) {
-    let envoy = SeenEnvoy { process: EnvoyProcess::Absent, ..SeenEnvoy::default() };
-    let observed = Observed { containers: Some(Arc::default()), envoy, ..Observed::default() };
-    let mut host =
-        Forecast::new(observed, Default::default(), &Default::default(), Path::new("/sock"), Moment(1));
+    let envoy = SeenEnvoy {
+        process: EnvoyProcess::Absent,
+        ..SeenEnvoy::default()
+    };
+    let observed = Observed {
+        containers: Some(Arc::default()),
+        envoy,
+        ..Observed::default()
+    };
+    let mut host = Forecast::new(
+        observed,
+        Default::default(),
+        &Default::default(),
+        Path::new("/sock"),
+        Moment(1),
+    );
     let mut current = None;
     while supply.changed().await.is_ok() {
         let release = supply.borrow_and_update().release.clone();
@@ -102,7 +147,9 @@ async fn converge(
         manifests.read(&host.remembered.definitions());
         assert_eq!(manifests.problems(), []);
         let outcome = host.run(manifests.desired());
-        let fleet = manifests.fed().map(|fed| fed.status(manifests.source().host(), Vec::new()));
+        let fleet = manifests
+            .fed()
+            .map(|fed| fed.status(manifests.source().host(), Vec::new()));
         statuses.send_replace(Some(Arc::new(Status {
             converged: outcome.is_converged,
             services: outcome.services,

@@ -1,12 +1,12 @@
 //! Publishing, on both real stores.
 
+use cutover_core::manifest::HostFacts;
 use futures_util::future::join_all;
 
 use super::*;
 use crate::{
-    acme::Challenges,
-    fleet::{publish::HISTORY, store::Write},
-    manifest::HostFacts,
+    adapters::{acme::Challenges, kv::Write},
+    fleet::publish::HISTORY,
 };
 
 async fn publishing(url: &str) {
@@ -19,7 +19,10 @@ async fn publishing(url: &str) {
 async fn one_host_answers_the_challenge_of_another(url: &str) {
     let [asking, asked] = [url; 2].map(|url| SharedChallenges::new(open(url)));
     asking.publish("to-ken", "to-ken.print").await.unwrap();
-    assert_eq!(asked.look_up("to-ken").await.as_deref(), Some("to-ken.print"));
+    assert_eq!(
+        asked.look_up("to-ken").await.as_deref(),
+        Some("to-ken.print")
+    );
     assert_eq!(asked.look_up("../acme/to-ken").await, None);
     asking.withdraw("to-ken").await;
     assert_eq!(asked.look_up("to-ken").await, None);
@@ -30,21 +33,44 @@ async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
     let (record, _) = publish(fleet, &text, "100%").await;
     assert!(record.chunks > 6);
     assert!(fleet.release(&record).await.unwrap().texts["desired.yaml"] == text);
-    let again = fleet.publish(&proposal(&text, "1"), &Census::default()).await;
+    let again = fleet
+        .publish(&proposal(&text, "1"), &Census::default())
+        .await;
     assert!(matches!(again, Ok(Publication::Already(_))));
 
-    fleet.store.write(&[Write::Put(format!("{}3", keys::chunks(&record.id)), "x".into())]).await.unwrap();
-    assert_eq!(fleet.release(&record).await.unwrap_err().to_string(), "release 1 is damaged");
-    assert!(fleet.release(&publish(fleet, &text, "100%").await.0).await.is_ok());
+    fleet
+        .store
+        .write(&[Write::Put(
+            format!("{}3", keys::chunks(&record.id)),
+            "x".into(),
+        )])
+        .await
+        .unwrap();
+    assert_eq!(
+        fleet.release(&record).await.unwrap_err().to_string(),
+        "release 1 is damaged"
+    );
+    assert!(
+        fleet
+            .release(&publish(fleet, &text, "100%").await.0)
+            .await
+            .is_ok()
+    );
 }
 
 async fn racing_publishers_do_not_interleave(fleet: &Fleet) {
     let census = Census::default();
     let texts: Vec<_> = (0..4)
-        .map(|index| web(&format!("v{index}")) + &format!("# {}\n", index.to_string().repeat(300_000)))
+        .map(|index| {
+            web(&format!("v{index}")) + &format!("# {}\n", index.to_string().repeat(300_000))
+        })
         .collect();
-    let outcomes =
-        join_all(texts.iter().map(async |text| fleet.publish(&proposal(text, "100%"), &census).await)).await;
+    let outcomes = join_all(
+        texts
+            .iter()
+            .map(async |text| fleet.publish(&proposal(text, "100%"), &census).await),
+    )
+    .await;
     let mut chunks = Vec::new();
     for (text, outcome) in texts.iter().zip(outcomes) {
         match outcome {
@@ -57,14 +83,23 @@ async fn racing_publishers_do_not_interleave(fleet: &Fleet) {
         }
     }
     assert_eq!(fleet.history().await.unwrap().len(), chunks.len());
-    assert_eq!(fleet.head().await.unwrap().unwrap().latest.number, chunks.len() as u64);
-    assert_eq!(fleet.store.list("releases/").await.unwrap().len(), chunks.iter().sum::<usize>());
+    assert_eq!(
+        fleet.head().await.unwrap().unwrap().latest.number,
+        chunks.len() as u64
+    );
+    assert_eq!(
+        fleet.store.list("releases/").await.unwrap().len(),
+        chunks.iter().sum::<usize>()
+    );
 }
 
 async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
     let fleet = open(url);
     let start = |name: &str| {
-        let facts = HostFacts { name: name.into(), labels: [("role".into(), name[..3].into())].into() };
+        let facts = HostFacts {
+            name: name.into(),
+            labels: [("role".into(), name[..3].into())].into(),
+        };
         ModelHost::with(url, facts, DEFAULT_LEASE)
     };
     let hosts = ["job1", "web1", "web2"].map(start);
@@ -72,11 +107,23 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
     let job = web("v1").replace("web", "job") + "nodes: {role: job}\n";
     let both = |version: &str| format!("{job}---\n{}nodes: {{role: web}}\n", web(version));
     let (first, tickets) = publish(&fleet, &both("v1"), "1").await;
-    assert_eq!(tickets, [("job1".into(), 1), ("web1".into(), 1), ("web2".into(), 2)].into());
+    assert_eq!(
+        tickets,
+        [("job1".into(), 1), ("web1".into(), 1), ("web2".into(), 2)].into()
+    );
     await_stage(&fleet, "is in force").await;
 
-    let emptying = fleet.publish(&proposal(&job, "1"), &fleet.census().await.unwrap()).await.err().unwrap();
-    assert!(emptying.to_string().contains("nothing in this release is for the host web1"), "{emptying}");
+    let emptying = fleet
+        .publish(&proposal(&job, "1"), &fleet.census().await.unwrap())
+        .await
+        .err()
+        .unwrap();
+    assert!(
+        emptying
+            .to_string()
+            .contains("nothing in this release is for the host web1"),
+        "{emptying}"
+    );
 
     hosts[1].get_stuck();
     for version in 2..HISTORY + 5 {
@@ -85,8 +132,14 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
         assert_eq!(tickets, [("web1".into(), 1), ("web2".into(), 2)].into());
     }
     let history = fleet.history().await.unwrap();
-    assert_eq!((history.len() as u64, &history[1].stage), (HISTORY + 1, &Stage::Superseded));
-    assert_eq!(fleet.store.list("releases/").await.unwrap().len(), history.len());
+    assert_eq!(
+        (history.len() as u64, &history[1].stage),
+        (HISTORY + 1, &Stage::Superseded)
+    );
+    assert_eq!(
+        fleet.store.list("releases/").await.unwrap().len(),
+        history.len()
+    );
     assert_eq!(fleet.store.list("waves/").await.unwrap().len(), 2);
 
     // The last good release is kept however old it is, since a new host needs it.

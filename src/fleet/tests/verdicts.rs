@@ -1,19 +1,25 @@
 use std::collections::BTreeMap;
 
+use cutover_core::{manifest::Outline, state::status::Phase};
+
 use super::*;
-use crate::{
-    fleet::{
-        head::{Pace, Rolling},
-        verdict::{Evidence, judge},
-    },
-    manifest::Outline,
-    status::Phase,
+use crate::fleet::{
+    head::{Pace, Rolling},
+    verdict::{Evidence, judge},
 };
 
 fn member(words: &str) -> Member {
-    let phases = [("converged", Phase::Converged), ("failed", Phase::Failed), ("degraded", Phase::Degraded)];
+    let phases = [
+        ("converged", Phase::Converged),
+        ("failed", Phase::Failed),
+        ("degraded", Phase::Degraded),
+    ];
     let phase = phases.iter().find(|(word, _)| words.contains(word));
-    let labels = [("role".into(), if words.contains("job") { "job" } else { "web" }.into())].into();
+    let labels = [(
+        "role".into(),
+        if words.contains("job") { "job" } else { "web" }.into(),
+    )]
+    .into();
     let report = Report {
         release_id: Some(if words.contains("old") { "old" } else { "new" }.into()),
         phase: phase.map_or(Phase::Progressing, |(_, phase)| *phase),
@@ -32,23 +38,59 @@ fn member(words: &str) -> Member {
 /// In wave 2 of 3, where `a` is in the first wave, `b` in the second, and `c` and `d` in the third.
 fn verdict(hosts: [&str; 4]) -> String {
     let says = |word| hosts.iter().any(|words| words.contains(word));
-    let members = ["a", "b", "c", "d"].into_iter().zip(hosts).chain([("stranger", "failed")]);
-    let census = Census { hosts: members.map(|(name, words)| (name.into(), member(words))).collect() };
-    let pace = if says("paused") { Pace::Paused } else { Pace::Running };
-    let substitutes = says("called").then(|| ("c".to_owned(), 2)).into_iter().collect();
-    let rolling = Rolling { wave: 2, waves: 3, pace, substitutes, ..Rolling::default() };
+    let members = ["a", "b", "c", "d"]
+        .into_iter()
+        .zip(hosts)
+        .chain([("stranger", "failed")]);
+    let census = Census {
+        hosts: members
+            .map(|(name, words)| (name.into(), member(words)))
+            .collect(),
+    };
+    let pace = if says("paused") {
+        Pace::Paused
+    } else {
+        Pace::Running
+    };
+    let substitutes = says("called")
+        .then(|| ("c".to_owned(), 2))
+        .into_iter()
+        .collect();
+    let rolling = Rolling {
+        wave: 2,
+        waves: 3,
+        pace,
+        substitutes,
+        ..Rolling::default()
+    };
     let text = format!("{}---\n{}nodes: {{role: job}}\n", web("v1"), web("v1"));
     let evidence = Evidence {
         id: "new",
         outline: &Outline::of(&proposal(&text, "1").texts),
-        tickets: &[("a".into(), 1), ("b".into(), 2), ("c".into(), 3), ("d".into(), 3)].into(),
+        tickets: &[
+            ("a".into(), 1),
+            ("b".into(), 2),
+            ("c".into(), 3),
+            ("d".into(), 3),
+        ]
+        .into(),
         census: &census,
         trusts_silence: !says("outage"),
-        overdue: says("overdue").then(|| ("b".to_owned(), "is stalled".to_owned())).into_iter().collect(),
+        overdue: says("overdue")
+            .then(|| ("b".to_owned(), "is stalled".to_owned()))
+            .into_iter()
+            .collect(),
     };
     match judge(&rolling, &evidence) {
-        Some(Stage::Rolling(Rolling { wave: 2, substitutes, .. })) => {
-            format!("calls {}", Vec::from_iter(substitutes.into_keys()).join(", "))
+        Some(Stage::Rolling(Rolling {
+            wave: 2,
+            substitutes,
+            ..
+        })) => {
+            format!(
+                "calls {}",
+                Vec::from_iter(substitutes.into_keys()).join(", ")
+            )
         }
         Some(stage) => stage.to_string(),
         None => "waits".into(),
@@ -68,13 +110,20 @@ fn a_wave_opens_only_when_those_before_it_have_converged() {
         ("failed", "has failed: b: no image"),
         ("converged paused", "waits"),
         ("failed paused", "has failed: b: no image"),
-        ("silent converged", "has failed: b went silent after taking it"),
+        (
+            "silent converged",
+            "has failed: b went silent after taking it",
+        ),
         ("silent converged outage", "waits"),
         ("silent old", "is in wave 3 of 3"),
         ("silent old outage", "waits"),
         ("silent drained", "is in wave 3 of 3"),
     ] {
-        assert_eq!(verdict(["converged", host, "old failed", "old"]), expected, "{host}");
+        assert_eq!(
+            verdict(["converged", host, "old failed", "old"]),
+            expected,
+            "{host}"
+        );
     }
 }
 
@@ -87,10 +136,16 @@ fn a_role_whose_hosts_were_skipped_tries_the_release_on_one_more() {
         (["converged", "silent old job", "old", "old job"], "calls d"),
         ([gone, "silent old job", "old", "old job"], "calls c, d"),
         ([gone, gone, "called progressing", "old"], "waits"),
-        ([gone, gone, "called failed", "old"], "has failed: c: no image"),
+        (
+            [gone, gone, "called failed", "old"],
+            "has failed: c: no image",
+        ),
         ([gone, gone, "called converged", "old"], "is in wave 3 of 3"),
         ([gone, gone, "called silent old", "old"], "calls c, d"),
-        (["converged", "silent old job", "old", "old"], "is in wave 3 of 3"),
+        (
+            ["converged", "silent old job", "old", "old"],
+            "is in wave 3 of 3",
+        ),
         ([gone; 4], "has failed: no host was left to try it"),
     ] {
         assert_eq!(verdict(hosts), expected, "{hosts:?}");
@@ -99,7 +154,10 @@ fn a_role_whose_hosts_were_skipped_tries_the_release_on_one_more() {
 
 #[test]
 fn only_an_unbroken_stall_becomes_overdue() {
-    let release = Record { id: "new".into(), ..super::formats::head().latest };
+    let release = Record {
+        id: "new".into(),
+        ..super::formats::head().latest
+    };
     let (mut stalls, began) = (Stalls::default(), std::time::Instant::now());
     for (minute, words, expected) in [
         (0, "degraded", None),

@@ -14,8 +14,15 @@ fn role(name: &str, count: usize) -> Vec<Changed> {
 
 /// How many hosts of a role each wave has.
 fn sizes(tickets: &Tickets, role: &str) -> Vec<usize> {
-    let count = |wave| tickets.iter().filter(|(name, its)| name.starts_with(role) && **its == wave).count();
-    (1..=tickets.values().copied().max().unwrap_or(0)).map(count).collect()
+    let count = |wave| {
+        tickets
+            .iter()
+            .filter(|(name, its)| name.starts_with(role) && **its == wave)
+            .count()
+    };
+    (1..=tickets.values().copied().max().unwrap_or(0))
+        .map(count)
+        .collect()
 }
 
 fn assign(waves: &str, hosts: Vec<Changed>) -> Tickets {
@@ -33,7 +40,11 @@ fn waves_are_cumulative_round_up_and_are_never_empty() {
         ("10,1%,50%", 40, &[10, 10, 20]),
         ("100%", 7, &[7]),
     ] {
-        assert_eq!(sizes(&assign(waves, role("web", hosts)), "web"), expected, "{waves} of {hosts}");
+        assert_eq!(
+            sizes(&assign(waves, role("web", hosts)), "web"),
+            expected,
+            "{waves} of {hosts}"
+        );
     }
 }
 
@@ -50,7 +61,9 @@ fn roles_are_counted_apart_with_ingress_last_and_drained_hosts_never_first() {
 
 #[test]
 fn waves_that_make_no_sense_are_refused() {
-    for waves in ["", "0", "0%", "101%", "1,,2", "-1", "2,2", "50%,25%", "100%,3", "one"] {
+    for waves in [
+        "", "0", "0%", "101%", "1,,2", "-1", "2,2", "50%,25%", "100%,3", "one",
+    ] {
         assert!(waves.parse::<Waves>().is_err(), "{waves}");
     }
 }

@@ -1,0 +1,267 @@
+//! Turns a revision's settings into Docker's description of a container.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+    ResourcesUlimits,
+};
+use cutover_core::{
+    base::{ImageId, Owner},
+    manifest::{
+        ContainerSpec, EGRESS_MOUNT, Hook, Logging, PRIVATE_MOUNT, SECRETS_MOUNT, Volume,
+        VolumeSource,
+    },
+    state::observed::{ContainerJob, Identity},
+};
+
+use super::{
+    labels::{
+        Purpose, {self},
+    },
+    run_dir,
+};
+
+const LOG_BOUNDS: [(&str, &str); 2] = [("max-size", "10m"), ("max-file", "3")];
+
+/// All that is needed to create one container.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub identity: Identity,
+    pub spec: Arc<ContainerSpec>,
+    pub image_id: ImageId,
+    /// What a `PreStart` container runs.
+    pub hook: Option<Hook>,
+    /// The folder that holds `egress.sock`. It must exist.
+    pub egress_dir: Option<PathBuf>,
+    /// Addresses that Envoy may still hold, which this container must not get.
+    pub avoid: BTreeSet<IpAddr>,
+}
+
+/// Where a container is to be created.
+pub(super) struct Placement<'a> {
+    pub owner: &'a Owner,
+    pub name: &'a str,
+    pub run_dir: &'a Path,
+    pub default_log_driver: &'a str,
+}
+
+impl Launch {
+    pub(super) fn is_instance(&self, purpose: Purpose) -> bool {
+        matches!(
+            (purpose, self.identity.job),
+            (Purpose::Job, ContainerJob::Instance { .. })
+        )
+    }
+
+    /// All but the networks.
+    pub(super) fn body(&self, placement: &Placement, purpose: Purpose) -> ContainerCreateBody {
+        let ContainerSpec {
+            image: _,
+            entrypoint: _,
+            command: _,
+            env: _,
+            secrets: _,
+            volumes: _,
+            network: _,
+            aliases: _,
+            labels: _,
+            listens: _,
+            user,
+            working_dir,
+            nano_cpus,
+            memory_bytes,
+            ulimits,
+            read_only,
+            cap_add,
+            cap_drop,
+            init,
+            logging,
+            stop_signal,
+        } = &*self.spec;
+        let ulimits = ulimits.iter().map(|(name, limit)| ResourcesUlimits {
+            name: Some(name.clone()),
+            soft: Some(limit.soft),
+            hard: Some(limit.hard),
+        });
+        let (entrypoint, cmd) = self.program(purpose);
+        let attached = matches!(purpose, Purpose::OneOff { .. }).then_some(true);
+        let no_check = || HealthConfig {
+            test: Some(vec!["NONE".to_owned()]),
+            ..Default::default()
+        };
+        ContainerCreateBody {
+            image: Some(self.image_id.to_string()),
+            // One empty word is how Docker is told to drop the image's entrypoint and command.
+            entrypoint: entrypoint.map(|words| {
+                if words.is_empty() {
+                    vec![String::new()]
+                } else {
+                    words
+                }
+            }),
+            cmd,
+            env: Some(self.variables()),
+            user: user.clone(),
+            working_dir: working_dir.clone(),
+            stop_signal: stop_signal.clone(),
+            labels: Some(labels::write(
+                placement.owner,
+                self,
+                placement.name,
+                purpose,
+            )),
+            healthcheck: (!self.is_instance(purpose)).then(no_check),
+            tty: Some(matches!(purpose, Purpose::OneOff { terminal: true, .. })),
+            open_stdin: attached,
+            stdin_once: attached,
+            attach_stdin: attached,
+            attach_stdout: attached,
+            attach_stderr: attached,
+            host_config: Some(HostConfig {
+                mounts: Some(self.mounts(placement.run_dir)),
+                nano_cpus: *nano_cpus,
+                memory: *memory_bytes,
+                ulimits: Some(ulimits.collect()),
+                readonly_rootfs: Some(*read_only),
+                cap_add: Some(cap_add.iter().cloned().collect()),
+                cap_drop: Some(cap_drop.iter().cloned().collect()),
+                init: init.then_some(true),
+                log_config: Some(log_config(logging.as_ref(), placement.default_log_driver)),
+                ..Default::default()
+            }),
+            ..Default::default()
+        }
+    }
+
+    /// The entrypoint and the command. A new entrypoint drops the command meant for the old one.
+    fn program(&self, purpose: Purpose) -> (Option<Vec<String>>, Option<Vec<String>>) {
+        let spec = &self.spec;
+        match (purpose, &self.hook) {
+            // The same words run the same program as in an `exec`, whatever the entrypoint.
+            (Purpose::OneOff { command, .. }, _) => (Some(command.to_vec()), None),
+            (
+                _,
+                Some(Hook {
+                    entrypoint: Some(own),
+                    command,
+                    ..
+                }),
+            ) => (Some(own.clone()), command.clone()),
+            (
+                _,
+                Some(Hook {
+                    command: Some(own), ..
+                }),
+            ) => (spec.entrypoint.clone(), Some(own.clone())),
+            _ => (spec.entrypoint.clone(), spec.command.clone()),
+        }
+    }
+
+    fn variables(&self) -> Vec<String> {
+        let socket = labels::socket_path(&self.spec.listens).to_string_lossy();
+        let egress = self
+            .egress_dir
+            .as_ref()
+            .map(|_| format!("{EGRESS_MOUNT}/egress.sock"));
+        let mut all: BTreeMap<_, _> = self
+            .spec
+            .env
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.expose()))
+            .collect();
+        all.insert("CUTOVER_SERVICE", self.identity.service.as_str());
+        all.insert("CUTOVER_VERSION", self.identity.version.as_str());
+        all.insert("CUTOVER_SOCKET", &socket);
+        all.extend(egress.as_deref().map(|path| ("CUTOVER_EGRESS", path)));
+        all.iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect()
+    }
+
+    /// As mounts and not binds, so that Docker refuses a missing source instead of creating it.
+    fn mounts(&self, run_dir: &Path) -> Vec<Mount> {
+        let bind = |target: &str, source: PathBuf, read_only| {
+            mount(
+                target,
+                &Volume {
+                    source: VolumeSource::Bind(source),
+                    read_only,
+                },
+            )
+        };
+        let mut private = BTreeSet::from([Path::new(PRIVATE_MOUNT)]);
+        private.extend(labels::socket_path(&self.spec.listens).parent());
+        let mut mounts: Vec<_> = private
+            .iter()
+            .map(|target| {
+                bind(
+                    &target.to_string_lossy(),
+                    run_dir.join(run_dir::PRIVATE),
+                    false,
+                )
+            })
+            .collect();
+        if !self.spec.secrets.is_empty() {
+            mounts.push(bind(SECRETS_MOUNT, run_dir.join(run_dir::SECRETS), true));
+        }
+        mounts.extend(
+            self.egress_dir
+                .clone()
+                .map(|folder| bind(EGRESS_MOUNT, folder, true)),
+        );
+        mounts.extend(
+            self.spec
+                .volumes
+                .iter()
+                .map(|(target, volume)| mount(target, volume)),
+        );
+        mounts
+    }
+}
+
+fn mount(target: &str, volume: &Volume) -> Mount {
+    let (kind, source) = match &volume.source {
+        VolumeSource::Named(name) => (MountType::VOLUME, Some(name.clone())),
+        VolumeSource::Bind(path) => (MountType::BIND, Some(path.to_string_lossy().into_owned())),
+        VolumeSource::Tmpfs => (MountType::TMPFS, None),
+    };
+    Mount {
+        typ: Some(kind),
+        source,
+        target: Some(target.to_owned()),
+        read_only: Some(volume.read_only),
+        ..Default::default()
+    }
+}
+
+/// Logs that go to the host's disk are bounded, unless the manifest gives its own bound.
+fn log_config(logging: Option<&Logging>, default_driver: &str) -> HostConfigLogConfig {
+    let chosen = logging
+        .map(|logging| logging.driver.as_str())
+        .filter(|driver| !driver.is_empty());
+    let driver = chosen.unwrap_or(default_driver);
+    let own = logging.iter().flat_map(|logging| &logging.options);
+    let mut options: HashMap<_, _> = own
+        .map(|(key, value)| (key.clone(), value.expose().to_owned()))
+        .collect();
+    if matches!(driver, "json-file" | "local") && !options.contains_key("max-size") {
+        for (key, value) in LOG_BOUNDS {
+            options
+                .entry(key.to_owned())
+                .or_insert_with(|| value.to_owned());
+        }
+    }
+    HostConfigLogConfig {
+        typ: Some(driver.to_owned()),
+        config: Some(options),
+    }
+}
+
+#[cfg(test)]
+mod tests;

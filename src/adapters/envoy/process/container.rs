@@ -1,0 +1,205 @@
+//! Envoy as a container.
+
+use std::{collections::HashMap, ffi::OsString, path::PathBuf, time::Duration};
+
+use bollard::{
+    Docker,
+    errors::Error as DockerError,
+    models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType},
+    query_parameters::{
+        CreateContainerOptionsBuilder, ListContainersOptionsBuilder, LogsOptionsBuilder,
+    },
+};
+use cutover_core::{base::Owner, state::layout::Layout};
+use futures_util::TryStreamExt;
+use rustix::process::{getegid, geteuid};
+
+use super::{Error, Result, program::Answer};
+use crate::adapters::docker::{Engine, OWNER_LABEL};
+
+/// Its value is the token of the launch.
+const ENVOY_LABEL: &str = "cutover.envoy";
+const DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub reference: String,
+    pub id: String,
+    has_entrypoint: bool,
+}
+
+pub struct Containers {
+    owner: Owner,
+    engine: Engine,
+}
+
+impl Containers {
+    /// Connects on first use, so that a host without Docker pays nothing.
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            owner: layout.owner(),
+            engine: Engine::new(layout),
+        }
+    }
+
+    pub async fn image(&self, reference: &str) -> Result<Image> {
+        let found = self.engine.image_details(reference).await?;
+        let image = found.ok_or_else(|| Error::ImageMissing(reference.to_owned()))?;
+        let entrypoint = image
+            .config
+            .and_then(|config| config.entrypoint)
+            .unwrap_or_default();
+        Ok(Image {
+            reference: reference.to_owned(),
+            id: image.id.unwrap_or_else(|| reference.to_owned()),
+            has_entrypoint: entrypoint.iter().any(|word| !word.is_empty()),
+        })
+    }
+
+    /// Starts a container that sees `folders`, and returns its pid, or 0 if it has ended already.
+    pub async fn launch(
+        &self,
+        token: &str,
+        image: &Image,
+        arguments: &[OsString],
+        folders: &[PathBuf],
+    ) -> Result<u32> {
+        let name = self.name(token);
+        let options = CreateContainerOptionsBuilder::new().name(&name).build();
+        let labels = [(OWNER_LABEL, self.owner.as_str()), (ENVOY_LABEL, token)];
+        let body = ContainerCreateBody {
+            image: Some(image.id.clone()),
+            entrypoint: (!image.has_entrypoint).then(|| vec!["envoy".to_owned()]),
+            cmd: Some(
+                arguments
+                    .iter()
+                    .map(|word| word.to_string_lossy().into_owned())
+                    .collect(),
+            ),
+            user: Some(format!("{}:{}", geteuid().as_raw(), getegid().as_raw())),
+            // Or the official entrypoint would switch to a user who cannot read the state directory.
+            env: Some(vec!["ENVOY_UID=0".to_owned()]),
+            labels: Some(strings(labels)),
+            host_config: Some(host_config(folders)),
+            ..Default::default()
+        };
+        self.engine
+            .call("create Envoy's container", DEADLINE, |docker| {
+                docker.create_container(Some(options), body)
+            })
+            .await?;
+        self.engine
+            .call("start Envoy's container", DEADLINE, |docker| {
+                docker.start_container(&name, None)
+            })
+            .await?;
+        let found = self
+            .engine
+            .call("inspect Envoy's container", DEADLINE, |docker| {
+                docker.inspect_container(&name, None)
+            })
+            .await?;
+        Ok(found
+            .state
+            .and_then(|state| u32::try_from(state.pid?).ok())
+            .unwrap_or(0))
+    }
+
+    /// Waits for the container to end.
+    pub async fn answer(&self, token: &str) -> Result<Answer> {
+        let name = self.name(token);
+        let wait = async |docker: &Docker| match docker
+            .wait_container(&name, None)
+            .try_collect::<Vec<_>>()
+            .await
+        {
+            Err(DockerError::DockerContainerWaitError { .. }) => Ok(false),
+            ended => ended.map(|_| true),
+        };
+        let success = self
+            .engine
+            .call("wait for Envoy's container", DEADLINE, wait)
+            .await?;
+        let options = LogsOptionsBuilder::new()
+            .stdout(true)
+            .stderr(true)
+            .tail("1000")
+            .build();
+        let text = self
+            .engine
+            .call("read the output of Envoy's container", DEADLINE, |docker| {
+                docker
+                    .logs(&name, Some(options))
+                    .map_ok(|line| line.to_string())
+                    .try_collect()
+            });
+        Ok(Answer {
+            success,
+            text: text.await?,
+        })
+    }
+
+    /// Removes every Envoy container of ours but those with the tokens to `keep`.
+    pub async fn sweep(&self, keep: &[&str]) -> Result<()> {
+        let labels = vec![
+            format!("{OWNER_LABEL}={}", self.owner),
+            ENVOY_LABEL.to_owned(),
+        ];
+        let options = ListContainersOptionsBuilder::new()
+            .all(true)
+            .filters(&[("label", labels)].into());
+        let found = self
+            .engine
+            .call("list Envoy's containers", DEADLINE, |docker| {
+                docker.list_containers(Some(options.build()))
+            })
+            .await?;
+        for container in found {
+            let token = container
+                .labels
+                .as_ref()
+                .and_then(|labels| labels.get(ENVOY_LABEL));
+            if let (Some(id), Some(token)) = (&container.id, token)
+                && !keep.contains(&token.as_str())
+            {
+                self.engine.delete(&id.as_str().into(), false).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn name(&self, token: &str) -> String {
+        format!("cutover-envoy-{}-{token}", self.owner)
+    }
+}
+
+fn host_config(folders: &[PathBuf]) -> HostConfig {
+    let host = || Some("host".to_owned());
+    let mount = |folder: &PathBuf| {
+        let path = Some(folder.to_string_lossy().into_owned());
+        Mount {
+            source: path.clone(),
+            target: path,
+            typ: Some(MountType::BIND),
+            ..Default::default()
+        }
+    };
+    HostConfig {
+        network_mode: host(),
+        // This shares /dev/shm, through which a hot restart goes.
+        ipc_mode: host(),
+        userns_mode: host(),
+        mounts: Some(folders.iter().map(mount).collect()),
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("json-file".to_owned()),
+            config: Some(strings([("max-size", "1m"), ("max-file", "2")])),
+        }),
+        ..Default::default()
+    }
+}
+
+fn strings<const N: usize>(pairs: [(&str, &str); N]) -> HashMap<String, String> {
+    pairs
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
+}

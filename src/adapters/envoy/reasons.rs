@@ -1,0 +1,172 @@
+//! Reads out of Envoy's log why it rejected a file, or gave up.
+
+const LINE_LIMIT: usize = 400;
+
+/// What a rejection says of the kind of resource, and how the names of that kind's files begin.
+const KINDS: [(&str, &str); 5] = [
+    ("Error adding/updating cluster", "clusters"),
+    ("Error adding/updating listener", "listeners"),
+    ("(ClusterValidationError", "clusters"),
+    ("(ListenerValidationError", "listeners"),
+    ("(RouteConfigurationValidationError", "routes"),
+];
+
+/// Why Envoy last rejected `file_name`, such as `clusters.json`, as one bounded line.
+///
+/// Envoy names the file only when it cannot parse it, so this is the latest rejection that is not
+/// plainly of another file. Ask only once its counters show that this one was rejected.
+pub fn rejection(log: &str, file_name: &str) -> Option<String> {
+    entries(log).find_map(|entry| {
+        let (_, message) = entry.split_once("Filesystem config update ")?;
+        if let Some(failure) = message.strip_prefix("failure: in ") {
+            return Some(summary(failure.split_once(&format!("/{file_name}, "))?.1));
+        }
+        let reason = summary(message.split_once(": ")?.1);
+        let kind = KINDS.iter().find(|(sign, _)| reason.contains(sign));
+        kind.is_none_or(|(_, prefix)| file_name.starts_with(prefix))
+            .then_some(reason)
+    })
+}
+
+/// Why the Envoy that wrote `output` gave up.
+pub fn exit_reason(output: &str) -> String {
+    let critical = entries(output)
+        .filter(|entry| entry.contains("][critical]["))
+        .last();
+    let reason = match critical {
+        Some(entry) => summary(entry.splitn(3, "] ").last().unwrap_or(entry)),
+        // The loader and the parser of options write plain lines.
+        None => summary(
+            &output
+                .lines()
+                .filter(|line| !is_entry(line))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        ),
+    };
+    if reason.is_empty() {
+        "it logged no reason, so it may have been killed".to_owned()
+    } else {
+        reason
+    }
+}
+
+/// The entries, newest first. One can span many lines.
+fn entries(log: &str) -> impl Iterator<Item = &str> {
+    let starts = log
+        .rmatch_indices('\n')
+        .map(|(index, _)| index + 1)
+        .chain([0]);
+    let mut end = log.len();
+    starts.filter_map(move |start| {
+        let entry = log.get(start..end).filter(|entry| is_entry(entry))?;
+        end = start;
+        Some(entry)
+    })
+}
+
+fn is_entry(line: &str) -> bool {
+    matches!(line.as_bytes(), [b'[', b'0'..=b'9', _, _, _, b'-', ..])
+}
+
+/// Leaves out the configuration that Envoy quotes, which is long and may hold secrets.
+fn summary(message: &str) -> String {
+    const CONSTRAINT: &str = "Proto constraint validation failed";
+    const DUMP: &str = "goo.gle/debug";
+    let message = match (message.split_once(DUMP), message.find(CONSTRAINT)) {
+        (Some((before, _)), Some(at)) => {
+            format!(
+                "{before}{}",
+                message
+                    .get(at..)
+                    .and_then(|rest| rest.lines().next())
+                    .unwrap_or_default()
+            )
+        }
+        (Some((before, _)), None) => before.trim_end_matches([':', ' ', '\'']).to_owned(),
+        (None, _) => message
+            .split_once("): {")
+            .map_or(message.to_owned(), |(before, _)| format!("{before})")),
+    };
+    one_line(&message.replace("embedded message failed validation | caused by ", ""))
+}
+
+/// `text` on one bounded line that is safe to print.
+pub fn one_line(text: &str) -> String {
+    let words = text
+        .split(|c: char| c.is_whitespace() || c.is_control())
+        .filter(|word| !word.is_empty());
+    let mut line = words.take(LINE_LIMIT).collect::<Vec<_>>().join(" ");
+    if line.len() > LINE_LIMIT {
+        line.truncate(line.floor_char_boundary(LINE_LIMIT));
+        line.push('…');
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(level: &str, message: &str) -> String {
+        format!("[2026-01-02 03:04:05.678][9][{level}][config] [source/a.cc:64] {message}\n")
+    }
+
+    fn update(outcome: &str) -> String {
+        entry("warning", &format!("Filesystem config update {outcome}"))
+    }
+
+    #[test]
+    fn each_file_gets_its_own_latest_rejection() {
+        let log = [
+            update("rejected: missing ): ("),
+            update("rejected: Error adding/updating cluster(s) c: stale"),
+            update("rejected: Error adding/updating listener(s) l: Address already in use\n"),
+            update("failure: in /a, b/envoy/clusters.json, Unable to parse JSON as proto (EOF): {secret"),
+            entry("warning", "something else"),
+        ]
+        .concat();
+        let of = |file| rejection(&log, file).unwrap();
+        assert_eq!(of("routes-0.json"), "missing ): (");
+        assert_eq!(
+            of("listeners.json"),
+            "Error adding/updating listener(s) l: Address already in use"
+        );
+        assert_eq!(of("clusters.json"), "Unable to parse JSON as proto (EOF)");
+    }
+
+    #[test]
+    fn a_broken_constraint_is_given_without_the_configuration() {
+        let reason =
+            "Proto constraint validation failed (ListenerValidationError.Address: too long)";
+        let log = update(&format!(
+            "rejected: goo.gle/debugproto  \nname: \"secret\"\n: {reason}"
+        ));
+        assert_eq!(rejection(&log, "listeners.json").unwrap(), reason);
+        assert_eq!(rejection(&log, "routes-0.json"), None);
+    }
+
+    #[test]
+    fn an_exit_is_explained_by_the_first_critical_entry_or_by_plain_output() {
+        let warning = entry("warning", "no limit");
+        let log = [
+            warning.clone(),
+            entry("critical", "cannot bind [::1] :80"),
+            entry("critical", "#0 main"),
+        ];
+        assert_eq!(exit_reason(&log.concat()), "cannot bind [::1] :80");
+        assert_eq!(
+            exit_reason(&format!("{warning}libm.so.6: not found\n")),
+            "libm.so.6: not found"
+        );
+    }
+
+    #[test]
+    fn a_line_is_bounded_and_has_no_control_characters() {
+        assert_eq!(one_line("a\n\x1b[31m b"), "a [31m b");
+        assert_eq!(
+            one_line(&"€".repeat(1000)),
+            "€".repeat(LINE_LIMIT / 3) + "…"
+        );
+    }
+}

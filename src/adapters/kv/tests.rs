@@ -1,0 +1,251 @@
+//! One contract, held against the real etcd and the real Consul.
+
+use tokio::{sync::watch, time::timeout};
+
+use super::*;
+use crate::fleet::testing::{self, DEADLINE, Relay, need};
+
+fn open(url: &str) -> Store {
+    Store::new(&url.parse().unwrap())
+}
+
+fn put(key: &str, value: &'static str) -> Write {
+    Write::Put(key.into(), value.into())
+}
+
+fn text(listing: &Listing) -> String {
+    let pairs = listing
+        .iter()
+        .map(|(key, entry)| format!("{key}={}", String::from_utf8_lossy(&entry.value)));
+    pairs.collect::<Vec<_>>().join(" ")
+}
+
+async fn sees(seen: &mut watch::Receiver<Seen>, expected: &str) {
+    let is_expected = |seen: &Seen| {
+        seen.trouble.is_none() && seen.listing.as_deref().map(text).as_deref() == Some(expected)
+    };
+    let arrived = timeout(DEADLINE, seen.wait_for(is_expected)).await.is_ok();
+    assert!(
+        arrived,
+        "expected {expected:?}, and saw {:?}",
+        seen.borrow()
+    );
+}
+
+async fn contract(store: &Store) {
+    transactions_are_all_or_nothing(store).await;
+    the_largest_transactions_fit(store).await;
+    a_held_key_goes_with_its_last_lease(store).await;
+}
+
+async fn transactions_are_all_or_nothing(store: &Store) {
+    let mut seen = store.follow("t/");
+    sees(&mut seen, "").await;
+    let absent = [("t/a", Version::ABSENT)];
+    assert!(
+        store
+            .commit(
+                &absent,
+                vec![put("t/a", "1"), put("t/b c", ""), put("t0", "x")]
+            )
+            .await
+            .unwrap()
+    );
+    assert!(
+        !store
+            .commit(&absent, vec![put("t/a", "2"), put("t/d", "2")])
+            .await
+            .unwrap()
+    );
+    assert_eq!(text(&store.list("t/").await.unwrap()), "a=1 b c=");
+    sees(&mut seen, "a=1 b c=").await;
+
+    let first = [("t/a", store.get("t/a").await.unwrap().unwrap().version)];
+    assert!(
+        store
+            .commit(&first, vec![put("t/a", "3"), Write::Delete("t/b c".into())])
+            .await
+            .unwrap()
+    );
+    assert!(!store.commit(&first, vec![put("t/a", "4")]).await.unwrap());
+    sees(&mut seen, "a=3").await;
+
+    store
+        .write(&[Write::DeleteUnder("t/".into())])
+        .await
+        .unwrap();
+    sees(&mut seen, "").await;
+    assert!(!store.commit(&first, vec![put("t/a", "5")]).await.unwrap());
+    assert_eq!(store.get("t/a").await.unwrap(), None);
+    assert!(
+        store
+            .unprefixed()
+            .get(&store.key("t0"))
+            .await
+            .unwrap()
+            .is_some()
+    );
+}
+
+async fn the_largest_transactions_fit(store: &Store) {
+    let value: Bytes = (0..LARGEST_VALUE).map(|index| index as u8).collect();
+    store
+        .write(&[Write::Put("large".into(), value.clone())])
+        .await
+        .unwrap();
+    assert!(store.get("large").await.unwrap().unwrap().value == value);
+    let writes: Vec<_> = (0..200)
+        .map(|index| put(&format!("many/{index}"), "x"))
+        .collect();
+    store.write(&writes).await.unwrap();
+    assert_eq!(store.list("many/").await.unwrap().len(), 200);
+}
+
+async fn a_held_key_goes_with_its_last_lease(store: &Store) {
+    let mut seen = store.follow("l/");
+    let ttl = Duration::from_secs(600);
+    let (old, new) = (
+        store.grant(ttl).await.unwrap(),
+        store.grant(ttl).await.unwrap(),
+    );
+    let hold = |key: &str, value: &'static str, lease: &Lease| {
+        Write::Hold(key.into(), value.into(), lease.clone())
+    };
+    store
+        .write(&[hold("l/a", "old", &old), hold("l/b", "old", &old)])
+        .await
+        .unwrap();
+    store.write(&[hold("l/a", "new", &new)]).await.unwrap();
+    assert!(store.renew(&old).await.unwrap());
+    store.revoke(&old).await.unwrap();
+    sees(&mut seen, "a=new").await;
+    assert!(!store.renew(&old).await.unwrap());
+    assert!(matches!(
+        store.write(&[hold("l/c", "late", &old)]).await,
+        Err(Error::Refused(_))
+    ));
+    store.write(&[hold("l/b", "new", &new)]).await.unwrap();
+    sees(&mut seen, "a=new b=new").await;
+}
+
+/// `meanwhile` runs after the write that the watcher misses.
+async fn a_watch_catches_up(url: &str, port: u16, meanwhile: impl FnOnce()) {
+    let (relay, direct) = (Relay::to(port), open(url));
+    let mut seen = open(&relay.in_place_of(port, url)).follow("w/");
+    direct.write(&[put("w/a", "1")]).await.unwrap();
+    sees(&mut seen, "a=1").await;
+    relay.cut();
+    let troubled = timeout(DEADLINE, seen.wait_for(|seen| seen.trouble.is_some()))
+        .await
+        .unwrap()
+        .unwrap()
+        .clone();
+    assert_eq!(text(&troubled.listing.unwrap()), "a=1");
+    direct
+        .write(&[Write::Delete("w/a".into()), put("w/b", "2")])
+        .await
+        .unwrap();
+    direct.write(&[put("w/b", "3")]).await.unwrap();
+    meanwhile();
+    relay.mend();
+    sees(&mut seen, "b=3").await;
+}
+
+/// A dead connection gives no error of its own.
+async fn a_watch_leaves_an_endpoint_that_hangs(url: &str, port: u16) {
+    let relays = [Relay::to(port), Relay::to(port)];
+    let store = open(&url.replace(
+        &port.to_string(),
+        &format!("{},127.0.0.1:{}", relays[0].port, relays[1].port),
+    ));
+    let mut seen = store.follow("h/");
+    sees(&mut seen, "").await;
+    relays
+        .iter()
+        .find(|relay| relay.bytes() > 0)
+        .unwrap()
+        .hang();
+    store.write(&[put("h/a", "1")]).await.unwrap();
+    sees(&mut seen, "a=1").await;
+}
+
+async fn refusal(url: &str) -> String {
+    open(url).list("t/").await.unwrap_err().to_string()
+}
+
+#[tokio::test]
+async fn etcd_keeps_the_contract() {
+    let etcd = need!(testing::Etcd::start(1));
+    contract(&open(&etcd.url("fleet"))).await;
+    a_watch_catches_up(&etcd.url("fleet"), etcd.ports[0], || etcd.compact()).await;
+    a_watch_leaves_an_endpoint_that_hangs(&etcd.url("fleet"), etcd.ports[0]).await;
+    let mistaken = refusal(&etcd.url("fleet").replace("etcd:", "consul:")).await;
+    assert_eq!(mistaken, "the answer is not that of Consul");
+}
+
+#[tokio::test]
+async fn consul_keeps_the_contract() {
+    let consul = need!(testing::Consul::start());
+    contract(&open(&consul.url("fleet"))).await;
+    a_watch_catches_up(&consul.url("fleet"), consul.port, || ()).await;
+    a_watch_leaves_an_endpoint_that_hangs(&consul.url("fleet"), consul.port).await;
+}
+
+#[tokio::test]
+async fn etcd_keeps_it_with_client_certificates_and_a_password() {
+    let etcd = need!(testing::Etcd::secured());
+    let url = etcd.url("fleet");
+    let store = open(&url);
+    contract(&store).await;
+    // This ends the user's tokens.
+    etcd.ctl("user passwd host --interactive=false").exits(0);
+    store.get("t0").await.unwrap().unwrap();
+
+    assert!(
+        refusal(&etcd.url("other"))
+            .await
+            .contains("permission denied")
+    );
+    assert!(
+        refusal(&url.replace("user=host", "user=nobody"))
+            .await
+            .contains("authentication failed")
+    );
+    assert!(
+        refusal(&url.replace("client.", "server."))
+            .await
+            .contains("no common name")
+    );
+    assert!(
+        refusal(&url.replace("ca.pem", "client.pem"))
+            .await
+            .contains("invalid peer certificate")
+    );
+    assert!(
+        refusal(&url.replace("ca.pem", "ca.key"))
+            .await
+            .contains("holds no PEM certificate")
+    );
+}
+
+#[tokio::test]
+async fn consul_keeps_it_with_client_certificates_and_a_token() {
+    let consul = need!(testing::Consul::secured());
+    let url = consul.url("fleet");
+    contract(&open(&url)).await;
+    let (anonymous, _) = url.split_once("&tokenFile").unwrap();
+    assert!(refusal(anonymous).await.contains("denies access"));
+    assert!(matches!(
+        open(anonymous).write(&[put("a", "1")]).await,
+        Err(Error::Denied(_))
+    ));
+}
+
+#[tokio::test]
+async fn consul_keeps_it_in_another_datacenter() {
+    let near = need!(testing::Consul::start());
+    let far = need!(near.federated("far"));
+    contract(&open(&format!("{}?dc=far", near.url("fleet")))).await;
+    assert!(open(&far.url("fleet")).get("t0").await.unwrap().is_some());
+    assert!(open(&near.url("fleet")).get("t0").await.unwrap().is_none());
+}

@@ -1,0 +1,182 @@
+//! Judges the files that gateways and pipelines name, so that Envoy is never given a bad one.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use cutover_core::{
+    base::Secret,
+    manifest::{FileKind, parse_users},
+    yaml::decode,
+};
+use rustls::{
+    InconsistentKeys,
+    crypto::ring::sign::any_supported_type,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    sign::CertifiedKey,
+};
+use serde::Deserialize;
+use x509_parser::{parse_x509_certificate, public_key::PublicKey};
+
+/// What is wrong, and what to do about it. Neither quotes the file.
+pub type Fault = (String, &'static str);
+
+pub fn describe(kind: &FileKind) -> &'static str {
+    match kind {
+        FileKind::Certificate(_) | FileKind::Authorities => "certificate",
+        FileKind::Key => "key",
+        FileKind::JwtSecret => "secret",
+        FileKind::Jwks => "key set",
+        FileKind::Users => "list of users",
+        FileKind::Lua => "script",
+        FileKind::Wasm => "module",
+    }
+}
+
+/// The content as an object holds it. `key` is that of a certificate, if it could be used.
+pub fn accept(kind: &FileKind, bytes: &[u8], key: Option<&Secret>) -> Result<Secret, Fault> {
+    let fault = |message: &str, hint| Err((message.to_owned(), hint));
+    if *kind == FileKind::Wasm {
+        return match bytes.starts_with(b"\0asm") {
+            true => Ok(BASE64_STANDARD.encode(bytes).as_str().into()),
+            false => fault("it is not WebAssembly", "name the compiled `.wasm` file"),
+        };
+    }
+    let Ok(text) = decode(bytes) else {
+        return fault("it is not text", "save it as UTF-8 or PEM");
+    };
+    let mut text = text.as_str();
+    match kind {
+        FileKind::Certificate(_) => pair(text, key)?,
+        FileKind::Key => drop(private_key(text)?),
+        FileKind::Authorities => drop(certificates(text)?),
+        FileKind::JwtSecret => text = text.trim_end_matches('\n'),
+        FileKind::Jwks => key_set(text)?,
+        FileKind::Users => {
+            let users = parse_users(text).map_err(|(line, why)| {
+                (
+                    format!("line {line}: {why}"),
+                    "write `user:password` on each line",
+                )
+            })?;
+            if users.is_empty() {
+                return fault("it names nobody", "write `user:password` on each line");
+            }
+        }
+        FileKind::Lua | FileKind::Wasm => {}
+    }
+    if text.trim().is_empty() {
+        fault("it is empty", "check that this is the right file")
+    } else {
+        Ok(text.into())
+    }
+}
+
+fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
+    let chain: Option<Vec<_>> = CertificateDer::pem_slice_iter(text.as_bytes())
+        .map(Result::ok)
+        .collect();
+    let chain = chain.filter(|chain| {
+        !chain.is_empty() && chain.iter().all(|der| parse_x509_certificate(der).is_ok())
+    });
+    chain.ok_or((
+        "it is not a list of certificates".to_owned(),
+        "use PEM, and check that the file is whole",
+    ))
+}
+
+fn private_key(text: &str) -> Result<PrivateKeyDer<'static>, Fault> {
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| {
+        (
+            "it holds no private key".to_owned(),
+            "use PEM, with no passphrase",
+        )
+    })
+}
+
+fn pair(text: &str, key: Option<&Secret>) -> Result<(), Fault> {
+    let chain = certificates(text)?;
+    let unusable = || {
+        (
+            "its key is of a kind that cannot be used".to_owned(),
+            "use ECDSA P-256 or P-384, or RSA of 2048 to 4096 bits",
+        )
+    };
+    let leaf = chain
+        .first()
+        .and_then(|der| parse_x509_certificate(der).ok());
+    if !leaf.is_some_and(|(_, leaf)| {
+        matches!(
+            leaf.public_key().parsed(),
+            Ok(PublicKey::RSA(_) | PublicKey::EC(_))
+        )
+    }) {
+        return Err(unusable());
+    }
+    let Some(key) = key else { return Ok(()) };
+    match any_supported_type(&private_key(key.expose())?)
+        .and_then(|key| CertifiedKey::new(chain, key).keys_match())
+    {
+        Ok(()) => Ok(()),
+        Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err((
+            "it does not match its key".to_owned(),
+            "replace both files; the last good pair stays in force",
+        )),
+        Err(rustls::Error::InvalidCertificate(_)) => Err((
+            "it is malformed, or older than X.509 version 3".to_owned(),
+            "issue it with a subjectAltName",
+        )),
+        Err(_) => Err(unusable()),
+    }
+}
+
+fn key_set(text: &str) -> Result<(), Fault> {
+    #[derive(Deserialize)]
+    struct Set {
+        keys: Vec<serde_json::Map<String, serde_json::Value>>,
+    }
+    let is_whole = |key: &serde_json::Map<_, _>| {
+        let text = |field: &str| key.get(field).and_then(serde_json::Value::as_str);
+        let fields: &[&str] = match text("kty") {
+            Some("RSA") => &["n", "e"],
+            Some("EC") => &["x", "y"],
+            Some("OKP") => &["crv", "x"],
+            Some("oct") => &["k"],
+            _ => return false,
+        };
+        fields
+            .iter()
+            .all(|field| text(field).is_some_and(|value| !value.is_empty()))
+    };
+    match serde_json::from_str::<Set>(text) {
+        Ok(set) if set.keys.iter().any(is_whole) => Ok(()),
+        _ => Err((
+            "it holds no usable key".to_owned(),
+            r#"write a JSON Web Key Set: `{"keys": [...]}`"#,
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_the_same_however_it_was_saved() {
+        for (kind, clean) in [
+            (FileKind::JwtSecret, "0123456789abcdef\n"),
+            (
+                FileKind::Users,
+                "ada:a-long-password\nbob:another-password\n",
+            ),
+            (
+                FileKind::Jwks,
+                "{\"keys\": [{\"kty\": \"oct\", \"k\": \"c2VjcmV0\"}]}\n",
+            ),
+            (FileKind::Lua, "function envoy_on_request(request)\nend\n"),
+        ] {
+            let held = |bytes: &[u8]| accept(&kind, bytes, None).unwrap().expose().to_owned();
+            let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+            let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert_eq!(held(marked.as_bytes()), held(clean.as_bytes()));
+            assert_eq!(held(&utf16), held(clean.as_bytes()));
+        }
+    }
+}

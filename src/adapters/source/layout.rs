@@ -1,0 +1,163 @@
+//! Which files a source consists of, and what each is called.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs, io,
+    path::{Component, Path, PathBuf},
+};
+
+use cutover_core::yaml::Problem;
+
+use super::disk::ReadError;
+
+const STDIN: &str = "<stdin>";
+const MOST_FILES: usize = 50_000;
+
+pub struct Layout {
+    /// Absolute; `None` for standard input.
+    root: Option<PathBuf>,
+    /// Where it stands or would stand, as the user spelled that.
+    shown: PathBuf,
+    /// The same, made absolute.
+    home: PathBuf,
+    is_stand_in: bool,
+}
+
+pub struct Entry {
+    /// `None` for standard input, and for text that was given.
+    pub path: Option<PathBuf>,
+    /// The file's name, which is the same however the source was reached.
+    pub origin: String,
+    pub shown: String,
+    /// Where its relative paths start.
+    pub folder: PathBuf,
+}
+
+/// Hidden files and editors' backups are not manifests.
+pub fn is_manifest_name(name: &OsStr) -> bool {
+    let name = name.to_string_lossy().to_ascii_lowercase();
+    !name.starts_with(['.', '#', '~']) && (name.ends_with(".yaml") || name.ends_with(".yml"))
+}
+
+/// Keeps symlinks, which may be swapped later, except before a `..`, whose meaning depends on them.
+fn absolute(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let mut result = PathBuf::new();
+    for component in path.components() {
+        result.push(component);
+        if component == Component::ParentDir {
+            result = result.canonicalize().unwrap_or(result);
+        }
+    }
+    result
+}
+
+fn manifests_in(folder: &Path) -> io::Result<Vec<OsString>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+        names.extend(Some(entry.file_name()).filter(|name| is_manifest_name(name) && !is_folder));
+        if names.len() > MOST_FILES {
+            return Err(io::Error::other(format!(
+                "it holds more than {MOST_FILES} manifests"
+            )));
+        }
+    }
+    names.sort();
+    Ok(names)
+}
+
+impl Layout {
+    pub fn new(path: &Path, stands_at: Option<&Path>) -> Self {
+        let root = (path != Path::new("-")).then(|| absolute(path));
+        let shown = stands_at.unwrap_or(if root.is_some() {
+            path
+        } else {
+            Path::new(STDIN)
+        });
+        Self {
+            root,
+            shown: shown.to_owned(),
+            home: absolute(shown),
+            is_stand_in: stands_at.is_some(),
+        }
+    }
+
+    pub fn root(&self) -> Option<&Path> {
+        self.root.as_deref()
+    }
+
+    pub fn shown(&self) -> String {
+        self.shown.display().to_string()
+    }
+
+    /// Nothing at its path is read or watched any more.
+    pub fn detach(&mut self) {
+        (self.root, self.is_stand_in) = (None, false);
+    }
+
+    fn directory(&self) -> Option<&Path> {
+        self.root().filter(|root| root.is_dir())
+    }
+
+    fn folder(&self) -> &Path {
+        self.home.parent().unwrap_or(&self.home)
+    }
+
+    /// The path by which the user knows a file of this directory.
+    pub fn show(&self, origin: &str) -> String {
+        self.shown.join(origin).display().to_string()
+    }
+
+    pub fn entries(&self) -> Result<Vec<Entry>, Box<Problem>> {
+        let shown = self.shown();
+        let Some(directory) = self.directory() else {
+            let origin = self
+                .home
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned();
+            return Ok(vec![Entry {
+                path: self.root.clone(),
+                origin,
+                shown,
+                folder: self.folder().to_owned(),
+            }]);
+        };
+        let names =
+            manifests_in(directory).map_err(|error| ReadError::from(error).problem(&shown))?;
+        if names.is_empty() {
+            let hint = "an empty directory removes nothing: use `cutover down` for that";
+            return Err(Problem::new(
+                &shown,
+                "the directory holds no *.yaml or *.yml file",
+                Some(hint),
+            )
+            .into());
+        }
+        let entry = |name: OsString| {
+            let origin = name.to_string_lossy().into_owned();
+            Entry {
+                path: Some(directory.join(name)),
+                shown: self.show(&origin),
+                origin,
+                folder: self.home.clone(),
+            }
+        };
+        Ok(names.into_iter().map(entry).collect())
+    }
+
+    /// The other manifests in the destination's folder, if this is a file that stands in for another.
+    pub fn siblings(&self) -> Option<io::Result<Vec<PathBuf>>> {
+        (self.is_stand_in && self.directory().is_none()).then(|| {
+            let paths = manifests_in(self.folder())?
+                .into_iter()
+                .map(|name| self.folder().join(name));
+            Ok(paths
+                .filter(|path| *path != self.home && Some(path) != self.root.as_ref())
+                .collect())
+        })
+    }
+}

@@ -1,0 +1,264 @@
+use std::io::Write;
+
+use cutover_core::manifest::{ContainerSpec, Version};
+
+use super::*;
+
+/// Asserts that the one problem is in `file`, and mentions `expected`.
+#[track_caller]
+fn blames(reading: &Reading, file: &str, expected: &str) {
+    let [problem] = &reading.problems[..] else {
+        panic!("{:#?}", reading.problems)
+    };
+    assert!(
+        problem.source.ends_with(file) && problem.to_string().contains(expected),
+        "{problem}"
+    );
+}
+
+fn spec(reading: &Reading) -> &ContainerSpec {
+    match reading.services[0].versions.values().next() {
+        Some(Version::Container(container)) => &container.spec,
+        _ => panic!("no container"),
+    }
+}
+
+#[test]
+fn a_directory_is_its_visible_yaml_files() {
+    let folder = Folder::new();
+    folder.write("a.yaml", &manifest("a", ""));
+    folder.write("B.YML", &manifest("b", ""));
+    for ignored in [
+        ".a.yaml",
+        "a.yaml~",
+        "#a.yaml#",
+        ".#a.yaml",
+        "a.yaml.bak",
+        "sub/c.yaml",
+    ] {
+        folder.write(ignored, "junk");
+    }
+    let reading = folder.source("sub/..").read(&[]);
+    assert_eq!(
+        (names(&reading), &*reading.problems),
+        (vec!["b", "a"], &[][..])
+    );
+    assert_eq!(reading.services[1].origin, "a.yaml");
+}
+
+#[test]
+fn nothing_to_read_is_a_problem() {
+    let folder = Folder::new();
+    blames(&folder.source("").read(&[]), "", "holds no *.yaml");
+    blames(
+        &folder.source("a.yaml").read(&[]),
+        "a.yaml",
+        "does not exist",
+    );
+    folder.write("a.yaml", "");
+    blames(&folder.source("a.yaml").read(&[]), "a.yaml", "is empty");
+    fs::File::create(folder.at("a.yaml"))
+        .unwrap()
+        .set_len(17 << 20)
+        .unwrap();
+    blames(
+        &folder.source("a.yaml").read(&[]),
+        "a.yaml",
+        "larger than 16 MiB",
+    );
+}
+
+#[test]
+fn a_rejected_file_holds_its_claims_while_the_others_apply() {
+    let folder = Folder::new();
+    folder.write("db.yaml", &manifest("db", "listen: 80"));
+    let mut source = folder.source("");
+    let in_force = source.read(&[]).services;
+    folder.write("db.yaml", "{");
+    folder.write("a.yaml", &manifest("a", "dependsOn: db"));
+    folder.write("b.yaml", &manifest("b", "listen: 80"));
+    let reading = source.read(&in_force);
+    assert_eq!(names(&reading), ["a"]);
+    assert!(
+        reading.problems[0]
+            .message
+            .contains("`db` (in force from db.yaml)"),
+        "{:?}",
+        reading.problems
+    );
+}
+
+#[test]
+fn a_conflict_rejects_the_file_that_brings_it() {
+    let cases = [
+        (manifest("a", "listen: 80"), "is taken by `z`"),
+        (
+            manifest("a", "") + "---\n" + &manifest("z", ""),
+            "already a service",
+        ),
+        (manifest("a", "dependsOn: z"), "cycle"),
+        (manifest("a", "protocol: tcp"), "calls this service"),
+        (manifest("renamed", ""), "`a` is gone"),
+    ];
+    for (text, expected) in cases {
+        let folder = Folder::new();
+        folder.write("a.yaml", &manifest("a", ""));
+        folder.write(
+            "z.yaml",
+            &manifest("z", "listen: 80\ndependsOn: a\negress: a"),
+        );
+        let in_force = folder.source("").read(&[]).services;
+        folder.write("a.yaml", &text);
+        let reading = folder.source("").read(&in_force);
+        blames(&reading, "a.yaml", expected);
+        assert_eq!(names(&reading), ["z"]);
+        fs::remove_file(folder.at("a.yaml")).unwrap();
+        blames(&folder.source("").read(&in_force), "a.yaml", "`a` is gone");
+    }
+}
+
+#[test]
+fn naming_a_service_of_a_rejected_file_points_to_that_file() {
+    let folder = Folder::new();
+    folder.write("a.yaml", &manifest("a", "dependsOn: db"));
+    folder.write("db.yaml", &manifest("db", "dependsOn: disk"));
+    let problems: Vec<_> = folder
+        .source("")
+        .read(&[])
+        .problems
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    let problems = problems.join("\n");
+    for expected in [
+        "there is no service `disk`",
+        "`db` is in a rejected file",
+        "fix db.yaml first",
+    ] {
+        assert!(problems.contains(expected), "{problems}");
+    }
+}
+
+#[test]
+fn a_service_can_move_to_another_file() {
+    let folder = Folder::new();
+    folder.write("a.yaml", &manifest("a", "listen: 80"));
+    let in_force = folder.source("").read(&[]).services;
+    folder.rename("a.yaml", "b.yaml");
+    let reading = folder.source("").read(&in_force);
+    assert_eq!(
+        (&*reading.services[0].origin, reading.problems.len()),
+        ("b.yaml", 0)
+    );
+}
+
+#[test]
+fn an_unchanged_service_keeps_its_pointer() {
+    let folder = Folder::new();
+    let both = |more| manifest("a", "container: {envFile: env}") + "---\n" + &manifest("b", more);
+    folder.write("env", "A=1\nB=2");
+    folder.write("a.yaml", &both(""));
+    let mut source = folder.source("a.yaml");
+    let before = source.read(&[]).services;
+    folder.write("env", "B=2\nA=1");
+    folder.write("a.yaml", &both("listen: 80"));
+    let after = source.read(&[]).services;
+    assert!(Arc::ptr_eq(&before[0], &after[0]) && before[1] != after[1]);
+}
+
+#[test]
+fn env_files_and_secrets_go_into_the_spec() {
+    let folder = Folder::new();
+    folder.write(
+        "a.yaml",
+        &manifest(
+            "a",
+            "container:\n  env: {A: own}\n  envFile: [one, two]\n  secrets: [keys/key]",
+        ),
+    );
+    folder.write("one", "A=one\nB=one\nC=one");
+    folder.write("two", "B=two");
+    let mut source = folder.source("a.yaml");
+    let reading = source.read(&[]);
+    blames(&reading, "a.yaml", ":8:13: cannot read the secret");
+    assert!(reading.services.is_empty() && reading.watched.contains(&folder.at("keys/key")));
+
+    folder.write("keys/key", "hi\n");
+    let reading = source.read(&[]);
+    assert_eq!(
+        spec(&reading)
+            .env
+            .values()
+            .map(|value| value.expose())
+            .collect::<Vec<_>>(),
+        ["own", "two", "one"]
+    );
+    assert_eq!(spec(&reading).secrets["key"].expose(), "aGkK");
+
+    folder.write("two", "\nB");
+    blames(&source.read(&[]), "a.yaml", "two:2: this line has no `=`");
+    fs::remove_file(folder.at("two")).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, folder.at("two"), rustix::fs::Mode::RWXU).unwrap();
+    blames(&source.read(&[]), "a.yaml", "not a regular file");
+}
+
+#[test]
+fn a_file_is_not_read_while_a_writer_has_it_open() {
+    for name in ["a.yaml", "env"] {
+        let folder = Folder::new();
+        folder.write("a.yaml", &manifest("a", "container: {envFile: env}"));
+        folder.write("env", "A=1\n");
+        let mut writer = fs::File::options()
+            .append(true)
+            .open(folder.at(name))
+            .unwrap();
+        writer.write_all(b"# more").unwrap();
+        let reading = folder.source("").read(&[]);
+        assert_eq!(
+            reading.being_written,
+            [folder.at(name).display().to_string()]
+        );
+        assert!(reading.services.is_empty() && reading.problems.is_empty());
+        drop(writer);
+        assert_eq!(names(&folder.source("").read(&[])), ["a"]);
+    }
+}
+
+#[test]
+fn a_reader_racing_a_writer_survives_and_sees_no_half_file() {
+    let folder = Folder::new();
+    folder.write("a.yaml", &(manifest("a", "---") + &manifest("b", "")));
+    let mut source = folder.source("a.yaml");
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for _ in 0..500 {
+                let mut file = fs::File::create(folder.at("a.yaml")).unwrap();
+                file.write_all(manifest("a", "---").as_bytes()).unwrap();
+                file.write_all(manifest("b", "").as_bytes()).unwrap();
+            }
+        });
+        while !writer.is_finished() {
+            let reading = source.read(&[]);
+            assert!(
+                reading.problems.is_empty() && names(&reading) != ["a"],
+                "{reading:?}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_stand_in_is_read_as_if_at_its_destination() {
+    let folder = Folder::new();
+    folder.write(
+        "tmp/x",
+        &manifest("web", "dependsOn: db\ncontainer: {envFile: env}"),
+    );
+    folder.write("etc/env", "A=1");
+    let read =
+        |destination| Source::new(&folder.at("tmp/x"), Some(&folder.at(destination))).read(&[]);
+    blames(&read("etc/web.yaml"), "etc/web.yaml", "no service `db`");
+    blames(&read("unknown/web.yaml"), "unknown/web.yaml", "unknown/env");
+    folder.write("etc/db.yaml", &manifest("db", ""));
+    assert_eq!(read("etc/web.yaml").services[0].origin, "web.yaml");
+}

@@ -1,0 +1,180 @@
+use std::{
+    io::Write,
+    sync::mpsc::{Receiver, channel},
+    time::Duration,
+};
+
+use super::*;
+
+/// The controller's loop, without its timer.
+struct Follower {
+    source: Source,
+    watcher: Watcher,
+    wakes: Receiver<()>,
+}
+
+impl Follower {
+    fn new(source: Source) -> Self {
+        let (sender, wakes) = channel();
+        let watcher = Watcher::new(move || sender.send(()).unwrap_or_default()).unwrap();
+        let mut follower = Self {
+            source,
+            watcher,
+            wakes,
+        };
+        follower.read();
+        follower
+    }
+
+    fn read(&mut self) -> Reading {
+        let mut readings = (0..20).map(|_| {
+            let reading = self.source.read(&[]);
+            (!self.watcher.follow(&self.source, &reading)).then_some(reading)
+        });
+        readings
+            .find_map(|reading| reading)
+            .expect("following never settled")
+    }
+
+    #[track_caller]
+    fn until(&mut self, is_done: impl Fn(&Reading) -> bool) {
+        loop {
+            self.wakes
+                .recv_timeout(Duration::from_secs(20))
+                .expect("not woken");
+            if is_done(&self.read()) {
+                break;
+            }
+        }
+        self.wakes_so_far();
+    }
+
+    #[track_caller]
+    fn sees(&mut self, name: &str) {
+        self.until(|reading| names(reading).contains(&name));
+    }
+
+    /// Arming a watch makes notify deliver all earlier events first.
+    fn wakes_so_far(&mut self) -> usize {
+        let mut reading = self.source.read(&[]);
+        reading
+            .watched
+            .insert(Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests/barrier"));
+        self.watcher.follow(&self.source, &reading);
+        self.read();
+        self.wakes.try_iter().count()
+    }
+}
+
+#[test]
+fn every_way_of_saving_a_file_wakes() {
+    for source in ["etc/a.yaml", "etc"] {
+        let folder = Folder::new();
+        let mut follower = Follower::new(folder.source(source));
+        folder.write("etc/a.yaml", &manifest("created", ""));
+        follower.sees("created");
+        folder.write("etc/a.yaml", &manifest("in-place", ""));
+        follower.sees("in-place");
+        folder.write("etc/.tmp", &manifest("renamed", ""));
+        folder.rename("etc/.tmp", "etc/a.yaml");
+        follower.sees("renamed");
+        fs::remove_file(folder.at("etc/a.yaml")).unwrap();
+        follower.until(|reading| !reading.problems.is_empty());
+        folder.write("etc/a.yaml", &manifest("again", ""));
+        follower.sees("again");
+    }
+}
+
+#[test]
+fn a_replaced_parent_wakes_and_is_watched_in_its_turn() {
+    let folder = Folder::new();
+    folder.write("top/etc/a.yaml", &manifest("old", ""));
+    let mut follower = Follower::new(folder.source("top/etc/a.yaml"));
+    folder.write("next/etc/a.yaml", &manifest("moved", ""));
+    folder.rename("top", "old");
+    folder.rename("next", "top");
+    follower.sees("moved");
+    fs::remove_dir_all(folder.at("top")).unwrap();
+    folder.write("top/etc/a.yaml", &manifest("remade", ""));
+    follower.sees("remade");
+    folder.write("top/etc/a.yaml", &manifest("edited", ""));
+    follower.sees("edited");
+}
+
+#[test]
+fn a_swapped_symlink_on_the_way_wakes() {
+    let folder = Folder::new();
+    folder.write("etc/..1/a.yaml", &manifest("one", ""));
+    folder.write("etc/..2/a.yaml", &manifest("two", ""));
+    folder.write("other/a.yaml", &manifest("three", ""));
+    folder.link("etc/..data", "..1");
+    folder.link("etc/a.yaml", "..data/a.yaml");
+    folder.link("current", "etc");
+    let mut follower = Follower::new(folder.source("current"));
+    folder.link("etc/..data", "..2");
+    follower.sees("two");
+    folder.write("etc/..2/a.yaml", &manifest("edited", ""));
+    follower.sees("edited");
+    folder.link("current", "current");
+    follower.until(|reading| !reading.problems.is_empty());
+    folder.link("current", "other");
+    follower.sees("three");
+}
+
+#[test]
+fn a_write_through_another_hard_link_wakes() {
+    let folder = Folder::new();
+    folder.write("other/a.yaml", &manifest("old", ""));
+    fs::hard_link(folder.at("other/a.yaml"), folder.at("a.yaml")).unwrap();
+    let mut follower = Follower::new(folder.source("a.yaml"));
+    folder.write("other/a.yaml", &manifest("new", ""));
+    follower.sees("new");
+}
+
+#[test]
+fn a_missing_env_file_wakes_when_it_appears() {
+    let folder = Folder::new();
+    folder.write(
+        "etc/a.yaml",
+        &manifest("a", "container: {envFile: ../private/env}"),
+    );
+    let mut follower = Follower::new(folder.source("etc"));
+    folder.write("private/env", "A=1");
+    follower.sees("a");
+}
+
+#[test]
+fn reads_and_unrelated_files_do_not_wake() {
+    let folder = Folder::new();
+    folder.write("etc/a.yaml", &manifest("a", ""));
+    let mut follower = Follower::new(folder.source("etc"));
+    for unrelated in [
+        "etc/.a.yaml.swp",
+        "etc/notes.txt",
+        "etc/sub/b.yaml",
+        "beside.yaml",
+    ] {
+        folder.write(unrelated, "text");
+    }
+    follower.read();
+    assert_eq!(follower.wakes_so_far(), 0);
+    folder.write("etc/b.yaml", &manifest("b", ""));
+    assert_ne!(follower.wakes_so_far(), 0);
+}
+
+#[test]
+fn without_a_lease_a_write_with_no_close_holds_the_read_back() {
+    let folder = Folder::new();
+    let path = folder.at("a.yaml");
+    folder.write("a.yaml", &manifest("old", ""));
+    let mut follower = Follower::new(folder.source("a.yaml"));
+    let writers = Arc::clone(&follower.source.writers);
+    let unleased = || disk::read_unleased(&fs::File::open(&path).unwrap(), &path, 1000, &writers);
+    let mut writer = fs::File::create(&path).unwrap();
+    writer.write_all(manifest("new", "").as_bytes()).unwrap();
+    follower.until(|reading| !reading.being_written.is_empty());
+    assert!(matches!(unleased(), Err(ReadError::BeingWritten)));
+    drop(writer);
+    follower.sees("new");
+    assert_eq!(unleased().unwrap(), manifest("new", "").as_bytes());
+}

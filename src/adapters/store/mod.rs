@@ -1,0 +1,187 @@
+//! The state directory: its lock, its records and its history of events.
+
+mod acme;
+mod directory;
+mod events;
+mod record;
+#[cfg(test)]
+mod released_tests;
+mod saver;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+pub use acme::{forget_account, load_account, load_orders, save_account, save_order};
+use cutover_core::{
+    base::{ServiceName, digest, slug},
+    state::{
+        layout::Layout,
+        stored::{Remembered, ServiceMemory, Update},
+    },
+    xds::{File, Listener, Published},
+};
+pub use directory::{Lock, claim, clear, locate, make_private};
+pub use events::{Event, read_events};
+pub use record::{Durability, replace_file};
+pub use saver::Saver;
+use serde::de::DeserializeOwned;
+
+use self::record::Read;
+use crate::adapters::os::missing::if_present;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {}", path.display())]
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        source: io::Error,
+    },
+    #[error("another controller is running on {}", .0.display())]
+    Locked(PathBuf),
+    #[error("{} is in format {format}, which a newer cutover wrote; upgrade cutover", path.display())]
+    Newer { path: PathBuf, format: u32 },
+    #[error("the state directory {} is too long for the sockets in it; shorten it by {excess} bytes", path.display())]
+    TooLong { path: PathBuf, excess: usize },
+    #[error("the path of the state directory {} is not plain text", .0.display())]
+    NotText(PathBuf),
+    #[error("{} is not cutover's; give --state-dir a directory of its own", .0.display())]
+    Foreign(PathBuf),
+    #[error("the state directory {} belongs to the user with id {uid}; run cutover as that user", path.display())]
+    OtherUser { path: PathBuf, uid: u32 },
+}
+
+impl Error {
+    fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Io {
+            action,
+            path: path.to_owned(),
+            source,
+        }
+    }
+}
+
+/// What a state directory holds.
+#[derive(Default)]
+pub struct Stored {
+    pub remembered: Remembered,
+    pub published: Published,
+    /// Records that could not be understood, and why. They count as missing.
+    pub damaged: Vec<(PathBuf, String)>,
+}
+
+/// Changes nothing.
+pub fn load(layout: &Layout) -> Result<Stored, Error> {
+    let mut stored = Stored::default();
+    stored.remembered.host = stored.read(&layout.host_record())?.unwrap_or_default();
+    for path in records_in(&layout.service_records())? {
+        if let Some((name, memory)) = stored.read::<(ServiceName, Arc<ServiceMemory>)>(&path)? {
+            stored.remembered.services.insert(name, memory);
+        }
+    }
+    let damaged_before = stored.damaged.len();
+    for path in records_in(&layout.published_records())? {
+        if let Some(file) = stored.read(&path)? {
+            stored.published.record(file);
+        }
+    }
+    // Envoy's files name each other, so the record of some of them is no use without the rest.
+    let published = &stored.published;
+    let recorded: BTreeSet<_> = published.files().map(|file| file.id()).collect();
+    let is_whole = published.clusters.is_some()
+        && published.listeners.is_some()
+        && published
+            .all_listeners()
+            .flat_map(Listener::files)
+            .all(|file| recorded.contains(&file));
+    if !is_whole || stored.damaged.len() > damaged_before {
+        stored.published = Published::default();
+    }
+    Ok(stored)
+}
+
+impl Stored {
+    fn read<T: DeserializeOwned>(&mut self, path: &Path) -> Result<Option<T>, Error> {
+        Ok(match record::read(path)? {
+            Read::Whole(value) => Some(value),
+            Read::Missing => None,
+            Read::Damaged(reason) => {
+                self.damaged.push((path.to_owned(), reason));
+                None
+            }
+        })
+    }
+
+    /// Renames each damaged record to `*.damaged`, and deletes those that are of no use without it.
+    pub fn set_aside_damaged(&self, layout: &Layout) -> Result<(), Error> {
+        for (path, _) in &self.damaged {
+            fs::rename(path, path.with_added_extension("damaged"))
+                .map_err(Error::io("set aside", path))?;
+        }
+        if self.published == Published::default() {
+            for path in records_in(&layout.published_records())? {
+                fs::remove_file(&path).map_err(Error::io("delete", &path))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// To be called before the file itself is written. It need not outlast the machine's power, since
+/// Envoy does not either.
+pub fn save_published(layout: &Layout, file: &File) -> Result<(), Error> {
+    record::write(&published_record(layout, file), file, Durability::Process)
+}
+
+/// Deletes one of Envoy's files, and then the record of it.
+pub fn delete_published(layout: &Layout, file: &File) -> Result<(), Error> {
+    record::remove(&layout.envoy_file(file.id()))?;
+    record::remove(&published_record(layout, file))
+}
+
+fn save(layout: &Layout, update: &Update) -> Result<(), Error> {
+    match update {
+        Update::Host(host) => record::write(&layout.host_record(), host, Durability::Power),
+        Update::Service(name, Some(memory)) => record::write(
+            &service_record(layout, name),
+            &(name, memory),
+            Durability::Power,
+        ),
+        Update::Service(name, None) => record::remove(&service_record(layout, name)),
+    }
+}
+
+fn service_record(layout: &Layout, name: &ServiceName) -> PathBuf {
+    layout.service_records().join(format!(
+        "{}-{}.json",
+        slug(name.as_str()),
+        digest(name.as_str(), 16)
+    ))
+}
+
+fn published_record(layout: &Layout, file: &File) -> PathBuf {
+    layout.published_records().join(file.id().to_string())
+}
+
+fn records_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let list = || {
+        if_present(fs::read_dir(folder))?
+            .into_iter()
+            .flatten()
+            .collect::<io::Result<Vec<_>>>()
+    };
+    let entries = list().map_err(Error::io("list", folder))?;
+    let paths = entries.iter().map(fs::DirEntry::path);
+    Ok(paths
+        .filter(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "json")
+        })
+        .collect())
+}

@@ -1,0 +1,127 @@
+//! One stored value: versioned, private, and replaced in one step.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Error, make_private};
+
+/// Raise it only together with a migration from every earlier format.
+const FORMAT: u32 = 1;
+
+/// What a write must outlast.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    Process,
+    Power,
+}
+
+pub enum Read<T> {
+    Whole(T),
+    Missing,
+    Damaged(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    format: u32,
+    data: T,
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Read<T>, Error> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Read::Missing),
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+            return Ok(Read::Damaged(error.to_string()));
+        }
+        bytes => bytes.map_err(Error::io("read", path))?,
+    };
+    // The parser's own message may quote a secret.
+    let damaged = |error: serde_json::Error| {
+        Read::Damaged(format!(
+            "it cannot be understood from byte {}",
+            error.column()
+        ))
+    };
+    match serde_json::from_slice::<Envelope<serde::de::IgnoredAny>>(&bytes) {
+        Ok(Envelope { format, .. }) if format > FORMAT => Err(Error::Newer {
+            path: path.to_owned(),
+            format,
+        }),
+        Ok(_) => Ok(serde_json::from_slice::<Envelope<T>>(&bytes)
+            .map_or_else(damaged, |envelope| Read::Whole(envelope.data))),
+        Err(error) => Ok(damaged(error)),
+    }
+}
+
+pub fn write(path: &Path, data: &impl Serialize, durability: Durability) -> Result<(), Error> {
+    let bytes = serde_json::to_vec(&Envelope {
+        format: FORMAT,
+        data,
+    })
+    .map_err(io::Error::from)
+    .map_err(Error::io("encode", path))?;
+    // What is not stored may differ, as after a restart, and a converged host writes nothing.
+    if durability == Durability::Power && fs::read(path).is_ok_and(|stored| stored == bytes) {
+        return Ok(());
+    }
+    replace_file(path, &bytes, durability)
+}
+
+pub fn remove(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed
+            .and_then(|()| sync_folder(path))
+            .map_err(Error::io("delete", path)),
+    }
+}
+
+/// Writes beside `path` and renames, so that a reader finds the old content or the new.
+pub fn replace_file(path: &Path, bytes: &[u8], durability: Durability) -> Result<(), Error> {
+    let staged = path.with_added_extension("new");
+    let create = || {
+        OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&staged)
+    };
+    let replace = || {
+        let mut file = match (create(), path.parent()) {
+            (Err(error), Some(folder)) if error.kind() == io::ErrorKind::NotFound => {
+                make_private(folder).and_then(|()| create())?
+            }
+            (file, _) => file?,
+        };
+        file.write_all(bytes)?;
+        if durability == Durability::Power {
+            return file
+                .sync_data()
+                .and_then(|()| fs::rename(&staged, path))
+                .and_then(|()| sync_folder(path));
+        }
+        // ext4 starts writing a file out when it is renamed over another, which takes half as long
+        // as all the rest of a switch. An exchange does not.
+        match renameat_with(CWD, &staged, CWD, path, RenameFlags::EXCHANGE) {
+            Ok(()) => drop(fs::remove_file(&staged).or_else(|_| fs::remove_dir(&staged))),
+            Err(_) => fs::rename(&staged, path)?,
+        }
+        Ok(())
+    };
+    replace()
+        .inspect_err(|_| drop(fs::remove_file(&staged)))
+        .map_err(Error::io("write", path))
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    path.parent()
+        .map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}

@@ -1,0 +1,247 @@
+//! The four requests.
+
+use std::{collections::HashMap, path::Path, time::Duration};
+
+use axum::{
+    Form, Router,
+    body::to_bytes,
+    extract::{Request, State},
+    http::StatusCode,
+    middleware::{self, Next},
+    response::Response,
+    routing::{get, post},
+};
+use cutover_core::{
+    base::{Address, VersionName},
+    manifest::{Endpoint, Health, Protocol, Service, as_in_manifest},
+    state::stored::{Backend, Backends, Edit, EditError},
+};
+use tokio::time::timeout;
+
+use super::{Api, Errand, Receipt, Refusal, caller, socket, stopping};
+use crate::adapters::probe;
+
+const LARGEST_BODY: usize = 64 * 1024;
+const BODY_PATIENCE: Duration = Duration::from_secs(5);
+/// Beyond the time that the service itself allows for a start and a drain.
+const MARGIN: Duration = Duration::from_secs(5);
+
+type Fields = HashMap<String, String>;
+type Answer = Result<&'static str, Refusal>;
+
+pub fn router(api: Api) -> Router {
+    Router::new()
+        .route("/backend", get(list))
+        .route("/backend/add", post(add))
+        .route("/backend/update-latest", post(update_latest))
+        .route("/backend/remove", post(remove))
+        .fallback(async || unknown(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(async || unknown(StatusCode::METHOD_NOT_ALLOWED))
+        .layer(middleware::from_fn_with_state(api.clone(), guard))
+        .with_state(api)
+}
+
+fn unknown(status: StatusCode) -> Refusal {
+    let known = "GET /backend, and POST /backend/add, /backend/update-latest and /backend/remove";
+    Refusal(
+        status,
+        format!("there is no such request; there are {known}"),
+    )
+}
+
+async fn guard(State(api): State<Api>, request: Request, next: Next) -> Result<Response, Refusal> {
+    caller::admit(request.headers(), &api.definition()?.1)?;
+    // A client that stalls must not keep its place.
+    let (head, body) = request.into_parts();
+    let body = match timeout(BODY_PATIENCE, to_bytes(body, LARGEST_BODY)).await {
+        Ok(Ok(body)) => body,
+        Ok(Err(_)) => {
+            let why = format!("the body is cut short, or is over {LARGEST_BODY} bytes");
+            return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, why));
+        }
+        Err(_) => {
+            return Err(Refusal(
+                StatusCode::REQUEST_TIMEOUT,
+                "the body did not come".to_owned(),
+            ));
+        }
+    };
+    Ok(next.run(Request::from_parts(head, body.into())).await)
+}
+
+async fn list(State(api): State<Api>) -> Result<String, Refusal> {
+    let backends = api.backends().await?;
+    let line = |(version, backend): (&VersionName, &Backend)| {
+        let mark = if backends.is_default(version) {
+            "\t*"
+        } else {
+            ""
+        };
+        format!("{version}\t{}{mark}\n", backend.named.display())
+    };
+    Ok(backends.iter().map(line).collect())
+}
+
+async fn add(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
+    let (service, _) = api.definition()?;
+    let version = required(&fields, "version", as_in_manifest::version_name)?;
+    let named = required(&fields, "sock", |text| {
+        match as_in_manifest::endpoint(&format!(
+            "unix:{}",
+            text.strip_prefix("unix:").unwrap_or(text)
+        )) {
+            Ok(Endpoint::Unix(path)) => Ok(path),
+            _ => Err("give the absolute path of a Unix socket, of at most 107 bytes".to_owned()),
+        }
+    })?;
+    let health_path = optional(&fields, "hc", |text| match service.protocol {
+        Protocol::Grpc => {
+            Err("a gRPC service is checked by its health service, not by a path".to_owned())
+        }
+        _ => as_in_manifest::request_path(text),
+    })?;
+    let as_default = optional(&fields, "latest", |text| match text {
+        "0" | "1" => Ok(text == "1"),
+        _ => Err("write 1 or 0".to_owned()),
+    })?;
+    let backend = Backend {
+        socket: api.vet(&named)?,
+        named,
+        health_path,
+    };
+    check_health(&service, &version, &backend).await?;
+    api.edit(
+        version,
+        Edit::Add {
+            backend,
+            as_default: as_default.unwrap_or(false),
+        },
+    )
+    .await
+}
+
+async fn update_latest(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
+    let version = required(&fields, "version", as_in_manifest::version_name)?;
+    if let Some(backend) = api.backends().await?.get(&version) {
+        api.vet(&backend.socket)?;
+        check_health(&api.definition()?.0, &version, backend).await?;
+    }
+    api.edit(version, Edit::MakeDefault).await
+}
+
+async fn remove(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
+    api.edit(
+        required(&fields, "version", as_in_manifest::version_name)?,
+        Edit::Remove,
+    )
+    .await
+}
+
+/// An empty field counts as missing, as it comes from a script's unset variable.
+fn optional<T>(
+    fields: &Fields,
+    name: &str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<Option<T>, Refusal> {
+    let parsed = fields
+        .get(name)
+        .filter(|text| !text.is_empty())
+        .map(|text| parse(text));
+    parsed
+        .transpose()
+        .map_err(|why| Refusal(StatusCode::BAD_REQUEST, format!("{name}: {why}")))
+}
+
+fn required<T>(
+    fields: &Fields,
+    name: &str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, Refusal> {
+    optional(fields, name, parse)?
+        .ok_or_else(|| Refusal(StatusCode::BAD_REQUEST, format!("{name} is missing")))
+}
+
+async fn check_health(
+    service: &Service,
+    version: &VersionName,
+    backend: &Backend,
+) -> Result<(), Refusal> {
+    let path = backend
+        .health_path
+        .clone()
+        .or_else(|| service.health.path.clone());
+    let health = Health {
+        path,
+        ..service.health_of(version)
+    };
+    probe::once(
+        &Address::Unix(backend.socket.clone()),
+        service.protocol,
+        &health,
+    )
+    .await
+    .map_err(|finding| {
+        Refusal(
+            StatusCode::BAD_REQUEST,
+            format!("{} is not healthy: {finding}", backend.named.display()),
+        )
+    })
+}
+
+impl Api {
+    fn vet(&self, socket: &Path) -> Result<std::path::PathBuf, Refusal> {
+        socket::vet(socket, &self.definition()?.1, &self.layout)
+    }
+
+    async fn backends(&self) -> Result<Backends, Refusal> {
+        let service = self.definition()?.0.name.clone();
+        self.send(|reply| Errand::Read { service, reply }).await
+    }
+
+    /// Waits even if nothing has changed, so that a script can repeat a request that timed out.
+    async fn edit(&self, version: VersionName, edit: Edit) -> Answer {
+        let (service, _) = self.definition()?;
+        let errand = |reply| Errand::Edit {
+            service: service.name.clone(),
+            version,
+            edit,
+            reply,
+        };
+        let Receipt {
+            is_change,
+            saved,
+            mut awaited,
+        } = self.send(errand).await?.map_err(|error| {
+            let status = match error {
+                EditError::Unknown(_) => StatusCode::NOT_FOUND,
+                EditError::IsDefault(_) | EditError::Full => StatusCode::CONFLICT,
+            };
+            Refusal(status, error.to_string())
+        })?;
+        saved.await.map_err(|error| {
+            Refusal(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("accepted, but a restart would undo it: {error}"),
+            )
+        })?;
+        let patience = service.health.start_timeout
+            + service.warmup.unwrap_or_default()
+            + service.drain_timeout
+            + MARGIN;
+        let confirmed = timeout(patience, async {
+            awaited.wait_for(Option::is_none).await.is_ok()
+        })
+        .await;
+        match confirmed {
+            Ok(true) => Ok(if is_change { "ok" } else { "no updates" }),
+            Ok(false) => Err(stopping()),
+            Err(_) => {
+                let reason = awaited.borrow().clone().unwrap_or_default();
+                Err(Refusal(
+                    StatusCode::GATEWAY_TIMEOUT,
+                    format!("stored, but not yet in force: {reason}"),
+                ))
+            }
+        }
+    }
+}

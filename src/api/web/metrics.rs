@@ -1,0 +1,388 @@
+//! `/metrics`. Each scrape is made from the present status, so what has gone leaves no series behind.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, atomic::AtomicU64},
+};
+
+use axum::{
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use cutover_core::{
+    analysis,
+    base::{ServiceName, VersionName},
+    state::status::{
+        ObjectStatus, Phase, RevisionStatus, RolloutState, ServiceStatus, Status, word,
+    },
+};
+use prometheus_client::{
+    encoding::{EncodeMetric, MetricEncoder, NoLabelSet, text::encode_registry},
+    metrics::{MetricType, counter::ConstCounter, gauge::Gauge},
+    registry::{Metric, Registry},
+};
+
+use super::{Sources, traffic::Traffic};
+use crate::controller::Vitals;
+
+/// Each is an edge of the histogram that Envoy keeps, so the counts are exact.
+const LATENCY_BOUNDS_MS: [u32; 11] = [5, 10, 20, 50, 100, 200, 500, 1_000, 2_000, 5_000, 10_000];
+const PHASES: [Phase; 5] = [
+    Phase::Converged,
+    Phase::Progressing,
+    Phase::Waiting,
+    Phase::Degraded,
+    Phase::Failed,
+];
+
+type Labels = Vec<(&'static str, String)>;
+
+pub async fn metrics(State(sources): State<Arc<Sources>>) -> Response {
+    let mut scrape = Scrape(Registry::with_prefix("cutover"));
+    scrape.requests(&*sources.sampler.traffic().await);
+    scrape.controller(&sources.vitals);
+    if let Some(status) = sources.status() {
+        scrape.host(&status);
+        scrape.services(&status.services);
+        scrape.gateways(&status.gateways);
+        scrape.outcomes(&status.pipelines, &*sources.sampler.outcomes().await);
+    }
+    match scrape.text() {
+        Ok(text) => (
+            [(
+                header::CONTENT_TYPE,
+                "text/plain; version=0.0.4; charset=utf-8",
+            )],
+            text,
+        )
+            .into_response(),
+        Err(fmt::Error) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+struct Scrape(Registry);
+
+impl Scrape {
+    fn controller(&mut self, vitals: &Vitals) {
+        let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
+        self.gauges("build_info", "The controller's version", [(version, 1.0)]);
+        self.0.register(
+            "passes",
+            "Times that the host was compared with the manifests",
+            vitals.passes.clone(),
+        );
+        self.0.register(
+            "errors",
+            "Pulls, starts, stops and other effects that failed",
+            vitals.failed_jobs.clone(),
+        );
+        let times = vitals
+            .services()
+            .into_iter()
+            .map(|(name, vitals)| (service(&name), vitals.times_to_converge));
+        self.family(
+            "converge_duration_seconds",
+            "Time from leaving the converged phase to reaching it",
+            times,
+        );
+    }
+
+    fn host(&mut self, status: &Status) {
+        let mut rejected: Vec<_> = status
+            .errors
+            .iter()
+            .filter(|error| error.rejected)
+            .map(|error| &error.source)
+            .collect();
+        rejected.sort_unstable();
+        rejected.dedup();
+        self.gauge(
+            "converged",
+            "1 if the host is as desired",
+            flag(status.converged),
+        );
+        self.gauge(
+            "drained",
+            "1 between `cutover drain` and `cutover undrain`",
+            flag(status.drained),
+        );
+        self.gauge(
+            "envoy_up",
+            "1 if Envoy is running",
+            flag(status.envoy.pid.is_some()),
+        );
+        self.gauge(
+            "rejected_files",
+            "Manifests that are rejected",
+            rejected.len() as f64,
+        );
+        let mut troubles = BTreeMap::from(
+            cutover_core::state::status::Trouble::SOURCES.map(|source| (source, 0.0)),
+        );
+        troubles.extend(
+            status
+                .errors
+                .iter()
+                .filter(|error| !error.rejected)
+                .map(|error| (&*error.source, 1.0)),
+        );
+        let troubles = troubles
+            .into_iter()
+            .map(|(source, value)| (vec![("source", source.to_owned())], value));
+        self.gauges(
+            "trouble",
+            "1 while something that the controller needs is failing",
+            troubles,
+        );
+    }
+
+    fn services(&mut self, services: &[ServiceStatus]) {
+        let phases = services
+            .iter()
+            .flat_map(|status| phases(service(&status.name), status.phase));
+        self.gauges(
+            "service_phase",
+            "1 for the phase that the service is in",
+            phases,
+        );
+        let each = |value: fn(&ServiceStatus) -> f64| {
+            services
+                .iter()
+                .map(move |status| (service(&status.name), value(status)))
+        };
+        self.gauges(
+            "service_pinned",
+            "1 while a rollback overrides the manifest",
+            each(|status| flag(status.pinned.is_some())),
+        );
+        let step = each(|status| {
+            status
+                .rollout
+                .as_ref()
+                .map_or(0.0, |rollout| rollout.step as f64)
+        });
+        self.gauges("rollout_step", "The step that a rollout is at, or 0", step);
+        let awaits = each(|status| {
+            flag(
+                status
+                    .rollout
+                    .as_ref()
+                    .is_some_and(|rollout| rollout.state == RolloutState::AwaitingApproval),
+            )
+        });
+        self.gauges(
+            "rollout_awaiting_approval",
+            "1 while a rollout waits to be promoted",
+            awaits,
+        );
+
+        let sums = |value: fn(&RevisionStatus) -> u32, unit: f64| {
+            let mut sums = BTreeMap::<Labels, u32>::new();
+            for status in services {
+                for revision in &status.revisions {
+                    *sums
+                        .entry(version(&status.name, &revision.version))
+                        .or_default() += value(revision);
+                }
+            }
+            sums.into_iter()
+                .map(move |(labels, sum)| (labels, f64::from(sum) / unit))
+        };
+        let weights = sums(|revision| revision.weight.0.hundredths(), 10_000.0);
+        self.gauges(
+            "traffic_weight_ratio",
+            "The share of traffic that Envoy has confirmed",
+            weights,
+        );
+        self.gauges(
+            "instances_ready",
+            "Instances that pass their health check",
+            sums(|revision| revision.ready, 1.0),
+        );
+        self.gauges(
+            "instances_desired",
+            "Instances that should run",
+            sums(|revision| revision.replicas, 1.0),
+        );
+    }
+
+    fn gateways(&mut self, gateways: &[ObjectStatus]) {
+        let phases = gateways
+            .iter()
+            .flat_map(|status| phases(vec![("gateway", status.name.clone())], status.phase));
+        self.gauges(
+            "gateway_phase",
+            "1 for the phase that the gateway is in",
+            phases,
+        );
+    }
+
+    fn requests(&mut self, traffic: &Traffic) {
+        let totals = || {
+            traffic
+                .totals
+                .iter()
+                .map(|((name, of), total)| (version(name, of), total))
+        };
+        let requests = totals().map(|(labels, total)| (labels, ConstCounter::new(total.requests)));
+        self.family(
+            "requests",
+            "HTTP and gRPC requests sent to the version",
+            requests,
+        );
+        let errors = totals().map(|(labels, total)| (labels, ConstCounter::new(total.errors)));
+        self.family(
+            "request_errors",
+            "Requests that the version failed, even if a retry saved them",
+            errors,
+        );
+        let latencies = totals().map(|(labels, total)| (labels, Latencies(total.latency.clone())));
+        self.family(
+            "request_duration_seconds",
+            "Time to the start of the answer",
+            latencies,
+        );
+    }
+
+    fn outcomes(&mut self, pipelines: &[ObjectStatus], counts: &BTreeMap<String, u64>) {
+        let exists = |name: &str| pipelines.iter().any(|pipeline| pipeline.name == name);
+        let series = counts.iter().filter_map(|(outcome, count)| {
+            let (place, result) = outcome.split_once(':')?;
+            let (pipeline, step) = place.split_once('/').unwrap_or((place, ""));
+            let labels = [("pipeline", pipeline), ("step", step), ("result", result)];
+            let labels = labels
+                .map(|(name, value)| (name, value.to_owned()))
+                .to_vec();
+            pipeline
+                .split('+')
+                .all(exists)
+                .then(|| (labels, ConstCounter::new(*count)))
+        });
+        self.family(
+            "pipeline_requests",
+            "Requests, by the step and result with which a pipeline ended",
+            series,
+        );
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        self.0.register(name, help, gauge(value));
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+        self.family(
+            name,
+            help,
+            values
+                .into_iter()
+                .map(|(labels, value)| (labels, gauge(value))),
+        );
+    }
+
+    fn family<M: Metric>(
+        &mut self,
+        name: &str,
+        help: &str,
+        members: impl Iterator<Item = (Labels, M)>,
+    ) {
+        let members: Vec<_> = members.collect();
+        if let Some(kind) = members.first().map(|(_, metric)| metric.metric_type()) {
+            self.0.register(name, help, Family { kind, members });
+        }
+    }
+
+    /// The library writes OpenMetrics. The classic format, which every collector reads, differs only
+    /// in that a counter's `HELP` and `TYPE` name it with its `_total`.
+    fn text(&self) -> Result<String, fmt::Error> {
+        let mut text = String::new();
+        encode_registry(&mut text, &self.0)?;
+        let counters: Vec<_> = text
+            .lines()
+            .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"))
+            .collect();
+        let classic = |line: &str| match line
+            .strip_prefix("# ")
+            .and_then(|comment| comment.split(' ').nth(1))
+        {
+            Some(name) if counters.contains(&name) => {
+                line.replacen(name, &format!("{name}_total"), 1)
+            }
+            _ => line.to_owned(),
+        };
+        Ok(text.split_inclusive('\n').map(classic).collect())
+    }
+}
+
+fn service(name: &ServiceName) -> Labels {
+    vec![("service", name.to_string())]
+}
+
+fn version(name: &ServiceName, version: &VersionName) -> Labels {
+    vec![
+        ("service", name.to_string()),
+        ("version", version.to_string()),
+    ]
+}
+
+fn phases(subject: Labels, present: Phase) -> [(Labels, f64); PHASES.len()] {
+    PHASES.map(|phase| {
+        (
+            [subject.clone(), vec![("phase", word(phase))]].concat(),
+            flag(phase == present),
+        )
+    })
+}
+
+fn flag(holds: bool) -> f64 {
+    f64::from(u8::from(holds))
+}
+
+fn gauge(value: f64) -> Gauge<f64, AtomicU64> {
+    let gauge = Gauge::default();
+    gauge.set(value);
+    gauge
+}
+
+/// Unlike the library's, it is filled once and keeps its order.
+#[derive(Debug)]
+struct Family<M> {
+    kind: MetricType,
+    members: Vec<(Labels, M)>,
+}
+
+impl<M: EncodeMetric> EncodeMetric for Family<M> {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        self.members
+            .iter()
+            .try_for_each(|(labels, metric)| metric.encode(encoder.encode_family(labels)?))
+    }
+
+    fn metric_type(&self) -> MetricType {
+        self.kind
+    }
+}
+
+#[derive(Debug)]
+struct Latencies(analysis::Histogram);
+
+impl EncodeMetric for Latencies {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let seconds = |millis: u32| f64::from(millis) / 1000.0;
+        // The library takes the largest number for +Inf.
+        let bounds = LATENCY_BOUNDS_MS.into_iter().map(seconds).chain([f64::MAX]);
+        let mut buckets: Vec<_> = bounds.map(|bound| (bound, 0)).collect();
+        // Envoy keeps no sum. Its buckets are narrow, so their ends overstate it only a little.
+        let mut sum = 0.0;
+        for (end, count) in Vec::<(u32, u64)>::from(self.0.clone()) {
+            buckets[LATENCY_BOUNDS_MS.partition_point(|bound| *bound < end)].1 += count;
+            sum += seconds(end) * count as f64;
+        }
+        encoder.encode_histogram::<NoLabelSet>(sum, self.0.count(), &buckets, None)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
+}

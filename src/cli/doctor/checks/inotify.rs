@@ -1,0 +1,160 @@
+//! Envoy takes an inotify instance for each file that it follows, and a user has few.
+
+use std::{collections::BTreeSet, fs, net::SocketAddr, os::unix::fs::MetadataExt, path::Path};
+
+use cutover_core::{
+    manifest::{Gateway, Tls},
+    xds::Gate,
+};
+use rustix::process::geteuid;
+
+use super::Check;
+
+const NAME: &str = "inotify";
+/// The controller's own, and Envoy's for clusters, listeners and the probes' routes.
+const FIXED_INSTANCES: usize = 4;
+const ENOUGH_WATCHES: usize = 8192;
+
+struct Limits {
+    instances: usize,
+    in_use: usize,
+    watches: usize,
+}
+
+/// How many files Envoy follows. Ports share a few route tables, and each gateway follows the
+/// pipelines and its certificates.
+pub fn files(addresses: &BTreeSet<SocketAddr>, gateways: &[&Gateway]) -> usize {
+    let tables: BTreeSet<_> = addresses
+        .iter()
+        .map(|address| Gate::Public(*address).table())
+        .collect();
+    let certificates = |tls: &Tls| tls.certificates.len() + usize::from(tls.acme.is_some());
+    tables.len()
+        + gateways
+            .iter()
+            .map(|gateway| 1 + gateway.tls.as_ref().map_or(0, certificates))
+            .sum::<usize>()
+}
+
+pub fn check(files: usize, is_running: bool) -> Check {
+    let limit = |name| {
+        fs::read_to_string(format!("/proc/sys/fs/inotify/{name}"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    };
+    match limit("max_user_instances").zip(limit("max_user_watches")) {
+        Some((instances, watches)) => judge(
+            &Limits {
+                instances,
+                in_use: in_use(),
+                watches,
+            },
+            files,
+            is_running,
+        ),
+        None => Check::warn(
+            NAME,
+            "cannot read the limits in /proc/sys/fs/inotify",
+            "mount all of /proc",
+        ),
+    }
+}
+
+fn judge(
+    &Limits {
+        instances,
+        in_use,
+        watches,
+    }: &Limits,
+    files: usize,
+    is_running: bool,
+) -> Check {
+    let (free, one_envoy) = (instances.saturating_sub(in_use), FIXED_INSTANCES + files);
+    let to_start = if is_running { 0 } else { one_envoy };
+    let message = format!("{in_use} of this user's {instances} instances are in use");
+    let raise = |name: &str, to: usize| {
+        format!("`sudo sysctl fs.inotify.{name}={to}`, and keep it in /etc/sysctl.d")
+    };
+    let more_instances = raise("max_user_instances", (2 * (in_use + one_envoy)).max(1024));
+    if free < to_start {
+        Check::fail(
+            NAME,
+            format!("{message}, and about {to_start} more are needed"),
+            more_instances,
+        )
+    } else if free < to_start + one_envoy {
+        Check::warn(
+            NAME,
+            format!("{message}, which leaves no room for a hot restart of Envoy"),
+            more_instances,
+        )
+    } else if watches < ENOUGH_WATCHES {
+        Check::warn(
+            NAME,
+            format!("this user may have only {watches} watches"),
+            raise("max_user_watches", 65536),
+        )
+    } else {
+        Check::ok(NAME, message)
+    }
+}
+
+/// The kernel does not tell, so this counts the descriptors of this user's processes.
+fn in_use() -> usize {
+    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    entries(Path::new("/proc"))
+        .filter(|process| {
+            process
+                .file_name()
+                .as_encoded_bytes()
+                .iter()
+                .all(u8::is_ascii_digit)
+        })
+        .filter(|process| {
+            process
+                .metadata()
+                .is_ok_and(|process| process.uid() == geteuid().as_raw())
+        })
+        .flat_map(|process| entries(&process.path().join("fd")))
+        .filter(|fd| {
+            fs::read_link(fd.path()).is_ok_and(|target| target == Path::new("anon_inode:inotify"))
+        })
+        .count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::doctor::checks::Grade;
+
+    #[test]
+    fn many_ports_take_only_a_few_files() {
+        let addresses = (8000..8200)
+            .map(|port| SocketAddr::from(([127, 0, 0, 1], port)))
+            .collect();
+        assert_eq!(files(&addresses, &[]), 8);
+    }
+
+    #[test]
+    fn there_must_be_room_for_envoy_and_should_be_for_its_successor() {
+        let grade = |in_use, watches, is_running| {
+            judge(
+                &Limits {
+                    instances: 128,
+                    in_use,
+                    watches,
+                },
+                1,
+                is_running,
+            )
+            .grade
+        };
+        assert_eq!(grade(118, 8192, false), Grade::Ok);
+        assert_eq!(grade(119, 8192, false), Grade::Warn);
+        assert_eq!(grade(124, 8192, false), Grade::Fail);
+        assert_eq!(grade(124, 8192, true), Grade::Warn);
+        assert_eq!(grade(0, 100, false), Grade::Warn);
+    }
+}

@@ -1,0 +1,94 @@
+//! Docker and Envoy.
+
+use cutover_core::state::layout::Layout;
+
+use super::Check;
+use crate::adapters::{
+    docker::Engine,
+    envoy::{
+        Admin,
+        process::{Launcher, MINIMUM, Supervisor, too_old},
+    },
+    os::causes::causes,
+};
+
+/// Docker 20.10.
+const OLDEST_API: (u32, u32) = (1, 41);
+
+pub async fn docker(engine: &Engine) -> Check {
+    const NAME: &str = "docker";
+    match engine.version().await.map_err(|error| causes(&error)) {
+        Ok((version, Some(api))) if api < OLDEST_API => Check::fail(
+            NAME,
+            format!("Docker {version} is too old"),
+            "install Docker 20.10 or later",
+        ),
+        Ok((version, _)) => Check::ok(NAME, format!("Docker {version} answers")),
+        Err(trouble) if trouble.contains("Permission denied") => Check::fail(
+            NAME,
+            trouble,
+            "run cutover as root, or `sudo usermod -aG docker $USER` and log in again",
+        ),
+        Err(trouble) => Check::fail(
+            NAME,
+            trouble,
+            "`sudo systemctl start docker`, or set DOCKER_HOST to its socket",
+        ),
+    }
+}
+
+pub async fn envoy(layout: &Layout, launcher: &Launcher, engine: &Engine, admin: &Admin) -> Check {
+    const NAME: &str = "envoy";
+    let running = admin.server().await.ok().map(|server| server.version);
+    let also = running
+        .as_ref()
+        .map(|version| format!("; Envoy {version} is running"))
+        .unwrap_or_default();
+    match launcher {
+        Launcher::Binary(path) => match Supervisor::new(launcher.clone(), layout).check().await {
+            Ok(()) => Check::ok(
+                NAME,
+                format!("{} is Envoy {MINIMUM} or later{also}", path.display()),
+            ),
+            Err(error) => Check::fail(
+                NAME,
+                causes(&error),
+                format!(
+                    "install Envoy {MINIMUM} or later; with none on PATH and no --envoy, its image is used"
+                ),
+            ),
+        },
+        Launcher::Image(image) => {
+            let remedy = format!("`docker pull {image}`, or put `envoy` on PATH");
+            match engine.image(image).await {
+                Ok(Some(_)) => Check::ok(NAME, format!("the image {image} is here{also}")),
+                Ok(None) => Check::warn(
+                    NAME,
+                    format!("the image {image} will have to be pulled{also}"),
+                    remedy,
+                ),
+                Err(_) => Check::fail(
+                    NAME,
+                    format!("the image {image} needs Docker"),
+                    "mend Docker, or put `envoy` on PATH",
+                ),
+            }
+        }
+        Launcher::External => match running.map(|version| (too_old(&version), version)) {
+            Some((None, version)) => Check::ok(NAME, format!("Envoy {version} is running")),
+            Some((Some(error), _)) => Check::fail(
+                NAME,
+                error.to_string(),
+                format!("run Envoy {MINIMUM} or later"),
+            ),
+            None => Check::warn(
+                NAME,
+                format!("no Envoy answers at {}", layout.admin_socket().display()),
+                format!(
+                    "once `cutover run` has written it, start `envoy -c {}`",
+                    layout.bootstrap().display()
+                ),
+            ),
+        },
+    }
+}

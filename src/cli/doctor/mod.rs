@@ -1,0 +1,93 @@
+//! `cutover doctor`.
+
+pub mod checks;
+
+use std::{path::PathBuf, time::Duration};
+
+use anstyle::{AnsiColor, Style};
+use clap::Args;
+use cutover_core::state::{
+    layout::Layout,
+    status::{printable, word},
+};
+
+use self::checks::Grade;
+use super::{Exit, Outcome, args::Format, envoy_choice::EnvoyChoice, input, node::Node, output};
+use crate::adapters::store;
+
+#[derive(Args)]
+pub struct Doctor {
+    /// A manifest, a directory of *.yaml and *.yml, or a fleet's URL [default: desired.yaml if there
+    /// is one, else what the last controller watched]
+    #[arg(short, long, value_name = "SRC")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    node: Node,
+    #[command(flatten)]
+    pub envoy: EnvoyChoice,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn doctor(layout: &Layout, args: &Doctor) -> Outcome {
+    // A state directory that cannot be read has a check of its own.
+    let memory = store::load(layout)
+        .map(|stored| stored.remembered.host)
+        .unwrap_or_default();
+    let usual = PathBuf::from("desired.yaml");
+    let source = args
+        .file
+        .clone()
+        .or(memory.source.clone().filter(|_| !usual.exists()))
+        .unwrap_or(usual);
+    input::refuse_stdin(&source)?;
+    let launcher = args.envoy.launcher()?;
+    let manifests = input::open(
+        &source,
+        None,
+        args.node.facts_or(memory.node.as_ref()),
+        Duration::ZERO,
+    )
+    .await;
+    let checks = checks::examine(layout, &source, manifests, launcher).await;
+    let failures = checks
+        .iter()
+        .filter(|check| check.grade == Grade::Fail)
+        .count();
+    if args.format.json {
+        output::json(&serde_json::json!({ "ok": failures == 0, "checks": checks }))?;
+    } else {
+        for check in &checks {
+            let (style, bold) = (style(check.grade), Style::new().bold());
+            let (grade, message) = (word(check.grade), printable(&check.message));
+            output::line(&format!(
+                "{style}{grade:4}{style:#}  {bold}{:11}{bold:#}  {message}",
+                check.name
+            ))?;
+            if let Some(remedy) = &check.remedy {
+                output::line(&format!(
+                    "{:19}{style}fix{style:#}: {}",
+                    "",
+                    printable(remedy)
+                ))?;
+            }
+        }
+        output::line(&match failures {
+            0 => "\nThis host is ready.".to_owned(),
+            _ => format!("\n{} failed.", output::count(failures, "check")),
+        })?;
+    }
+    Ok(if failures == 0 {
+        Exit::AsDesired
+    } else {
+        Exit::Differs
+    })
+}
+
+fn style(grade: Grade) -> Style {
+    match grade {
+        Grade::Ok => AnsiColor::Green.on_default(),
+        Grade::Warn => AnsiColor::Yellow.on_default(),
+        Grade::Fail => AnsiColor::Red.on_default().bold(),
+    }
+}

@@ -1,0 +1,23 @@
+//! Socket addresses.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// The longest path, in bytes, that fits in the address of a Unix socket.
+pub const LONGEST_SOCKET: usize = 107;
+
+/// Where Envoy connects to reach an instance.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Address {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+}
+
+/// Whether the two cannot be bound together. `[::]` also takes IPv4.
+pub fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+    let covers =
+        |a: SocketAddr, b: SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
+    a.port() == b.port() && (a.ip() == b.ip() || covers(a, b) || covers(b, a))
+}

@@ -1,0 +1,14 @@
+//! The small value types that every other module uses: names, ids, addresses, time and weights.
+
+mod address;
+mod id;
+mod name;
+mod time;
+mod weight;
+
+pub use address::*;
+pub use id::*;
+pub(crate) use name::text_type;
+pub use name::{Secret, ServiceName, VersionName};
+pub use time::*;
+pub use weight::*;

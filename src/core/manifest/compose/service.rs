@@ -1,0 +1,353 @@
+//! One Compose service, key by key.
+
+use super::{
+    Note, Project,
+    draft::{Draft, Form, Level, Setting, list, scalar},
+    stack::{Stack, awaits_end},
+};
+use crate::yaml::{Node, Value};
+
+/// Compose's key, and ours, where the value is the same.
+const RENAMED: [(&str, &str); 8] = [
+    ("image", "image"),
+    ("user", "user"),
+    ("working_dir", "workingDir"),
+    ("read_only", "readOnly"),
+    ("init", "init"),
+    ("stop_signal", "stopSignal"),
+    ("stop_grace_period", "stopTimeout"),
+    ("scale", "replicas"),
+];
+
+pub struct Converter<'a> {
+    pub draft: Draft,
+    pub file: &'a Node<'a>,
+    pub stack: &'a Stack<'a>,
+    pub project: &'a Project<'a>,
+    /// The Compose key at hand.
+    pub key: String,
+    notes: &'a mut Vec<Note>,
+}
+
+pub fn convert<'a>(
+    name: &str,
+    keys: &'a Node<'a>,
+    file: &'a Node<'a>,
+    stack: &'a Stack<'a>,
+    project: &'a Project<'a>,
+    notes: &'a mut Vec<Note>,
+) -> Draft {
+    let draft = Draft {
+        name: name.to_owned(),
+        settings: Vec::new(),
+    };
+    let mut converter = Converter {
+        draft,
+        file,
+        stack,
+        project,
+        key: String::new(),
+        notes,
+    };
+    for (key, value) in entries(keys) {
+        key.clone_into(&mut converter.key);
+        converter.carry(key, value);
+    }
+    converter.reach(keys);
+    converter.choose_strategy();
+    if !converter.draft.has("image") {
+        let image = format!(
+            "{}-{}:latest",
+            converter.project_name(),
+            name.to_lowercase()
+        );
+        "image".clone_into(&mut converter.key);
+        converter.note(match keys.get("image") {
+            Some(_) => format!("{image} stands in; put the real one in its place"),
+            None => format!("none is given, so {image} stands in"),
+        });
+        converter.set("image", Form::Whole(scalar(&image)));
+    }
+    converter.draft
+}
+
+/// In any of YAML's spellings.
+pub fn flag(node: Option<&Node>) -> Option<bool> {
+    crate::yaml::boolean(node?.text()?)
+}
+
+/// Without those that are unset, or only a place for anchors.
+pub fn entries<'a>(node: &'a Node<'a>) -> impl Iterator<Item = (&'a str, &'a Node<'a>)> {
+    let named = node
+        .entries()
+        .iter()
+        .filter_map(|(key, value)| Some((key.text()?, value)));
+    named.filter(|(key, value)| !key.starts_with("x-") && !value.is_null() && !value.is_blank())
+}
+
+/// A list's items, or the one value that stands for them.
+pub fn items<'a>(node: &'a Node<'a>) -> &'a [Node<'a>] {
+    match &node.value {
+        Value::List(items) => items,
+        _ => std::slice::from_ref(node),
+    }
+}
+
+impl<'a> Converter<'a> {
+    fn carry(&mut self, key: &str, value: &'a Node<'a>) {
+        if let Some((_, ours)) = RENAMED.iter().find(|(theirs, _)| *theirs == key) {
+            return self.copy(ours, value);
+        }
+        match key {
+            "command" => self.command("command", value),
+            "entrypoint" => self.command("entrypoint", value),
+            "environment" => self.pairs("env", value),
+            "labels" => self.pairs("labels", value),
+            "cap_add" => self.words("capAdd", value),
+            "cap_drop" => self.words("capDrop", value),
+            "cpus" => self.entry("resources", "cpus", value),
+            "mem_limit" => self.entry("resources", "memory", value),
+            "ulimits" => {
+                entries(value).for_each(|(name, limit)| self.entry("ulimits", name, limit))
+            }
+            "logging" => entries(value).for_each(|(name, part)| self.entry("logging", name, part)),
+            "deploy" => self.deploy("deploy", value),
+            "depends_on" => self.depends_on(value),
+            "env_file" => self.env_files(value),
+            "volumes" => items(value).iter().for_each(|volume| self.volume(volume)),
+            "tmpfs" => items(value).iter().for_each(|tmpfs| self.tmpfs(tmpfs)),
+            "secrets" => items(value).iter().for_each(|secret| self.secret(secret)),
+            "pull_policy" if value.text() == Some("if_not_present") => {}
+            "pull_policy" => self.copy("pull", value),
+            "restart" if matches!(value.text(), Some("always" | "unless-stopped")) => {}
+            "restart" => self.note("a container that ends is always started again"),
+            "build" => self.note("cutover builds nothing; build the image first"),
+            "container_name" => {
+                self.note("cutover names the containers, since old and new run side by side")
+            }
+            // These depend on each other, and are left to `reach`.
+            "ports" | "expose" | "healthcheck" | "networks" | "network_mode" => {}
+            // A service that has any never gets here.
+            "profiles" => {}
+            _ => self.note("has no counterpart"),
+        }
+    }
+
+    fn copy(&mut self, ours: &'static str, value: &Node) {
+        if let Some(text) = self.text(value) {
+            self.set(ours, Form::Whole(scalar(&text)));
+        }
+    }
+
+    fn command(&mut self, ours: &'static str, value: &'a Node<'a>) {
+        if value.text().is_some() {
+            return self.copy(ours, value);
+        }
+        if let Some(words) = items(value)
+            .iter()
+            .map(|word| self.text(word))
+            .collect::<Option<Vec<_>>>()
+        {
+            self.set(ours, Form::Whole(list(&words)));
+        }
+    }
+
+    fn words(&mut self, ours: &'static str, value: &'a Node<'a>) {
+        for word in items(value) {
+            if let Some(word) = self.text(word) {
+                self.set(ours, Form::Item(scalar(&word)));
+            }
+        }
+    }
+
+    /// A mapping, or a list of `NAME=value`.
+    fn pairs(&mut self, ours: &'static str, value: &'a Node<'a>) {
+        let pair = |item: &'a Node<'a>| {
+            let text = item.text()?;
+            Some(
+                text.split_once('=')
+                    .map_or((text, None), |(name, value)| (name, Some(value))),
+            )
+        };
+        let entry = |(name, value): &'a (Node<'a>, Node<'a>)| {
+            Some((
+                name.text()?,
+                value
+                    .text()
+                    .filter(|_| !value.is_null() && !value.is_blank()),
+            ))
+        };
+        let pairs: Vec<_> = match &value.value {
+            Value::Map(entries) => entries.iter().map(entry).collect(),
+            _ => items(value).iter().map(pair).collect(),
+        };
+        let key = self.key.clone();
+        for pair in pairs {
+            self.key = pair.map_or(key.clone(), |(name, _)| format!("{key}.{name}"));
+            match pair {
+                None => self.note("left out an item that is not `NAME=value`"),
+                Some((name, None)) if ours == "labels" => {
+                    self.set(ours, Form::Entry(scalar(name), scalar("")))
+                }
+                Some((_, None)) => self
+                    .note("left out: its value would come from the shell; put it in an `envFile`"),
+                Some((name, Some(value))) => {
+                    if let Some(value) = self.expand(value) {
+                        self.set(ours, Form::Entry(scalar(name), scalar(&value)));
+                    }
+                }
+            }
+        }
+    }
+
+    /// A value, or a mapping of values, under `name` in our mapping.
+    fn entry(&mut self, ours: &'static str, name: &str, value: &'a Node<'a>) {
+        let yaml = match &value.value {
+            Value::Map(_) => {
+                let parts = entries(value).filter_map(|(name, part)| {
+                    Some(format!("{}: {}", scalar(name), scalar(&self.text(part)?)))
+                });
+                Some(format!("{{{}}}", parts.collect::<Vec<_>>().join(", ")))
+            }
+            _ => self.text(value).map(|text| scalar(&text)),
+        };
+        yaml.into_iter()
+            .for_each(|yaml| self.set(ours, Form::Entry(scalar(name), yaml)));
+    }
+
+    fn deploy(&mut self, path: &str, value: &'a Node<'a>) {
+        path.clone_into(&mut self.key);
+        match path.split('.').collect::<Vec<_>>()[1..] {
+            [] | ["resources"] | ["resources", "limits"] => {
+                entries(value).for_each(|(key, part)| self.deploy(&format!("{path}.{key}"), part))
+            }
+            ["replicas"] => self.copy("replicas", value),
+            ["resources", "limits", limit @ ("cpus" | "memory")] => {
+                self.entry("resources", limit, value)
+            }
+            _ => self.note("has no counterpart"),
+        }
+    }
+
+    fn depends_on(&mut self, value: &'a Node<'a>) {
+        let listed = items(value)
+            .iter()
+            .filter_map(Node::text)
+            .map(|name| (name, false));
+        let detailed = value
+            .entries()
+            .iter()
+            .filter_map(|(name, how)| Some((name.text()?, awaits_end(how))));
+        for (name, is_job) in listed.chain(detailed) {
+            if is_job {
+                self.note(format!(
+                    "left out {name}; make its command this service's `hooks.preStart`"
+                ));
+            } else {
+                self.set_at(Level::Service, "dependsOn", Form::Item(scalar(name)));
+            }
+        }
+    }
+
+    /// A value's text, or a note on why there is none.
+    pub fn text(&mut self, node: &Node) -> Option<String> {
+        if node.text().is_none() {
+            self.note("left out: a single value was expected");
+        }
+        self.expand(node.text()?)
+    }
+
+    /// Compose fills variables in from the shell, and cutover has no such thing. Only defaults are
+    /// taken, so that no secret finds its way from the environment into the manifest.
+    fn expand(&mut self, text: &str) -> Option<String> {
+        let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        let (mut expanded, mut rest) = (String::new(), text);
+        while let Some((before, after)) = rest.split_once('$') {
+            expanded.push_str(before);
+            if !after.starts_with(|c: char| c == '{' || c == '_' || c.is_ascii_alphabetic()) {
+                expanded.push('$');
+                rest = after.strip_prefix('$').unwrap_or(after);
+                continue;
+            }
+            let braced = after
+                .strip_prefix('{')
+                .and_then(|inner| inner.split_once('}'));
+            let with_default = braced.and_then(|(inner, after)| {
+                let (name, operator) = inner.split_at(inner.find(|c| !is_name(c))?);
+                let default = operator.strip_prefix(":-").or(operator.strip_prefix('-'))?;
+                (!default.contains('$')).then_some((name, default, after))
+            });
+            let Some((name, default, after)) = with_default else {
+                self.note("left out: it needs a variable; convert the output of `docker compose config` to fill it in");
+                return None;
+            };
+            let warning = if self.project.variables.contains_key(name) {
+                ", which `.env` overrides; convert the output of `docker compose config` to use that"
+            } else {
+                ""
+            };
+            self.note(format!("took the default of ${name}{warning}"));
+            expanded.push_str(default);
+            rest = after;
+        }
+        Some(expanded + rest)
+    }
+
+    pub fn project_name(&self) -> String {
+        let name = self
+            .project
+            .written_name(self.file)
+            .unwrap_or(self.project.folder_name)
+            .to_lowercase();
+        let name = name.replace(
+            |c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c),
+            "",
+        );
+        Some(name.trim_start_matches(['_', '-']))
+            .filter(|name| !name.is_empty())
+            .unwrap_or("default")
+            .to_owned()
+    }
+
+    /// The name in Docker of one of the file's `volumes` or `networks`, so that the same one is used.
+    pub fn docker_name(&mut self, section: &str, name: &str) -> String {
+        let declared = self.file.get(section).and_then(|section| section.get(name));
+        for (key, _) in declared
+            .into_iter()
+            .flat_map(entries)
+            .filter(|(key, _)| !["name", "external"].contains(key))
+        {
+            self.note(format!(
+                "`{key}` of {name} has no counterpart, and holds only if it exists already"
+            ));
+        }
+        let external = declared.and_then(|declared| declared.get("external"));
+        let own_name =
+            declared.and_then(|declared| declared.get("name").or_else(|| external?.get("name")));
+        match own_name.and_then(|own_name| self.text(own_name)) {
+            Some(own_name) => own_name,
+            None if flag(external) == Some(true) => name.to_owned(),
+            None => format!("{}_{name}", self.project_name()),
+        }
+    }
+
+    pub fn set(&mut self, key: &'static str, form: Form) {
+        self.set_at(Level::Container, key, form);
+    }
+
+    pub fn set_at(&mut self, level: Level, key: &'static str, form: Form) {
+        self.draft.settings.push(Setting {
+            origin: format!("{}.{}", self.draft.name, self.key),
+            level,
+            key,
+            form,
+        });
+    }
+
+    pub fn note(&mut self, message: impl Into<String>) {
+        self.notes.push(Note {
+            key: format!("{}.{}", self.draft.name, self.key),
+            message: message.into(),
+        });
+    }
+}

@@ -1,0 +1,224 @@
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::manifest::{Version, services_from};
+
+const SHOP: &str = r#"
+x-common: &common
+  restart: unless-stopped
+  logging: {driver: json-file, options: {max-size: 5m}}
+services:
+  web:
+    <<: *common
+    image: "shop:${TAG:-1.10}"
+    ports: ["127.0.0.1:8080:9000", "9100:9100", "53:53/udp"]
+    command: [serve, --price, "$$5"]
+    environment: [MODE=no, "TOKEN=${TOKEN}", FROM_SHELL, CUTOVER_X=hunter2]
+    env_file: web.env
+    healthcheck: {test: "curl -f http://localhost:9000/up?deep=1 || exit 1", interval: 30s}
+    depends_on: {db: {condition: service_healthy}, migrate: {condition: service_completed_successfully}}
+    deploy: {replicas: 2, resources: {limits: {cpus: "0.5", memory: 256M}, reservations: {memory: 1g}}}
+    volumes: ["./static:/srv:ro,z", /scratch, "~/keys:/keys:ro"]
+    secrets: [key, {source: vault, target: other}]
+    privileged: true
+  db:
+    image: postgres:17
+    ports: [{target: 5432, published: "5432", host_ip: "::1"}]
+    environment: {POSTGRES_DB: shop}
+    volumes: ["data:/var/lib/postgresql/data", {type: tmpfs, target: /tmp}]
+    healthcheck: {test: [CMD, pg_isready]}
+    ulimits: {nofile: {soft: 1024, hard: 4096}}
+    stop_grace_period: 1m30s
+  worker:
+    build: .
+    networks: {back: {aliases: [jobs]}, front: }
+    volumes: [{type: volume, source: shared, target: /shared, read_only: true}]
+volumes: {data: , shared: {external: true}}
+networks: {back: {name: backbone}, front: }
+secrets: {key: {file: ./key.txt}, vault: {external: true}}
+configs: {}
+"#;
+
+fn shop() -> Project<'static> {
+    static NO_VARIABLES: BTreeMap<String, Secret> = BTreeMap::new();
+    Project {
+        folder_name: "My Shop",
+        base: None,
+        variables: &NO_VARIABLES,
+        has_file: &|_| false,
+    }
+}
+
+fn converted(compose: &str) -> Result<Conversion, String> {
+    convert(compose.as_bytes(), &shop())
+}
+
+fn keys(notes: &[Note]) -> Vec<&str> {
+    notes.iter().map(|note| &*note.key).collect()
+}
+
+#[test]
+fn a_stack_is_carried_over_and_all_the_rest_is_listed() {
+    let Conversion { manifest, notes } = converted(SHOP).unwrap();
+    assert_eq!(services_from(&manifest).unwrap().len(), 3);
+    let notes: String = notes
+        .iter()
+        .map(|note| format!("{}: {}\n", note.key, note.message))
+        .collect();
+    assert!(!notes.contains("hunter2"));
+    insta::assert_snapshot!(format!("{manifest}\n{notes}"));
+}
+
+#[test]
+fn paths_still_lead_to_the_same_files_from_another_folder() {
+    let compose = "services: {a: {image: a, env_file: a.env, volumes: ['../b:/b:ro']}}";
+    let project = Project {
+        base: Some(Path::new("/srv/a")),
+        ..shop()
+    };
+    let manifest = convert(compose.as_bytes(), &project).unwrap().manifest;
+    assert!(
+        manifest.contains("- /srv/a/a.env") && manifest.contains("/srv/b:/b:ro"),
+        "{manifest}"
+    );
+}
+
+#[test]
+fn a_flag_means_the_same_in_every_spelling() {
+    let manifest = |yes: &str, no: &str| {
+        let compose = format!(
+            "services: {{a: {{image: a, networks: [back], env_file: [{{path: a.env, required: {no}}}],
+               volumes: [{{type: volume, source: data, target: /data, read_only: {yes}}}]}},
+               b: {{image: b, networks: [back, front]}}}}
+volumes: {{data: {{external: {yes}}}}}
+networks: {{back: {{external: {no}}}, front: }}"
+        );
+        converted(&compose).unwrap().manifest
+    };
+    let plain = manifest("true", "false");
+    assert!(
+        plain.contains("data:/data:ro") && !plain.contains("_data"),
+        "{plain}"
+    );
+    assert_eq!(
+        [manifest("True", "FALSE"), manifest("yes", "no")],
+        [&*plain; 2]
+    );
+}
+
+#[test]
+fn a_service_that_cannot_run_is_left_out_and_so_is_waiting_for_it() {
+    let Conversion { manifest, notes } =
+        converted("services: {a: {image: 'Not An Image'}, b: {image: b, depends_on: [a]}}")
+            .unwrap();
+    let services = services_from(&manifest).unwrap();
+    assert!(
+        services.len() == 1 && services[0].depends_on.is_empty(),
+        "{manifest}"
+    );
+    assert_eq!(keys(&notes), ["a.image", "a", "b.depends_on"]);
+}
+
+#[test]
+fn envoy_leaves_its_port_to_a_service_on_the_hosts_network() {
+    let Conversion { manifest, notes } =
+        converted("services: {a: {image: a, network_mode: host, ports: ['80:80']}}").unwrap();
+    assert_eq!(services_from(&manifest).unwrap()[0].listen, None);
+    assert_eq!(notes[0].key, "a.ports");
+}
+
+#[test]
+fn what_compose_does_not_keep_running_is_not_run() {
+    let Conversion { manifest, notes } = converted(
+        "services:
+  web: {image: a, profiles: [], depends_on: {migrate: {condition: service_completed_successfully}}}
+  migrate: {image: a}
+  drop-tables: {image: a, profiles: [tools]}
+  spare: {image: a, ports: ['80:80'], deploy: {replicas: 0}}",
+    )
+    .unwrap();
+    assert_eq!(services_from(&manifest).unwrap().len(), 1, "{manifest}");
+    assert_eq!(
+        keys(&notes),
+        ["migrate", "drop-tables", "spare", "web.depends_on"]
+    );
+}
+
+#[test]
+fn services_that_reached_each_other_still_do_and_no_stranger_reaches_more() {
+    let Conversion { manifest, notes } = converted(
+        "services:
+  proxy: {image: a, networks: [public, front]}
+  queue: {image: a, networks: [back, jobs]}
+  app: {image: a, networks: [front, back]}
+  db: {image: a, networks: [back]}
+  apart: {image: a}
+networks: {public: {external: true}, back: {internal: true}, front: , jobs: }",
+    )
+    .unwrap();
+    let networks: Vec<_> = manifest
+        .lines()
+        .filter_map(|line| line.strip_prefix("    network: myshop_"))
+        .collect();
+    assert_eq!(networks, ["front", "front", "front", "front", "default"]);
+    assert_eq!(
+        keys(&notes),
+        ["networks.back", "networks.jobs", "proxy.networks"]
+    );
+}
+
+#[test]
+fn a_check_with_no_scheme_is_http_only_for_a_program_that_fetches() {
+    let manifest = |test: &str| {
+        converted(&format!(
+            "services: {{a: {{image: a, healthcheck: {{test: {test}}}}}}}"
+        ))
+        .unwrap()
+        .manifest
+    };
+    let fetched = manifest("curl --retry 0 -f localhost:9000/up");
+    assert!(
+        fetched.contains("path: /up") && fetched.contains("port: 9000"),
+        "{fetched}"
+    );
+    assert!(!manifest("pg_isready -h localhost").contains("path:"));
+}
+
+#[test]
+fn what_is_no_compose_file_is_refused() {
+    for (text, why) in [
+        ("", "no `services`"),
+        ("kind: Service", "no `services`"),
+        ("services: [", "line"),
+        ("{name: '${SITE}', services: {a: {image: a}}}", PROJECT_NAME),
+        ("services: {a: {image: A}}", "not an image reference"),
+    ] {
+        assert!(converted(text).err().unwrap().contains(why), "{text}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(200) })]
+
+    #[test]
+    fn a_variable_keeps_its_exact_text(value in "[^$\0]{0,12}|null|~|[ #:'\"\n\\\\-]{1,4}") {
+        let compose = format!("services: {{a: {{image: a, environment: {{V: {}}}}}}}", scalar(&value));
+        let services = services_from(&converted(&compose).unwrap().manifest).unwrap();
+        let Some(Version::Container(container)) = services[0].versions.values().next() else { unreachable!() };
+        prop_assert_eq!(container.spec.env["V"].expose(), value);
+    }
+
+    #[test]
+    fn any_value_in_any_place_gives_a_valid_manifest_or_an_error(
+        line in 0..SHOP.lines().count(),
+        value in prop::sample::select(vec!["", "[]", "{}", "[[a], {b: c}]", "{a: [b]}", "0", "'$'", "'${'", "':'", "é"]),
+    ) {
+        let damage = |(index, text): (usize, &str)| match text.split_once(": ") {
+            Some((key, _)) if index == line => format!("{key}: {value}\n"),
+            _ => format!("{text}\n"),
+        };
+        if let Ok(conversion) = converted(&SHOP.lines().enumerate().map(damage).collect::<String>()) {
+            prop_assert_eq!(services_from(&conversion.manifest).err(), None);
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! A version's checked container settings.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    time::Duration,
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::{Deserialize, Serialize};
+
+use crate::base::Secret;
+
+/// Where an instance listens unless `socket` or `port` says otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/cutover/app.sock";
+/// What cutover itself mounts into a container.
+pub const PRIVATE_MOUNT: &str = "/run/cutover";
+pub const SECRETS_MOUNT: &str = "/run/secrets";
+pub const EGRESS_MOUNT: &str = "/run/cutover-egress";
+
+/// The settings beside `spec` can change without replacing a container.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Container {
+    pub spec: ContainerSpec,
+    pub replicas: u32,
+    pub pull: Pull,
+    pub stop_timeout: Duration,
+    /// The variables of `spec.env` that came from an `envFile`.
+    #[serde(default)]
+    pub from_env_file: BTreeSet<String>,
+}
+
+impl Container {
+    /// Puts `${NAME}` in place of each secret in what a container has printed.
+    pub fn redact(&self, mut text: String) -> String {
+        /// A shorter value would blot out ordinary words and numbers.
+        const SHORTEST: usize = 4;
+        const SECRET_WORDS: [&str; 6] = ["PASS", "SECRET", "TOKEN", "KEY", "CREDENTIAL", "AUTH"];
+        let is_secret = |name: &String| {
+            self.from_env_file.contains(name)
+                || SECRET_WORDS
+                    .iter()
+                    .any(|word| name.to_uppercase().contains(word))
+        };
+        let variables = self
+            .spec
+            .env
+            .iter()
+            .map(|(name, value)| (name, value.expose().to_owned(), is_secret(name)));
+        let files = self.spec.secrets.iter().filter_map(|(name, content)| {
+            Some((
+                name,
+                String::from_utf8_lossy(&BASE64_STANDARD.decode(content.expose()).ok()?)
+                    .into_owned(),
+                true,
+            ))
+        });
+        let values: Vec<_> = variables.chain(files).collect();
+        let mut secrets = Vec::new();
+        for (name, value, is_secret) in &values {
+            for line in value.lines().map(str::trim) {
+                let whole = is_secret.then_some(line);
+                secrets.extend(
+                    whole
+                        .into_iter()
+                        .chain(password_in_url(line))
+                        .map(|secret| (secret, *name)),
+                );
+            }
+        }
+        // The longest first, so that one value inside another leaves no part of it behind.
+        secrets.sort_by_key(|(secret, _)| std::cmp::Reverse(secret.len()));
+        for (secret, name) in secrets
+            .into_iter()
+            .filter(|(secret, _)| secret.len() >= SHORTEST)
+        {
+            text = text.replace(secret, &format!("${{{name}}}"));
+        }
+        text
+    }
+}
+
+fn password_in_url(url: &str) -> Option<&str> {
+    let (login, _) = url.split_once("://")?.1.rsplit_once('@')?;
+    Some(login.split_once(':')?.1)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Pull {
+    Missing,
+    /// Asks the registry again at this interval.
+    Always(Duration),
+    Never,
+}
+
+/// All that is fixed when a container is created. Its JSON is hashed into the revision, so unset
+/// keys must stay out of it: otherwise adding a key here would replace every container.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ContainerSpec {
+    pub image: String,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub entrypoint: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub command: Option<Vec<String>>,
+    /// The values of `envFile`, with those of `env` over them.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub env: BTreeMap<String, Secret>,
+    /// File name under `/run/secrets`, and the file's content in base64.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub secrets: BTreeMap<String, Secret>,
+    /// By absolute path in the container.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub volumes: BTreeMap<String, Volume>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub working_dir: Option<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub network: Option<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub aliases: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub nano_cpus: Option<i64>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub memory_bytes: Option<i64>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub ulimits: BTreeMap<String, Ulimit>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub read_only: bool,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub cap_add: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub cap_drop: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub init: bool,
+    /// Size-bounded logs when not set.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub logging: Option<Logging>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub stop_signal: Option<String>,
+    #[serde(skip_serializing_if = "is_unset")]
+    pub listens: Listens,
+}
+
+fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Where the application takes requests. A worker has the default, and does not use it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Listens {
+    #[default]
+    DefaultSocket,
+    /// An absolute, normalised path, whose folder is not the root.
+    Socket(PathBuf),
+    Port(u16),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    pub source: VolumeSource,
+    pub read_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum VolumeSource {
+    Named(String),
+    /// An absolute path on the host.
+    Bind(PathBuf),
+    Tmpfs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ulimit {
+    pub soft: i64,
+    pub hard: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Logging {
+    pub driver: String,
+    pub options: BTreeMap<String, Secret>,
+}
+
+impl Container {
+    pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+    pub const WORKER_STOP_TIMEOUT: Duration = Duration::from_secs(30);
+}

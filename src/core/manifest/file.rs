@@ -1,0 +1,284 @@
+//! One manifest file, read as far as it can be without looking at any other.
+
+use std::{collections::BTreeSet, path::Path};
+
+use super::{
+    Candidate, Draft, HostFacts, ObjectDraft, Outside, admit,
+    check::{ObjectChecker, check},
+    host::Fitter,
+    unchanged::{self, Document, Earlier, Unchanged},
+};
+use crate::yaml::{
+    self, Finding, Node, Notes, Problem, excerpt,
+    finding::{Findings, Span, suggest},
+    text::{
+        quote, {self},
+    },
+};
+
+#[derive(Default)]
+pub struct ManifestFile {
+    /// Incomplete, and only good for finding more errors, unless the file [is sound](Self::is_sound).
+    pub drafts: Vec<Draft>,
+    pub objects: Vec<ObjectDraft>,
+    /// How many documents are for this host, and how many for others.
+    pub fitted: usize,
+    pub skipped: usize,
+    /// The values that were made up for a sample host, and so are not judged.
+    guessed: BTreeSet<Span>,
+    documents: Vec<Document>,
+    text: String,
+    notes: Notes,
+}
+
+impl ManifestFile {
+    /// In bytes.
+    pub const LARGEST: usize = 16 << 20;
+
+    #[cfg(any(test, feature = "test-util"))]
+    pub fn parse(bytes: &[u8], origin: &str, folder: &Path) -> Self {
+        Self::parse_for(&HostFacts::default(), bytes, origin, folder)
+    }
+
+    /// `origin` goes into each service. Relative paths start at `folder`, which is absolute.
+    pub fn parse_for(host: &HostFacts, bytes: &[u8], origin: &str, folder: &Path) -> Self {
+        let text = match text::decode(bytes) {
+            Ok(text) => text,
+            Err(finding) => {
+                let mut file = Self::default();
+                file.notes.findings.push(finding);
+                return file;
+            }
+        };
+        let mut file = Self::read(host, &text, Unchanged::default(), origin, folder);
+        if file.fitted + file.skipped == 0 && file.is_sound() {
+            let message = if bytes.is_empty() {
+                "the file is empty"
+            } else {
+                "the file defines nothing"
+            };
+            let hint = "an empty file removes nothing: delete it from its directory, or use `cutover down`";
+            file.notes.findings.add(Span::default(), message, hint);
+        }
+        Self { text, ..file }
+    }
+
+    /// The same as [`Self::parse_for`], for an edit of this file, in time that goes with the edit's size.
+    pub fn parse_edit(&self, host: &HostFacts, bytes: &[u8], origin: &str, folder: &Path) -> Self {
+        // A made-up value depends on its line.
+        if let Ok(text) = text::decode(bytes)
+            && self.is_sound()
+            && self.guessed.is_empty()
+        {
+            let earlier = Earlier {
+                text: &self.text,
+                documents: &self.documents,
+                drafts: &self.drafts,
+                harmless: &self.notes.harmless,
+            };
+            let (unchanged, rest) = unchanged::find(&earlier, &text);
+            let file = Self::read(host, &rest, unchanged, origin, folder);
+            // What is wrong is best told from the text as it was written.
+            if file.is_sound() && file.fitted > 0 {
+                return Self { text, ..file };
+            }
+        }
+        Self::parse_for(host, bytes, origin, folder)
+    }
+
+    fn read(
+        host: &HostFacts,
+        text: &str,
+        unchanged: Unchanged,
+        origin: &str,
+        folder: &Path,
+    ) -> Self {
+        let Unchanged {
+            mut documents,
+            mut drafts,
+            mut notes,
+        } = unchanged;
+        let (mut objects, mut bulk) = (Vec::new(), notes.bulk);
+        let mut fitter = Fitter::new(host);
+        fitter.fitted = drafts.len();
+        let is_whole = yaml::parse(text, &mut notes, |document, notes| {
+            let before = std::mem::replace(&mut bulk, notes.bulk);
+            documents.push(Document {
+                line: document.at.line,
+                bulk: bulk.since(before),
+            });
+            // Now, or they would use up the room for real findings.
+            notes
+                .findings
+                .retain(|finding| !fitter.guessed.contains(&finding.at));
+            let Some(document) = &fitter.fit(document, notes) else {
+                return;
+            };
+            match kind(document, notes) {
+                Some("Gateway") => {
+                    let written = yaml::deserialize(document, notes);
+                    objects.extend(
+                        ObjectChecker::new(origin, folder, &mut notes.findings).gateway(&written),
+                    );
+                }
+                Some("Pipeline") => {
+                    let written = yaml::deserialize(document, notes);
+                    objects.extend(
+                        ObjectChecker::new(origin, folder, &mut notes.findings).pipeline(&written),
+                    );
+                }
+                Some(_) => drafts.extend(check(
+                    &yaml::deserialize(document, notes),
+                    origin,
+                    folder,
+                    &mut notes.findings,
+                )),
+                None => {}
+            }
+        });
+        if !is_whole {
+            // Services that were never reached would be reported as missing.
+            drafts.clear();
+            objects.clear();
+        }
+        let Fitter {
+            guessed,
+            fitted,
+            skipped,
+            ..
+        } = fitter;
+        notes
+            .findings
+            .retain(|finding| !guessed.contains(&finding.at));
+        drafts.sort_by_key(Draft::line);
+        documents.sort_by_key(|document| document.line);
+        notes.harmless.sort_unstable();
+        Self {
+            drafts,
+            objects,
+            fitted,
+            skipped,
+            guessed,
+            documents,
+            text: String::new(),
+            notes,
+        }
+    }
+
+    /// Decoded, and with plain line ends.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn is_sound(&self) -> bool {
+        self.notes.findings.is_empty()
+    }
+
+    pub fn candidate<'a>(&'a self, origin: &'a str) -> Candidate<'a> {
+        let Self {
+            drafts,
+            objects,
+            guessed,
+            ..
+        } = self;
+        Candidate {
+            origin,
+            drafts,
+            objects,
+            guessed,
+            is_sound: self.is_sound(),
+        }
+    }
+
+    /// What is wrong with it as a host's only manifest, leaving aside the files that it names.
+    pub fn problems_alone(&self, origin: &str) -> Vec<Problem> {
+        let rejected = admit(&[self.candidate(origin)], &[], &[], &Outside::Nothing);
+        self.problems(origin, rejected.into_values().flatten())
+    }
+
+    /// The file's own problems together with `more`, in the order of their lines.
+    pub fn problems(&self, source: &str, more: impl IntoIterator<Item = Finding>) -> Vec<Problem> {
+        let mut findings = self.notes.findings.clone();
+        more.into_iter()
+            .filter(|finding| !self.guessed.contains(&finding.at))
+            .for_each(|finding| findings.push(finding));
+        if findings.is_empty() {
+            return Vec::new();
+        }
+        let mut lines = self.text.lines().zip(1..).peekable();
+        let mut problems = Vec::new();
+        for Finding { at, message, hint } in findings.iter() {
+            while lines.next_if(|(_, number)| *number < at.line).is_some() {}
+            let line = lines.peek().filter(|(_, number)| *number == at.line);
+            problems.push(Problem {
+                line: (at.line > 0).then_some(at.line as usize),
+                column: (at.line > 0).then_some(at.column as usize),
+                excerpt: line.and_then(|(line, _)| excerpt::of(line, *at, &self.notes.harmless)),
+                ..Problem::new(source, message, hint.as_deref())
+            });
+        }
+        if findings.is_full() {
+            let message = format!("stopped after {} problems", Findings::MOST);
+            problems.push(Problem::new(
+                source,
+                &message,
+                Some("fix these to see any others"),
+            ));
+        }
+        problems
+    }
+}
+
+/// Refuses another kind with one error, rather than one for each of its keys.
+fn kind(document: &Node, notes: &mut Notes) -> Option<&'static str> {
+    const KINDS: [&str; 3] = ["Service", "Gateway", "Pipeline"];
+    match document
+        .get("kind")
+        .and_then(|kind| Some((kind.text()?, kind.at)))
+    {
+        Some((kind, at)) if !KINDS.contains(&kind) && !kind.is_empty() => {
+            notes.harmless.push(at);
+            notes.findings.add(
+                at,
+                format!("unknown kind {}", quote(kind)),
+                suggest(kind, KINDS),
+            );
+            None
+        }
+        _ if notes.findings.is_full() => None,
+        found => KINDS
+            .into_iter()
+            .find(|known| found.is_some_and(|(kind, _)| kind == *known))
+            .or(Some("Service")),
+    }
+}
+
+/// The services of one file named `desired.yaml` in `/etc/cutover`, without the files that it names.
+#[cfg(any(test, feature = "test-util"))]
+pub fn services_from(text: &str) -> Result<Vec<super::Service>, Vec<Problem>> {
+    let origin = "desired.yaml";
+    let file = ManifestFile::parse(text.as_bytes(), origin, Path::new("/etc/cutover"));
+    let problems = file.problems_alone(origin);
+    if problems.is_empty() {
+        Ok(file
+            .drafts
+            .iter()
+            .map(|draft| (*draft.service).clone())
+            .collect())
+    } else {
+        Err(problems)
+    }
+}
+
+/// The gateways and the like of one sound file.
+#[cfg(any(test, feature = "test-util"))]
+pub fn objects_from(
+    text: &str,
+) -> std::collections::BTreeMap<super::ObjectName, std::sync::Arc<super::Object>> {
+    let file = ManifestFile::parse(text.as_bytes(), "gateway.yaml", Path::new("/"));
+    assert!(file.is_sound(), "{text}");
+    file.objects
+        .into_iter()
+        .map(|draft| (draft.object.name.clone(), draft.object))
+        .collect()
+}

@@ -1,0 +1,107 @@
+//! The JSON Schema of a document, made from the types that the reader fills.
+
+use schemars::{Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
+use serde_json::{Value, json};
+
+use super::written;
+
+type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+/// Every `kind`, with the type of its documents, which has the same name.
+const KINDS: &[(&str, Describe)] = &[
+    (
+        "Service",
+        SchemaGenerator::subschema_for::<written::Service>,
+    ),
+    (
+        "Gateway",
+        SchemaGenerator::subschema_for::<written::Gateway>,
+    ),
+    (
+        "Pipeline",
+        SchemaGenerator::subschema_for::<written::Pipeline>,
+    ),
+];
+
+/// Draft 7 is the newest that every editor knows.
+pub fn schema() -> Schema {
+    let mut generator = SchemaSettings::draft07().into_generator();
+    // Unlike `oneOf`, this has an editor report a mistake against the document's own kind alone.
+    let by_kind = KINDS.iter().map(|(kind, describe)| {
+        json_schema!({
+            "if": {"properties": {"kind": {"const": kind}}, "required": ["kind"]},
+            "then": describe(&mut generator),
+        })
+    });
+    let by_kind: Vec<_> = by_kind.collect();
+    let kinds: Vec<_> = KINDS.iter().map(|(kind, _)| kind).collect();
+    let mut definitions = generator.take_definitions(true);
+    // The reader takes `nodes` out of a document of any kind before it fills the type.
+    for kind in &kinds {
+        let keys = definitions
+            .get_mut(**kind)
+            .and_then(|definition| definition.get_mut("properties"));
+        if let Some(Value::Object(keys)) = keys {
+            keys.insert("nodes".to_owned(), nodes());
+        }
+    }
+    json_schema!({
+        "$schema": generator.settings().meta_schema.clone(),
+        "title": "cutover manifest",
+        "description": "One document of a manifest. `cutover validate` checks more than a schema can.",
+        "type": "object",
+        "required": ["kind"],
+        "properties": {"kind": {"description": "What this document describes.", "enum": kinds}},
+        "allOf": by_kind,
+        "definitions": definitions,
+    })
+}
+
+fn nodes() -> Value {
+    json!({
+        "description": "Applies the document only to hosts that have all of these labels.",
+        "type": "object",
+        "additionalProperties": {"type": ["string", "number", "boolean"]},
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    use super::*;
+
+    #[test]
+    fn the_copy_in_manifests_is_current() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../manifests/schema.json");
+        let current = serde_json::to_string_pretty(&schema()).unwrap() + "\n";
+        if env::var_os("UPDATE_SCHEMA").is_some() {
+            fs::write(path, &current).unwrap();
+        }
+        assert!(
+            fs::read_to_string(path).unwrap() == current,
+            "run `UPDATE_SCHEMA=1 cargo test --lib schema`"
+        );
+    }
+
+    #[test]
+    fn every_key_has_a_description() {
+        let schema = schema().to_value();
+        let definitions = schema["definitions"].as_object().unwrap();
+        let keys = definitions.iter().flat_map(|(name, definition)| {
+            definition["properties"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(move |key| (name, key))
+        });
+        let keys: Vec<_> = keys.collect();
+        assert!(keys.len() > 100, "only {} keys were found", keys.len());
+        for (name, (key, schema)) in keys {
+            assert!(
+                schema["description"].is_string(),
+                "{name}.{key} has no description"
+            );
+        }
+    }
+}

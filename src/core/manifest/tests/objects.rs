@@ -1,0 +1,282 @@
+//! What the reader has against gateways and pipelines.
+
+use crate::manifest::services_from;
+
+const SERVICES: &str = "
+---
+{kind: Service, name: web, versions: {v1: {image: web:1}}}
+---
+{kind: Service, name: broker, protocol: tcp, listen: 1883, versions: {v1: {image: broker:1}}}";
+
+/// Asserts that there is one problem, with these words, on the line that is marked `# here`.
+#[track_caller]
+fn refused(text: &str, words: &str) {
+    let problems = services_from(&format!("{text}{SERVICES}")).expect_err(text);
+    let marked = text
+        .lines()
+        .position(|line| line.ends_with("# here"))
+        .map(|index| index + 1);
+    let [problem] = problems.as_slice() else {
+        panic!("{problems:#?}\nfor\n{text}")
+    };
+    assert!(
+        problem.line == marked && problem.to_string().contains(words),
+        "{problem}\nfor\n{text}"
+    );
+}
+
+#[track_caller]
+fn steps_refused(steps: &[&str], words: &str) {
+    refused(
+        &format!(
+            "kind: Pipeline\nname: api\nsteps:\n- {}",
+            steps.join("\n- ")
+        ),
+        words,
+    );
+}
+
+fn gateway(keys: &str) -> String {
+    format!("kind: Gateway\nname: public\nlisten: 8080\n{keys}")
+}
+
+#[test]
+fn a_flow_that_is_wrong_is_refused_at_its_line() {
+    let (cors, end) = ("cors: {origins: '*'}", "{name: z, respond: {}}");
+    let jumping = |jumps: &str| format!("{{name: a, {cors}, jumpIf: {{{jumps}}}}} # here");
+    steps_refused(
+        &[&jumping("denied: z"), end],
+        "cannot give the result `denied`",
+    );
+    steps_refused(&[&jumping("rejected: a"), end], "goes backward");
+    steps_refused(&[&jumping("rejected: zz"), end], "there is no step `zz`");
+    steps_refused(
+        &["proxy: {service: web}", "respond: {} # here"],
+        "`2` can never be reached",
+    );
+    steps_refused(&[&format!("{cors} # here")], "can end with no answer");
+    steps_refused(
+        &["{respond: {}, proxy: {service: web}} # here"],
+        "cannot stand beside",
+    );
+    steps_refused(
+        &[&format!("{{name: z, {cors}}}"), &format!("{end} # here")],
+        "already a step `z`",
+    );
+}
+
+#[test]
+fn a_flow_that_envoy_cannot_run_is_refused() {
+    let proxy = |name: &str, jumps: &str| {
+        format!("{{name: {name}, proxy: {{service: web}}, jumpIf: {{{jumps}}}}}")
+    };
+    let first = |jumps| proxy("a", jumps) + " # here";
+    steps_refused(
+        &[
+            &first("timeout: b"),
+            "{name: b, headers: {}}",
+            "respond: {}",
+        ],
+        "cannot run the step `b`",
+    );
+    steps_refused(
+        &[
+            &first("timeout: b, unavailable: c"),
+            &proxy("b", ""),
+            &proxy("c", ""),
+        ],
+        "two other",
+    );
+    steps_refused(
+        &["proxy: {service: web, candidates: [{service: web, headers: {}}]} # here"],
+        "is empty",
+    );
+    steps_refused(
+        &[
+            &first("timeout: b"),
+            &proxy("b", "timeout: c"),
+            &proxy("c", ""),
+        ],
+        "a third",
+    );
+    for (step, words) in [
+        ("rateLimit: {requests: 1, per: 10ms}", "shorter than 50ms"),
+        (
+            "validate: {basicAuth: {users: {ada: '$2y$05$abc'}}}",
+            "hashed password",
+        ),
+        (
+            "headers: {request: {set: {x-cutover-host: x}}}",
+            "the proxy's own",
+        ),
+        ("authorize: {service: web, opa: ''}", "an OPA rule"),
+        ("access: {allow: []}", "`allow` is empty"),
+        (
+            "access: {allow: [{path: /a, query: {}}]}",
+            "every request would match",
+        ),
+        ("access: {allow: [{}]}", "tests nothing"),
+        ("access: {deny: [{path: {regex: '(?=x)'}}]}", "look-around"),
+        ("access: {deny: [{path: {regex: '[a&&b]'}}]}", "intersected"),
+        (
+            "access: {deny: [{path: {regex: '(a{50}){50}'}}]}",
+            "more than 1000 times",
+        ),
+        (
+            r"access: {deny: [{path: {regex: '\x{263a}'}}]}",
+            "matches bytes",
+        ),
+        ("access: {deny: [{path: {regex: '[é]'}}]}", "matches bytes"),
+        ("access: {deny: [{path: {regex: 'é+'}}]}", "matches bytes"),
+        (
+            "access: {deny: [{path: {regex: 'a{ 2}'}}]}",
+            "has no spaces",
+        ),
+        (
+            "access: {deny: [{path: {regex: '(?P<a.b>c)'}}]}",
+            "a group's name",
+        ),
+        (
+            "access: {deny: [{path: {prefix: admin}}]}",
+            "no request has such a path",
+        ),
+        (
+            "access: {deny: [{path: [/a, '/b?c']}]}",
+            "no request has such a path",
+        ),
+        ("authorize: {service: broker}", "wrong protocol"),
+    ] {
+        steps_refused(&[&format!("{step} # here"), "respond: {}"], words);
+    }
+}
+
+#[test]
+fn what_a_gateway_names_must_be_there_and_fit() {
+    for (keys, words) in [
+        ("routes: [{service: wob}]", "did you mean `web`?"),
+        ("routes: [{pipeline: api}]", "there is no pipeline `api`"),
+        ("routes: [{service: broker}]", "wrong protocol"),
+        (
+            "protocol: tcp\nroutes: [{service: broker, prefix: /}]",
+            "no meaning with `protocol: tcp`",
+        ),
+        (
+            r"routes: [{regex: '/(a)', rewrite: '/\2', service: web}]",
+            "a group that there is not",
+        ),
+        (
+            "routes: [{headers: {}, service: web}]",
+            "every request would match",
+        ),
+        ("routes: [{hosts: [], service: web}]", "this list is empty"),
+        (
+            "routes: [{service: web}]\ntls: {acme: {hosts: '*.shop.test'}}",
+            "cannot prove",
+        ),
+        (
+            "routes: [{service: web}]\ntls: {acme: {hosts: shop.test, httpListen: 1883}}",
+            "taken by `broker`",
+        ),
+        (
+            "routes: [{service: web}]\n---\n{kind: Gateway, name: b, listen: 8080, routes: [{service: web}]}",
+            "taken by `gateway/public`",
+        ),
+    ] {
+        refused(&gateway(&format!("{keys} # here")), words);
+    }
+}
+
+#[test]
+fn a_route_is_refused_only_if_an_earlier_one_takes_all_of_its_requests() {
+    for (first, second, is_hidden) in [
+        ("prefix: /", "regex: /a.*", true),
+        ("prefix: /a", "path: /ab, methods: GET", true),
+        ("prefix: /a, rewrite: /", "prefix: /a/b", true),
+        (
+            "hosts: '*.shop.test'",
+            "hosts: [a.shop.test, '*.eu.shop.test']",
+            true,
+        ),
+        ("methods: GET", "methods: GET, headers: {x-a: b}", true),
+        ("prefix: /a, rewrite: /", "prefix: /a", false),
+        ("path: /a", "prefix: /a", false),
+        (
+            "hosts: '*.shop.test'",
+            "hosts: [a.shop.test, shop.test]",
+            false,
+        ),
+        ("hosts: shop.test", "prefix: /", false),
+        ("methods: GET", "methods: [GET, POST]", false),
+    ] {
+        let text = gateway(&format!(
+            "routes:\n- {{{first}, service: web}}\n- {{{second}, service: web}} # here"
+        ));
+        if is_hidden {
+            refused(&text, "can never be reached");
+        } else {
+            assert!(
+                services_from(&format!("{text}{SERVICES}")).is_ok(),
+                "{text}"
+            );
+        }
+    }
+    refused(
+        &gateway("routes:\n- {prefix: a, service: web} # here\n- {service: web}"),
+        "not a path",
+    );
+}
+
+#[test]
+fn only_before_may_leave_the_answer_to_the_route() {
+    let open = "\n---\nkind: Pipeline\nname: common\nsteps:\n- headers: {} # here";
+    assert!(
+        services_from(&(gateway("before: common\nroutes: [{service: web}]") + open + SERVICES))
+            .is_ok()
+    );
+    refused(
+        &(gateway("before: common\nroutes: [{pipeline: common}]") + open),
+        "can end with no answer",
+    );
+}
+
+#[test]
+fn an_error_shows_no_secret_on_its_line() {
+    let step = "{validate: {jwt: {secret: hush, isuer: x}, headers: {x-key: [hush], x-id: {regex: 'hush('}}}}";
+    let problems = services_from(&format!(
+        "{{kind: Pipeline, name: api, steps: [{step}, respond: {{}}]}}"
+    ))
+    .unwrap_err();
+    assert!(
+        problems.len() == 2 && !format!("{problems:?}").contains("hush"),
+        "{problems:#?}"
+    );
+}
+
+#[test]
+fn a_backend_api_shares_its_address_with_nothing() {
+    let api = "kind: Service\nname: api\nbackendApi: 127.0.0.1:7530\n";
+    let web = "---\nkind: Service\nname: web\nversions: {v1: {image: web}}\n";
+    for (rest, owner) in [
+        ("listen: 7530\n".to_owned(), "`api`"),
+        (format!("{web}listen: '[::]:7530'\n"), "`web`"),
+        (
+            "---\nkind: Service\nname: two\nbackendApi: 127.0.0.1:7530\n".to_owned(),
+            "the backend API of `api`",
+        ),
+        (
+            "---\nkind: Gateway\nname: edge\nlisten: 7530\nroutes: [{service: api}]\n".to_owned(),
+            "`gateway/edge`",
+        ),
+    ] {
+        super::refused(
+            &format!("{api}{rest}"),
+            &format!("127.0.0.1:7530 is taken by {owner}"),
+        );
+    }
+    assert_eq!(
+        services_from(&format!("{api}{web}listen: 127.0.0.2:7530\n"))
+            .unwrap()
+            .len(),
+        2
+    );
+}

@@ -1,0 +1,125 @@
+//! The routes by which a service shares out the requests that a rule gives it.
+
+use std::slice;
+
+use super::route::{CopyView, Fixed, Hash, HeaderTest, ProxyView, RouteView, TargetView};
+use crate::{
+    base::ServiceName,
+    manifest::{Sticky, regex_literal},
+    render::{peers, relay_cluster, seconds},
+    xds::{Answer, Door, Forward, TableId, Target, entry_name},
+};
+
+/// Each is `base` with more tests and an action. With no door, the service has left the host.
+pub fn routes(
+    base: &RouteView,
+    service: &ServiceName,
+    door: Option<&Door>,
+    forward: &Forward,
+    table: TableId,
+) -> Vec<RouteView> {
+    let route = || RouteView {
+        service: service.to_string(),
+        ..base.clone()
+    };
+    let fixed = |status, body| {
+        vec![RouteView {
+            fixed: Some(Fixed::new(status, body)),
+            ..route()
+        }]
+    };
+    let proxy = match door.map(|door| &door.answer) {
+        None | Some(Answer::Unavailable) => return fixed(503, "no healthy instance\n"),
+        Some(Answer::Maintenance(maintenance)) => {
+            return fixed(maintenance.status, &maintenance.body);
+        }
+        Some(Answer::Proxy(proxy)) => proxy,
+    };
+    let proxied = |targets: &[Target], mirrors: &[Target], hash| {
+        let view = |target: &Target| TargetView {
+            cluster: entry_name(service, &target.path),
+            weight: target.share.hundredths(),
+            version: target.version.clone(),
+        };
+        let retry = forward.retry.as_ref().unwrap_or(&proxy.retry);
+        let view = ProxyView {
+            targets: targets.iter().map(view).collect(),
+            mirrors: mirrors.iter().map(view).collect(),
+            copy: forward.mirror.clone().map(|(relay, share)| CopyView {
+                cluster: relay_cluster(table),
+                relay,
+                weight: share.hundredths(),
+            }),
+            version_header: proxy
+                .version_header
+                .as_ref()
+                .map(|header| header.name.clone()),
+            hash,
+            timeout: seconds(forward.timeout.or(proxy.timeout).unwrap_or_default()),
+            retries: retry.attempts,
+            retry_statuses: retry.on.clone(),
+            per_try_timeout: retry.per_try_timeout.map(seconds),
+        };
+        RouteView {
+            proxy: Some(view),
+            ..route()
+        }
+    };
+
+    let is_egress = door.is_some_and(Door::is_egress);
+    let mut routes = Vec::new();
+    for pick in &proxy.picks {
+        let mut route = proxied(slice::from_ref(&pick.target), &[], None);
+        match &proxy.version_header {
+            _ if is_egress => {
+                route
+                    .headers
+                    .push(HeaderTest::new("x-cutover-caller", "exact", &pick.asked))
+            }
+            None => continue,
+            Some(header) => {
+                route
+                    .headers
+                    .push(HeaderTest::new(&header.name, "exact", &pick.asked));
+                route.peers = header.from.iter().flat_map(peers).collect();
+                if header.from.is_empty() {
+                    route.from_loopback = true;
+                    // The listener keeps there the `X-Forwarded-For` that the request came with.
+                    route
+                        .headers
+                        .push(HeaderTest::new("x-cutover-forwarded", "absent", ""));
+                }
+            }
+        }
+        routes.push(route);
+    }
+
+    let split = |hash| proxied(&proxy.split, &proxy.mirrors, hash);
+    let by_header = |name: &str| {
+        Some(Hash {
+            header: Some(name.to_owned()),
+            cookie: None,
+        })
+    };
+    match &proxy.sticky {
+        None => routes.push(split(None)),
+        Some(Sticky::SourceIp) => routes.push(split(Some(Hash::default()))),
+        Some(Sticky::Header(name)) => routes.push(split(by_header(name))),
+        Some(Sticky::Cookie(name)) => {
+            let mut returning = split(Some(Hash {
+                header: None,
+                cookie: Some(name.clone()),
+            }));
+            let pattern = format!("(.*[;,] *)?{}=[^;].*", regex_literal(name));
+            returning
+                .headers
+                .push(HeaderTest::new("cookie", "regex", pattern));
+            let new = RouteView {
+                issues_cookie: Some(name.clone()),
+                ..split(by_header("x-request-id"))
+            };
+            routes.extend([returning, new]);
+        }
+    }
+    routes
+}

@@ -1,0 +1,145 @@
+//! Slow effects and questions. They run beside the loop, which observes how they fare.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    ops::Deref,
+    time::Duration,
+};
+
+use super::ContainerJob;
+use crate::{
+    analysis::{CheckResult, Reading},
+    base::{ImageId, InstanceId, Moment, RevisionId, ServiceName},
+};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+
+/// A record lasts while its job runs, and then for as long as each plan asks about it.
+#[derive(Clone, Debug, Default)]
+pub struct Jobs(BTreeMap<JobKey, JobRecord>);
+
+impl Deref for Jobs {
+    type Target = BTreeMap<JobKey, JobRecord>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Jobs {
+    pub fn begin(&mut self, key: JobKey) {
+        self.0.entry(key).or_default().running = true;
+    }
+
+    pub fn progress(&mut self, key: &JobKey, progress: String) {
+        if let Some(record) = self.0.get_mut(key).filter(|record| record.running) {
+            record.progress = Some(progress);
+        }
+    }
+
+    /// `jitter` is any random number. It spreads out the retries of jobs that failed together.
+    pub fn end(
+        &mut self,
+        key: JobKey,
+        result: Result<Outcome, String>,
+        (began, now): (Moment, Moment),
+        jitter: u32,
+    ) {
+        let longest = key.longest_retry();
+        let record = self.0.entry(key).or_default();
+        let last = match (result, &record.last) {
+            (Ok(outcome), _) => Ended::Done {
+                outcome,
+                began,
+                at: now,
+            },
+            (Err(error), last) => {
+                let earlier = if let Some(Ended::Failed { failures, .. }) = last {
+                    *failures
+                } else {
+                    0
+                };
+                let pause = crate::base::doubled(FIRST_RETRY, earlier, longest);
+                Ended::Failed {
+                    error,
+                    failures: earlier.saturating_add(1),
+                    retry_at: now + pause * (64 + jitter % 64) / 128,
+                }
+            }
+        };
+        *record = JobRecord {
+            running: false,
+            progress: None,
+            last: Some(last),
+        };
+    }
+
+    pub fn keep(&mut self, consulted: &BTreeSet<JobKey>) {
+        self.0
+            .retain(|key, record| record.running || consulted.contains(key));
+    }
+}
+
+impl JobKey {
+    /// What costs others nothing, and may hold up traffic, is retried sooner.
+    fn longest_retry(&self) -> Duration {
+        Duration::from_secs(match self {
+            Self::CheckPort(_) | Self::Reach(_) | Self::Count(_) => 1,
+            Self::RemoveImage(_) => 600,
+            Self::Pull(_) | Self::ReplaceEnvoy => 30,
+            _ => 5,
+        })
+    }
+}
+
+/// At most one job runs under each key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum JobKey {
+    StartEnvoy,
+    ReplaceEnvoy,
+    StopPredecessor,
+    CheckPort(SocketAddr),
+    InspectImage(String),
+    Pull(String),
+    RemoveImage(ImageId),
+    Start(ServiceName, RevisionId, ContainerJob),
+    Unpause(InstanceId),
+    Remove(InstanceId),
+    ReadLog(InstanceId),
+    Reach(RevisionId),
+    Count(ServiceName),
+    Check(RevisionId, usize, String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobRecord {
+    pub running: bool,
+    pub progress: Option<String>,
+    /// How the last run ended.
+    pub last: Option<Ended>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ended {
+    Done {
+        outcome: Outcome,
+        began: Moment,
+        at: Moment,
+    },
+    Failed {
+        error: String,
+        failures: u32,
+        retry_at: Moment,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Nothing,
+    Image(Option<ImageId>),
+    Pulled { id: ImageId, is_new: bool },
+    Lines(Vec<String>),
+    Counts(BTreeMap<RevisionId, Reading>),
+    Check(CheckResult),
+}

@@ -1,0 +1,200 @@
+//! The status as a table for a person.
+
+use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
+
+use anstyle::{AnsiColor, Style};
+
+use super::{Phase, RevisionStatus, RolloutState, ServiceStatus, Status, columns, printable, word};
+use crate::base::Share;
+
+const HEADINGS: [&str; 7] = [
+    "SERVICE", "PHASE", "REVISION", "ROLE", "TRAFFIC", "READY", "IMAGE",
+];
+
+pub fn table(status: &Status) -> String {
+    let mut rows = vec![(HEADINGS.map(str::to_owned), Style::new().dimmed())];
+    for service in &status.services {
+        rows.extend(
+            service_rows(service)
+                .into_iter()
+                .map(|row| (row, phase_style(service.phase))),
+        );
+    }
+    for (name, object) in status.objects() {
+        let mut row = HEADINGS.map(|_| String::new());
+        (row[0], row[1]) = (name.to_string(), word(object.phase));
+        row[4] = object
+            .listen
+            .map(|address| format!("on {address}"))
+            .unwrap_or_default();
+        rows.push((row, phase_style(object.phase)));
+    }
+    let (rows, styles): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
+    let is_styled = |row: usize, column: usize| row == 0 || HEADINGS[column] == "PHASE";
+    let mut text = columns(&rows, |row, column| {
+        if is_styled(row, column) {
+            styles[row]
+        } else {
+            Style::new()
+        }
+    });
+
+    for (subject, style, message) in notes(status) {
+        let message = printable(&message).replace('\n', "\n  ");
+        let _ = write!(text, "\n{style}{}{style:#}: {message}", printable(&subject));
+    }
+    format!("{}\n", text.trim_end())
+}
+
+/// The worst news first. A fault of the whole host leads, since it explains the others.
+fn notes(status: &Status) -> Vec<(String, Style, String)> {
+    let mut notes = Vec::new();
+    let mut note = |subject: &str, phase, message: &str| {
+        if !message.is_empty() {
+            notes.push((subject.to_owned(), phase, message.to_owned()));
+        }
+    };
+    if !status.controller.running {
+        note(
+            "host",
+            Phase::Failed,
+            "no controller is running, so nothing is watched or repaired",
+        );
+    }
+    for trouble in &status.errors {
+        note(
+            if trouble.rejected {
+                "rejected"
+            } else {
+                &trouble.source
+            },
+            Phase::Failed,
+            &trouble.message,
+        );
+    }
+    for service in status
+        .services
+        .iter()
+        .filter(|service| !service.message.is_empty())
+    {
+        let message = format!(
+            "{}{}",
+            service.message,
+            analysis(service).unwrap_or_default()
+        );
+        note(service.name.as_str(), service.phase, &message);
+    }
+    for (name, object) in status.objects() {
+        note(name.as_str(), object.phase, &object.message);
+    }
+    note("host", Phase::Progressing, &status.message);
+    if status.drained {
+        note(
+            "host",
+            Phase::Waiting,
+            "drained; `cutover undrain` puts it back",
+        );
+    }
+    notes.sort_by_key(|(_, phase, _)| Reverse(*phase));
+    let fleet = status.fleet.as_ref().map(|fleet| {
+        let release = fleet.release.map_or_else(
+            || "no release".to_owned(),
+            |number| format!("release {number}"),
+        );
+        let news = format!("{} is on {release}; {}", fleet.node, fleet.message);
+        (
+            "fleet".to_owned(),
+            Style::new(),
+            news.trim_end_matches("; ").to_owned(),
+        )
+    });
+    notes
+        .into_iter()
+        .map(|(subject, phase, message)| (subject, phase_style(phase), message))
+        .chain(fleet)
+        .collect()
+}
+
+fn service_rows(service: &ServiceStatus) -> Vec<[String; 7]> {
+    let mut subject = Some((printable(service.name.as_str()), word(service.phase)));
+    let mut row = |revision: Option<&RevisionStatus>| {
+        let (name, phase) = subject.take().unwrap_or_default();
+        let cell =
+            |cell: fn(&RevisionStatus) -> String| revision.map_or_else(|| "-".to_owned(), cell);
+        [
+            name,
+            phase,
+            cell(|revision| revision.id.to_string()),
+            cell(|revision| word(revision.role)),
+            cell(|revision| traffic(revision.weight.0)),
+            cell(|revision| format!("{}/{}", revision.ready, revision.replicas)),
+            cell(|revision| printable(revision.image.as_deref().unwrap_or("-"))),
+        ]
+    };
+    if service.revisions.is_empty() {
+        return vec![row(None)];
+    }
+    service
+        .revisions
+        .iter()
+        .map(|revision| row(Some(revision)))
+        .collect()
+}
+
+/// The numbers of a rollout's verdict, unless the service's message has them.
+fn analysis(service: &ServiceStatus) -> Option<String> {
+    let rollout = service
+        .rollout
+        .as_ref()
+        .filter(|rollout| rollout.state != RolloutState::Failed)?;
+    let is_news = rollout.verdict.is_some() && !service.message.contains(&rollout.message);
+    is_news.then(|| format!("\nanalysis: {}", rollout.message))
+}
+
+/// A bar of ten cells, in which any share at all shows, and the number.
+fn traffic(share: Share) -> String {
+    let halves = share.hundredths().div_ceil(500) as usize;
+    format!(
+        "{:>4} {}{}",
+        share.to_string(),
+        "━".repeat(halves / 2),
+        "╸".repeat(halves % 2)
+    )
+}
+
+/// One line for the whole host, such as `1 failed, 3 converged; 1 error`.
+pub fn summary(status: &Status) -> String {
+    let mut phases = BTreeMap::<_, usize>::new();
+    let objects = status.objects().map(|(_, object)| object.phase);
+    for phase in status
+        .services
+        .iter()
+        .map(|service| service.phase)
+        .chain(objects)
+    {
+        *phases.entry(Reverse(phase)).or_default() += 1;
+    }
+    let phases: Vec<_> = phases
+        .iter()
+        .map(|(phase, count)| format!("{count} {}", word(phase.0)))
+        .collect();
+    let services = if phases.is_empty() {
+        "no services".to_owned()
+    } else {
+        phases.join(", ")
+    };
+    match status.errors.len() {
+        0 => services,
+        1 => format!("{services}; 1 error"),
+        errors => format!("{services}; {errors} errors"),
+    }
+}
+
+fn phase_style(phase: Phase) -> Style {
+    match phase {
+        Phase::Converged => AnsiColor::Green.on_default(),
+        Phase::Progressing => AnsiColor::Cyan.on_default(),
+        Phase::Waiting | Phase::Degraded => AnsiColor::Yellow.on_default(),
+        Phase::Failed => AnsiColor::Red.on_default().bold(),
+    }
+}

@@ -1,0 +1,256 @@
+//! The building blocks of the types that users write.
+//!
+//! serde has no notion of a position, nor of going on after an error. These types get both by
+//! asking for the newtype [`LOCATED`], to which the deserializer answers with a sequence: line,
+//! column, width, shape, and then the value, which is missing if it was reported as wrong.
+
+use std::{borrow::Cow, fmt, marker::PhantomData};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, MapAccess, SeqAccess, Visitor},
+};
+
+use crate::yaml::finding::Span;
+
+pub const LOCATED: &str = "$located";
+pub const HIDDEN: &str = "Hidden";
+pub const SCALAR: u32 = 0;
+pub const LIST: u32 = 1;
+pub const MAP: u32 = 2;
+
+/// A value with its position. It is unset, valid, or set but already reported as wrong.
+#[derive(Debug)]
+pub struct Field<T> {
+    at: Option<Span>,
+    value: Option<T>,
+}
+
+pub type List<T> = Vec<Field<T>>;
+
+/// A mapping whose keys are the user's own, in the order written.
+#[derive(Debug)]
+pub struct Entries<K, V>(pub Vec<(Field<K>, Field<V>)>);
+
+/// A setting with a short form.
+#[derive(Debug, JsonSchema)]
+#[schemars(untagged, inline)]
+pub enum ScalarOr<S, T> {
+    Scalar(S),
+    Other(T),
+}
+
+#[derive(Debug, JsonSchema)]
+#[schemars(untagged, inline)]
+pub enum ListOr<L, T> {
+    List(L),
+    Other(T),
+}
+
+/// Text that no error may show.
+#[derive(Deserialize)]
+pub struct Hidden(pub String);
+
+impl<T> Field<T> {
+    pub fn get(&self) -> Option<&T> {
+        self.value.as_ref()
+    }
+
+    /// Where it was set, if it was.
+    pub fn place(&self) -> Option<Span> {
+        self.at
+    }
+
+    pub fn at(&self) -> Span {
+        self.at.unwrap_or_default()
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.at.is_some()
+    }
+
+    pub fn is_wrong(&self) -> bool {
+        self.is_set() && self.value.is_none()
+    }
+
+    pub fn or<'a>(&'a self, other: &'a Self) -> &'a Self {
+        if self.is_set() { self } else { other }
+    }
+
+    pub fn located(&self) -> Option<(&T, Span)> {
+        self.value.as_ref().zip(self.at)
+    }
+}
+
+impl<T> Field<List<T>> {
+    /// The valid items.
+    pub fn items(&self) -> impl Iterator<Item = (&T, Span)> {
+        self.value.iter().flatten().filter_map(Field::located)
+    }
+}
+
+impl<T> Field<ScalarOr<T, List<T>>> {
+    /// The valid items of a list, or the one that stands in its place.
+    pub fn items(&self) -> Vec<(&T, Span)> {
+        match &self.value {
+            Some(ScalarOr::Scalar(item)) => vec![(item, self.at())],
+            Some(ScalarOr::Other(items)) => items.iter().filter_map(Field::located).collect(),
+            None => Vec::new(),
+        }
+    }
+
+    /// Whether it was written as `[]`.
+    pub fn is_empty_list(&self) -> bool {
+        matches!(&self.value, Some(ScalarOr::Other(items)) if items.is_empty())
+    }
+}
+
+impl<K, V> Entries<K, V> {
+    /// The valid entries, with the position of each key.
+    pub fn valid(&self) -> impl Iterator<Item = (&K, &V, Span)> {
+        self.0
+            .iter()
+            .filter_map(|(key, value)| Some((key.get()?, value.get()?, key.at())))
+    }
+}
+
+impl<K, V> Field<Entries<K, V>> {
+    pub fn entries(&self) -> impl Iterator<Item = (&K, &V, Span)> {
+        self.value.iter().flat_map(Entries::valid)
+    }
+
+    /// Whether it was written as `{}`.
+    pub fn is_empty_mapping(&self) -> bool {
+        self.value
+            .as_ref()
+            .is_some_and(|entries| entries.0.is_empty())
+    }
+}
+
+impl<T> Default for Field<T> {
+    fn default() -> Self {
+        Self {
+            at: None,
+            value: None,
+        }
+    }
+}
+
+/// A type that is read in the light of its position and shape.
+trait Located<'de>: Sized {
+    fn read<A: SeqAccess<'de>>(at: Span, shape: u32, rest: A) -> Result<Option<Self>, A::Error>;
+}
+
+struct LocatedVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Located<'de>> Visitor<'de> for LocatedVisitor<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a value with its position")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<T, A::Error> {
+        let mut next = || seq.next_element::<u32>().map(Option::unwrap_or_default);
+        let (at, shape) = (
+            Span {
+                line: next()?,
+                column: next()?,
+                width: next()?,
+            },
+            next()?,
+        );
+        // An error without a message stands for one that has been reported.
+        T::read(at, shape, seq)?.ok_or_else(|| A::Error::custom(""))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Located<'de> for Field<T> {
+    fn read<A: SeqAccess<'de>>(at: Span, _: u32, mut rest: A) -> Result<Option<Self>, A::Error> {
+        Ok(Some(Self {
+            at: Some(at),
+            value: rest.next_element()?,
+        }))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Field<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_newtype_struct(LOCATED, LocatedVisitor(PhantomData))
+    }
+}
+
+macro_rules! chosen_by_shape {
+    ($name:ident::$variant:ident if $shape:ident) => {
+        impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Located<'de> for $name<S, T> {
+            fn read<A: SeqAccess<'de>>(
+                _: Span,
+                shape: u32,
+                mut rest: A,
+            ) -> Result<Option<Self>, A::Error> {
+                Ok(match shape {
+                    $shape => rest.next_element()?.map(Self::$variant),
+                    _ => rest.next_element()?.map(Self::Other),
+                })
+            }
+        }
+
+        impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Deserialize<'de> for $name<S, T> {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_newtype_struct(LOCATED, LocatedVisitor(PhantomData))
+            }
+        }
+    };
+}
+chosen_by_shape!(ScalarOr::Scalar if SCALAR);
+chosen_by_shape!(ListOr::List if LIST);
+
+impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Visitor<'de> for Entries<K, V> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a mapping")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Entries<K, V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+/// Describes a type by a schema written in place.
+macro_rules! inline_schema {
+    ($type:ty, [$($generics:tt)*], |$generator:pat_param| $schema:expr) => {
+        impl<$($generics)*> JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema($generator: &mut SchemaGenerator) -> Schema {
+                $schema
+            }
+        }
+    };
+}
+inline_schema!(Field<T>, [T: JsonSchema], |generator| generator.subschema_for::<T>());
+inline_schema!(
+    Hidden,
+    [],
+    |_| json_schema!({"type": ["string", "number", "boolean"]})
+);
+inline_schema!(Entries<K, V>, [K, V: JsonSchema], |generator| {
+    json_schema!({"type": "object", "additionalProperties": generator.subschema_for::<V>()})
+});
