@@ -128,7 +128,7 @@ async fn envoy_loads_without_a_warning(envoy: &Path, manifest: &Path) -> bool {
                 loaded
                     .files
                     .get(&file.id())
-                    .is_none_or(|serial| *serial == file.serial())
+                    .is_none_or(|serial| *serial == file.config_version())
             };
             published.files().all(is_held)
                 && published

@@ -6,8 +6,8 @@ use cutover_core::{
     plan::Start,
     state::{
         layout::Layout,
-        observed::{ContainerJob, ContainerState, Identity},
-        stored::ServiceMemory,
+        observed::{ContainerRole, ContainerState, Identity},
+        stored::ServiceState,
     },
 };
 
@@ -36,7 +36,7 @@ pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
     } else {
         let containers = engine.list().await?.into_iter().filter(|seen| {
             let is_instance = seen.identity.revision == start.identity.revision
-                && seen.identity.job != ContainerJob::PreStart;
+                && seen.identity.role != ContainerJob::PreStart;
             is_instance
                 && seen.state == ContainerState::Running
                 && !memory.stopping.contains(&seen.id)
@@ -54,16 +54,16 @@ pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
 /// healthy can be looked into.
 fn serving(
     name: &ServiceName,
-    memory: &ServiceMemory,
+    memory: &ServiceState,
     version: Option<&str>,
 ) -> anyhow::Result<Start> {
     let asked = memory
-        .default_ask()
+        .desired_default()
         .into_iter()
-        .chain(memory.asks.values())
+        .chain(memory.desired.values())
         .filter_map(|ask| ask.revision.as_ref());
     let mut known = memory
-        .holders()
+        .active_revisions()
         .chain(asked)
         .filter_map(|id| memory.revisions.get_key_value(id));
     let (id, revision) = known
@@ -86,7 +86,7 @@ fn serving(
         version: revision.version.clone(),
         revision: id.clone(),
         protocol: revision.protocol,
-        job: ContainerJob::Instance { slot: 0 },
+        role: ContainerJob::Instance { slot: 0 },
     };
     Ok(Start {
         identity,

@@ -18,7 +18,7 @@ use super::{args::Format, output};
 use crate::{
     adapters::kv::StoreUrl,
     controller::Manifests,
-    fleet::{Feed, Fleet, Supply},
+    fleet::{Fleet, FleetSnapshot, FleetWatch},
 };
 
 const WRITER_PATIENCE: Duration = Duration::from_secs(10);
@@ -31,8 +31,8 @@ pub fn store_url(source: &Path) -> anyhow::Result<Option<StoreUrl>> {
 }
 
 /// The release for the host of this name, or with none, the latest.
-pub async fn fetch(url: &StoreUrl, host: Option<&str>) -> anyhow::Result<Supply> {
-    Supply::fetch(&Fleet::new(url)?, host)
+pub async fn fetch(url: &StoreUrl, host: Option<&str>) -> anyhow::Result<FleetSnapshot> {
+    FleetSnapshot::fetch(&Fleet::new(url)?, host)
         .await
         .with_context(|| format!("cannot get a release from {url}"))
 }
@@ -46,7 +46,7 @@ pub async fn open(
 ) -> anyhow::Result<Manifests> {
     let mut manifests = Manifests::new(source, stands_at, remove_after);
     if let Some(url) = store_url(source)? {
-        manifests.feed_from(Feed::fixed(
+        manifests.feed_from(FleetWatch::fixed(
             fetch(&url, (!host.is_sample()).then_some(&host.name)).await?,
         ));
         if host.is_sample() {

@@ -7,9 +7,9 @@ use cutover_core::{
     base::ServiceName,
     state::{
         layout::Layout,
-        observed::{ContainerState, SeenContainer},
+        observed::{ContainerState, ObservedContainer},
         status::printable,
-        stored::{Crash, ServiceMemory},
+        stored::{Crash, ServiceState},
     },
 };
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -28,7 +28,7 @@ const LONGEST_LINE: usize = 1 << 20;
 pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
     require_history(layout)?;
     let engine = Engine::new(layout);
-    let is_wanted = |seen: &&SeenContainer| {
+    let is_wanted = |seen: &&ObservedContainer| {
         let identity = &seen.identity;
         identity.service.as_str() == args.service
             && args
@@ -61,8 +61,9 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
         for &seen in &wanted {
             if let Err(error) = print_log(&engine, seen.clone(), args, args.tail).await {
                 // In a crash loop, containers are removed while their logs are read.
-                let runs =
-                    |now: &SeenContainer| now.id == seen.id && now.state == ContainerState::Running;
+                let runs = |now: &ObservedContainer| {
+                    now.id == seen.id && now.state == ContainerState::Running
+                };
                 if !error.is::<docker::Error>() || engine.list().await?.iter().any(runs) {
                     return Err(error);
                 }
@@ -95,7 +96,7 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
 }
 
 /// The latest instance that each revision has lost. Its container is removed, and its log with it.
-fn losses(memory: &ServiceMemory, args: &Logs) -> Vec<String> {
+fn losses(memory: &ServiceState, args: &Logs) -> Vec<String> {
     let revisions = (memory.revisions.values()).filter(|revision| {
         args.version
             .as_ref()
@@ -109,7 +110,7 @@ fn losses(memory: &ServiceMemory, args: &Logs) -> Vec<String> {
                 Crash {
                     instance,
                     at,
-                    account,
+                    description: account,
                     ..
                 },
             )| {
@@ -124,7 +125,7 @@ fn losses(memory: &ServiceMemory, args: &Logs) -> Vec<String> {
 
 async fn print_log(
     engine: &Engine,
-    seen: SeenContainer,
+    seen: ObservedContainer,
     args: &Logs,
     tail: Option<u32>,
 ) -> anyhow::Result<()> {
@@ -159,7 +160,7 @@ async fn print_log(
 }
 
 fn print_line(
-    seen: &SeenContainer,
+    seen: &ObservedContainer,
     stream: LogStream,
     line: &[u8],
     args: &Logs,

@@ -15,7 +15,7 @@ use cutover_core::{
         layout::Layout,
         observed::EnvoyProcess,
         status::{Phase, printable},
-        stored::{Remembered, ServiceMemory},
+        stored::{ServiceState, StoredState},
     },
     xds::{File, FileId, Published},
 };
@@ -25,7 +25,7 @@ use similar::TextDiff;
 use super::{Exit, Outcome, args::Plan, input, output};
 use crate::{
     adapters::os::clock,
-    controller::{Survey, drift_step, renderer},
+    controller::{Observation, drift_step, renderer},
 };
 
 #[derive(Serialize)]
@@ -95,7 +95,7 @@ struct Note {
 pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     input::refuse_stdin(&args.source.file)?;
     let renderer = renderer(layout, args.templates.folder.as_deref())?;
-    let mut survey = Survey::open(layout)?;
+    let mut survey = Observation::open(layout)?;
     let host = args
         .source
         .node
@@ -118,7 +118,7 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     survey.require_docker(desired)?;
     let images = survey.images(desired).await?;
 
-    let Survey {
+    let Observation {
         mut observed,
         remembered,
         ..
@@ -160,7 +160,7 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     })
 }
 
-fn changes(desired: &Desired, remembered: &Remembered) -> Vec<Change> {
+fn changes(desired: &Desired, remembered: &StoredState) -> Vec<Change> {
     let in_force = remembered.definitions();
     let services = differences(
         in_force
@@ -217,15 +217,15 @@ fn repairs(layout: &Layout, renderer: &Renderer, published: &Published) -> Vec<S
 }
 
 /// The steps assume that all goes well, so they need a word on a release that is already failing.
-fn failing(desired: &Desired, remembered: &Remembered) -> Vec<Note> {
-    let note = |(name, memory): (&ServiceName, &Arc<ServiceMemory>)| {
+fn failing(desired: &Desired, remembered: &StoredState) -> Vec<Note> {
+    let note = |(name, memory): (&ServiceName, &Arc<ServiceState>)| {
         let service = desired
             .services
             .get(name)
             .filter(|service| memory.definition.as_ref() == Some(service))?;
         let run = &memory
             .revisions
-            .get(memory.default_ask()?.revision.as_ref()?)?
+            .get(memory.desired_default()?.revision.as_ref()?)?
             .run;
         let is_overdue = run
             .starting_since

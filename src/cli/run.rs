@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     adapters::statuses::Statuses,
-    controller::{Controller, Manifests, Settings, Survey},
+    controller::{Controller, Manifests, Observation, Settings},
 };
 
 pub async fn run(layout: Layout, args: &Run) -> Outcome {
@@ -38,7 +38,7 @@ pub async fn run(layout: Layout, args: &Run) -> Outcome {
         templates: args.templates.folder.clone(),
         layout: layout.clone(),
     };
-    let mut survey = Survey::open(&settings.layout)?;
+    let mut survey = Observation::open(&settings.layout)?;
     let (mut manifests, joined) =
         super::fleet::join(&settings.layout, args, &survey.remembered.host).await?;
     let in_force = survey.remembered.definitions();

@@ -17,7 +17,7 @@ use super::{
     require_history,
 };
 use crate::controller::{
-    Survey,
+    Observation,
     control::{Connection, Reply, Request},
 };
 
@@ -51,7 +51,7 @@ async fn look(layout: &Layout) -> anyhow::Result<(Arc<Status>, Option<Connection
     {
         return Ok((status, Some(connection)));
     }
-    Ok((Arc::new(Survey::status(layout).await?), None))
+    Ok((Arc::new(Observation::status(layout).await?), None))
 }
 
 struct Screen<'a> {

@@ -6,12 +6,12 @@ use cutover_core::state::status::summary;
 use sd_notify::NotifyState;
 use tokio::time::sleep;
 
-use crate::{adapters::statuses::Statuses, controller::Vitals};
+use crate::{adapters::statuses::Statuses, controller::Metrics};
 
 /// Statuses can follow each other within milliseconds.
 const SUMMARY_EVERY: Duration = Duration::from_millis(250);
 
-pub fn start(statuses: Statuses, vitals: Arc<Vitals>) {
+pub fn start(statuses: Statuses, vitals: Arc<Metrics>) {
     if env::var_os("NOTIFY_SOCKET").is_some() {
         tokio::spawn(report(statuses));
     }
@@ -50,7 +50,7 @@ async fn report(mut statuses: Statuses) {
 }
 
 /// This task outlives a loop that hangs, so it speaks only for turns that the loop has really taken.
-async fn feed_watchdog(limit: Duration, vitals: &Vitals, mut feed: impl FnMut()) -> Infallible {
+async fn feed_watchdog(limit: Duration, vitals: &Metrics, mut feed: impl FnMut()) -> Infallible {
     let period = limit / 4;
     loop {
         sleep(period).await;
@@ -74,7 +74,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_watchdog_starves_when_the_loop_stops_turning() {
-        let (vitals, feeds) = (Vitals::default(), Cell::new(0));
+        let (vitals, feeds) = (Metrics::default(), Cell::new(0));
         let turn_and_then_hang = async {
             for _ in 0..61 {
                 vitals.note_turn();

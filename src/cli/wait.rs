@@ -10,14 +10,14 @@ use cutover_core::{
     base::ServiceName,
     state::{
         layout::Layout,
-        status::{Asked, Phase, Status, Trouble, printable},
+        status::{DesiredDefault, Phase, Status, StatusError, printable},
     },
 };
 use tokio::time::{sleep, timeout};
 
 use super::{Exit, Outcome, args::Wait, output, progress::Progress};
 use crate::controller::{
-    Survey,
+    Observation,
     control::{Connection, Reply, Request},
 };
 
@@ -101,7 +101,7 @@ impl Waiter {
                 if !layout.host_record().exists() {
                     self.progress.show_no_controller();
                 } else if let Some(conclusion) =
-                    self.take(Arc::new(Survey::status(layout).await?))?
+                    self.take(Arc::new(Observation::status(layout).await?))?
                 {
                     return Ok(conclusion);
                 }
@@ -141,7 +141,7 @@ impl Waiter {
             status
                 .service(name)
                 .filter(|service| service.pinned.is_none())?
-                .asked
+                .desired
                 .as_ref()
         };
         if self.pending.is_none() && status.is_current {
@@ -161,9 +161,9 @@ impl Waiter {
             !unpinned(name).is_some_and(|asked| asked.serves && asked.settings == *settings)
         });
         pending.iter().any(|(name, settings)| {
-            let differs = |asked: &Asked| asked.settings != *settings;
+            let differs = |asked: &DesiredDefault| asked.settings != *settings;
             status.service(name).is_none_or(|service| {
-                service.pinned.is_some() || service.asked.as_ref().is_some_and(differs)
+                service.pinned.is_some() || service.desired.as_ref().is_some_and(differs)
             })
         })
     }
@@ -189,9 +189,9 @@ pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
         || services.iter().any(|service| service.stale)
         || objects.iter().any(|(_, object)| object.stale);
     // A service's own phase shows whether it misses Docker.
-    let is_elsewhere = |trouble: &Trouble| match &trouble.service {
+    let is_elsewhere = |trouble: &StatusError| match &trouble.service {
         Some(name) => services.iter().all(|service| service.name != *name),
-        None => trouble.rejected || trouble.source == Trouble::DOCKER,
+        None => trouble.rejected || trouble.source == StatusError::DOCKER,
     };
     let is_converged = if names.is_empty() {
         status.converged

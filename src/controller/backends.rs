@@ -7,14 +7,14 @@ use cutover_core::{
     base::{ServiceName, VersionName},
     plan::Desired,
     state::{
-        status::{ServiceStatus, Status, Trouble},
-        stored::{Edit, EditError, HostMemory, Remembered, Update},
+        status::{ServiceStatus, Status, StatusError},
+        stored::{Edit, EditError, HostState, StoredState, Update},
     },
 };
 use tokio::sync::watch;
 
 use super::Controller;
-use crate::api::backend::{Errand, Receipt};
+use crate::api::backend::{BackendRequest, Receipt};
 
 /// An edit whose caller is waiting.
 pub struct Pending {
@@ -24,7 +24,7 @@ pub struct Pending {
 }
 
 /// Gives each service with a backend API the versions that are stored for it.
-pub fn fill_in(desired: &mut Desired, remembered: &Remembered) {
+pub fn fill_in(desired: &mut Desired, remembered: &StoredState) {
     let last_good = |name: &ServiceName| remembered.services.get(name)?.definition.as_ref();
     for (name, service) in desired
         .services
@@ -42,7 +42,7 @@ pub fn fill_in(desired: &mut Desired, remembered: &Remembered) {
         .host
         .backends
         .iter()
-        .filter(|_| !desired.is_whole)
+        .filter(|_| !desired.is_complete)
     {
         let Some(old) = last_good(name).filter(|old| old.backend_api.is_some()) else {
             continue;
@@ -58,7 +58,7 @@ pub fn fill_in(desired: &mut Desired, remembered: &Remembered) {
 }
 
 impl Controller {
-    pub(super) fn run_errand(&mut self, errand: Errand) {
+    pub(super) fn run_errand(&mut self, errand: BackendRequest) {
         match errand {
             Errand::Read { service, reply } => drop(reply.send(self.remembered.backends(&service))),
             Errand::Edit {
@@ -80,7 +80,7 @@ impl Controller {
         let after = before.edited(&version, edit)?;
         let is_change = after != before;
         if is_change {
-            let mut host = HostMemory::clone(&self.remembered.host);
+            let mut host = HostState::clone(&self.remembered.host);
             host.backends.insert(service.clone(), after);
             self.remember(vec![Update::Host(Arc::new(host))]);
             self.read_source();
@@ -99,7 +99,7 @@ impl Controller {
     }
 
     /// Opens and closes the APIs as the definitions in force say, and gives what keeps any closed.
-    pub(super) fn serve_backend_apis(&mut self) -> Vec<Trouble> {
+    pub(super) fn serve_backend_apis(&mut self) -> Vec<StatusError> {
         let (desired, remembered) = (self.manifests.desired(), &self.remembered);
         let is_orphan = |name: &ServiceName| {
             let last_good = remembered
@@ -107,10 +107,10 @@ impl Controller {
                 .get(name)
                 .and_then(|memory| memory.definition.as_ref());
             let mut definitions = last_good.into_iter().chain(desired.services.get(name));
-            desired.is_whole && definitions.all(|service| service.backend_api.is_none())
+            desired.is_complete && definitions.all(|service| service.backend_api.is_none())
         };
         if remembered.host.backends.keys().any(is_orphan) {
-            let mut host = HostMemory::clone(&remembered.host);
+            let mut host = HostState::clone(&remembered.host);
             host.backends.retain(|name, _| !is_orphan(name));
             self.remember(vec![Update::Host(Arc::new(host))]);
         }
@@ -119,9 +119,9 @@ impl Controller {
             .services
             .values()
             .filter_map(|memory| memory.definition.as_ref());
-        let trouble = |(service, message)| Trouble {
+        let trouble = |(service, message)| StatusError {
             service: Some(service),
-            ..Trouble::new(Trouble::BACKEND_API, message)
+            ..StatusError::new(StatusError::BACKEND_API, message)
         };
         self.backend_apis
             .follow(in_force)
@@ -153,7 +153,7 @@ impl Controller {
 
 /// Whether Envoy treats `version` as the stored backends say now. A later edit may have overtaken
 /// the caller's, and the other versions may be in any state.
-fn is_in_force(version: &VersionName, status: &ServiceStatus, remembered: &Remembered) -> bool {
+fn is_in_force(version: &VersionName, status: &ServiceStatus, remembered: &StoredState) -> bool {
     let Some(memory) = remembered.services.get(&status.name) else {
         return false;
     };
@@ -168,7 +168,7 @@ fn is_in_force(version: &VersionName, status: &ServiceStatus, remembered: &Remem
         .revisions
         .iter()
         .filter(|revision| revision.version == *version);
-    let Some(ask) = memory.asks.get(version) else {
+    let Some(ask) = memory.desired.get(version) else {
         return revisions.next().is_none();
     };
     revisions.any(|revision| {

@@ -51,7 +51,7 @@ impl Effects {
                 Listener::Egress { service, version } => {
                     Some(self.layout.egress_dir(&egress_key(service, version)))
                 }
-                Listener::Http { .. } | Listener::Tcp { .. } | Listener::Relay { .. } => None,
+                Listener::Http { .. } | Listener::Tcp { .. } | Listener::Internal { .. } => None,
             });
         let in_use: BTreeSet<_> = in_use.collect();
         if published.listeners.is_some() {

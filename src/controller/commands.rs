@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use cutover_core::{
-    plan::steer,
-    state::stored::{HostMemory, Update},
+    plan::apply_command,
+    state::stored::{HostState, Update},
 };
 
 use super::{
@@ -25,7 +25,7 @@ impl Controller {
             &Request::SetDrained(drained) => return self.set_drained(drained, call),
             Request::Steer(command) => command,
         };
-        match steer(
+        match apply_command(
             command,
             &self.remembered,
             &self.manifests.desired().services,
@@ -55,9 +55,9 @@ impl Controller {
         };
         if self.remembered.host.drained != drained {
             self.journal.host_event(kind, message.to_owned());
-            let host = HostMemory {
+            let host = HostState {
                 drained,
-                ..HostMemory::clone(&self.remembered.host)
+                ..HostState::clone(&self.remembered.host)
             };
             self.remember(vec![Update::Host(Arc::new(host))]);
             self.settle();

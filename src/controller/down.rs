@@ -11,13 +11,13 @@ use anyhow::Context;
 use cutover_core::{
     manifest::{Container, Service},
     plan::Desired,
-    state::{layout::Layout, observed::SeenContainer, stored::Remembered},
-    xds::{File, FileId, ListenersFile, Published, Serial, Shared},
+    state::{layout::Layout, observed::ObservedContainer, stored::StoredState},
+    xds::{ConfigVersion, File, FileId, ListenersFile, PartitionedFile, Published},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
-use super::{Survey, files::Files, templates::Templates};
+use super::{Observation, files::Files, templates::Templates};
 use crate::adapters::{
     docker::Engine,
     envoy::{
@@ -46,7 +46,7 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
         return Ok(None);
     }
     let lock = store::claim(layout).context("cannot take the host down")?;
-    let mut survey = Survey::open(layout)?;
+    let mut survey = Observation::open(layout)?;
     let has_mounts = std::fs::read_dir(layout.mounts())
         .is_ok_and(|entries| entries.flatten().any(|entry| entry.path().is_dir()));
     let containers = match engine.list().await {
@@ -103,16 +103,19 @@ async fn drain(admin: &Admin, files: &mut Files, published: &mut Published, pati
         .filter(|listener| listener.address().is_none())
         .cloned()
         .collect();
-    let serial = published.next_serial(clock::now());
+    let serial = published.next_config_version(clock::now());
     let is_closing = files.publish(
-        File::Listeners(Arc::new(ListenersFile { serial, listeners })),
+        File::Listeners(Arc::new(ListenersFile {
+            config_version: serial,
+            listeners,
+        })),
         published,
     );
     falls_idle(admin, is_closing.then_some(serial), patience).await;
 }
 
 /// `closing` is the write that closes the listeners. An Envoy that cannot be asked may be busy.
-async fn falls_idle(admin: &Admin, closing: Option<Serial>, patience: Duration) {
+async fn falls_idle(admin: &Admin, closing: Option<ConfigVersion>, patience: Duration) {
     let deadline = Instant::now() + patience;
     while Instant::now() < deadline {
         let is_idle = async {
@@ -133,13 +136,13 @@ async fn falls_idle(admin: &Admin, closing: Option<Serial>, patience: Duration) 
 }
 
 fn empty_files(files: &mut Files, published: &mut Published) {
-    let serial = published.next_serial(clock::now());
+    let serial = published.next_config_version(clock::now());
     let tables = published
         .tables
         .keys()
-        .map(|table| File::Routes(*table, Arc::new(Shared::default())));
+        .map(|table| File::Routes(*table, Arc::new(PartitionedFile::default())));
     let deleted = Arc::new(cutover_core::xds::SecretFile {
-        serial,
+        config_version: serial,
         content: None,
     });
     let secrets = published
@@ -166,8 +169,8 @@ fn empty_files(files: &mut Files, published: &mut Published) {
 /// Each service before those that it depends on.
 async fn remove_containers(
     engine: &Engine,
-    containers: Vec<SeenContainer>,
-    remembered: &Remembered,
+    containers: Vec<ObservedContainer>,
+    remembered: &StoredState,
 ) -> anyhow::Result<()> {
     let mut left: BTreeMap<_, Vec<_>> = BTreeMap::new();
     containers.into_iter().for_each(|seen| {
@@ -187,7 +190,7 @@ async fn remove_containers(
             .extract_if(.., |name, _| is_circular || !needed.contains(name))
             .flat_map(|(_, seen)| seen)
             .collect();
-        let remove = async |seen: SeenContainer| {
+        let remove = async |seen: ObservedContainer| {
             let identity = &seen.identity;
             let revision = remembered
                 .services

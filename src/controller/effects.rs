@@ -8,14 +8,14 @@ use std::{
 };
 
 use cutover_core::{
-    base::Moment,
+    base::Timestamp,
     manifest::Pull,
     plan::{CheckSubject, Job, Start},
     state::{
         layout::Layout,
-        observed::{JobKey, Outcome},
+        observed::{JobKey, JobOutput},
     },
-    xds::{egress_key, pool_name},
+    xds::{egress_key, revision_cluster_name},
 };
 use tokio::{net::TcpSocket, sync::mpsc};
 
@@ -48,8 +48,8 @@ pub enum Report {
     Progress(JobKey, String),
     Ended {
         key: JobKey,
-        result: Result<Outcome, String>,
-        began: Moment,
+        result: Result<JobOutput, String>,
+        began: Timestamp,
     },
 }
 
@@ -86,7 +86,7 @@ impl Effects {
     }
 
     /// Returns only once the observations show what it has done.
-    async fn perform(&self, job: Job, context: Context) -> Result<Outcome, String> {
+    async fn perform(&self, job: Job, context: Context) -> Result<JobOutput, String> {
         let key = job.key();
         match job {
             Job::StartEnvoy => {
@@ -157,13 +157,13 @@ impl Effects {
                     .map(Outcome::Lines)
                     .map_err(text);
             }
-            Job::Reach { .. } if !self.layout.probe_socket().exists() => {
+            Job::ProbeViaEnvoy { .. } if !self.layout.probe_socket().exists() => {
                 return Err(format!(
                     "Envoy's socket {} is gone; only a restart of Envoy makes it anew",
                     self.layout.probe_socket().display()
                 ));
             }
-            Job::Reach {
+            Job::ProbeViaEnvoy {
                 service,
                 revision,
                 protocol,
@@ -171,13 +171,13 @@ impl Effects {
             } => {
                 through_envoy(
                     &self.layout.probe_socket(),
-                    &pool_name(&service, &revision),
+                    &revision_cluster_name(&service, &revision),
                     protocol,
                     &health,
                 )
                 .await?;
             }
-            Job::Count { revisions, .. } => {
+            Job::ReadStats { revisions, .. } => {
                 return self
                     .admin
                     .counts(&revisions)

@@ -12,7 +12,7 @@ use anyhow::Context;
 use cutover_core::{
     base::digest,
     plan::{Action, Step},
-    state::{layout::Layout, status::Trouble},
+    state::{layout::Layout, status::StatusError},
     xds::{File, FileId, Listener, Published, egress_key},
 };
 
@@ -30,7 +30,7 @@ pub struct Files {
     unwritten: BTreeSet<FileId>,
     bootstrap_trouble: Option<String>,
     /// Why the last file could not be published, and whether a template is to blame.
-    write_trouble: Option<Trouble>,
+    write_trouble: Option<StatusError>,
 }
 
 /// Inode, size and the time of the last change, which cannot be set back.
@@ -75,7 +75,7 @@ impl Files {
             .templates
             .renderer()
             .file(&file)
-            .map_err(|error| (Trouble::TEMPLATES, anyhow::Error::from(error)))
+            .map_err(|error| (StatusError::TEMPLATES, anyhow::Error::from(error)))
             .and_then(|text| {
                 let mut write = || {
                     if file.is_deletion() {
@@ -94,7 +94,7 @@ impl Files {
                     self.unwritten.remove(&file.id());
                     anyhow::Ok(())
                 };
-                write().map_err(|error| (Trouble::STATE, error))
+                write().map_err(|error| (StatusError::STATE, error))
             });
         self.stamps.extend(
             stamp(&path)
@@ -103,7 +103,7 @@ impl Files {
         );
         self.write_trouble = written
             .err()
-            .map(|(source, error)| Trouble::new(source, format!("{error:#}")));
+            .map(|(source, error)| StatusError::new(source, format!("{error:#}")));
         self.write_trouble.is_none()
     }
 
@@ -212,15 +212,15 @@ impl Files {
         !self.troubles().is_empty()
     }
 
-    pub fn troubles(&self) -> Vec<Trouble> {
+    pub fn troubles(&self) -> Vec<StatusError> {
         let templates = self
             .templates
             .trouble()
-            .map(|message| Trouble::new(Trouble::TEMPLATES, message));
+            .map(|message| StatusError::new(StatusError::TEMPLATES, message));
         let bootstrap = self
             .bootstrap_trouble
             .clone()
-            .map(|message| Trouble::new(Trouble::STATE, message));
+            .map(|message| StatusError::new(StatusError::STATE, message));
         templates
             .into_iter()
             .chain(self.write_trouble.clone())

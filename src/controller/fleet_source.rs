@@ -15,19 +15,19 @@ use tokio::{
 use super::control::{Call, Request};
 use crate::{
     adapters::kv::StoreUrl,
-    fleet::{Feed, Fleet, Supply},
+    fleet::{Fleet, FleetSnapshot, FleetWatch},
 };
 
 const SURVEY_PATIENCE: Duration = Duration::from_secs(3);
 
-pub struct Fed {
-    pub feed: Feed,
+pub struct FleetSource {
+    pub feed: FleetWatch,
     /// As it was at the last read.
-    pub supply: Supply,
+    pub supply: FleetSnapshot,
     pub ports: BTreeMap<ServiceName, u16>,
 }
 
-impl Fed {
+impl FleetSource {
     pub fn status(&self, host: &HostFacts, hooks: Vec<FleetHook>) -> FleetStatus {
         let release = self.supply.release.as_ref();
         FleetStatus {
@@ -135,10 +135,14 @@ pub(super) fn ports<'a>(
 }
 
 /// For a host on which no controller runs: what the store says, or else what the host took last.
-pub async fn look_up(url: Result<StoreUrl, String>, layout: &Layout, host: &HostFacts) -> Feed {
+pub async fn look_up(
+    url: Result<StoreUrl, String>,
+    layout: &Layout,
+    host: &HostFacts,
+) -> FleetWatch {
     let fetch = async {
         anyhow::Ok(
-            Supply::fetch(
+            FleetSnapshot::fetch(
                 &Fleet::new(&url.map_err(anyhow::Error::msg)?)?,
                 Some(&host.name),
             )
@@ -148,9 +152,9 @@ pub async fn look_up(url: Result<StoreUrl, String>, layout: &Layout, host: &Host
     let fetched = timeout(SURVEY_PATIENCE, fetch)
         .await
         .unwrap_or_else(|_| Err(anyhow::anyhow!("the store is slow to answer")));
-    Feed::fixed(fetched.unwrap_or_else(|error| Supply {
+    FleetWatch::fixed(fetched.unwrap_or_else(|error| FleetSnapshot {
         trouble: Some(error.to_string()),
-        ..Supply::cached(&layout.fleet())
+        ..FleetSnapshot::cached(&layout.fleet())
     }))
 }
 

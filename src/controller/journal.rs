@@ -6,9 +6,9 @@ use cutover_core::{
     base::{RevisionId, ServiceName},
     plan::{Desired, Notice, NoticeKind, Step},
     state::{
-        observed::{Ended, JobKey, Jobs},
+        observed::{JobKey, JobResult, Jobs},
         status::{Phase, Status, printable},
-        stored::Remembered,
+        stored::StoredState,
     },
 };
 
@@ -62,7 +62,7 @@ impl Journal {
             .for_each(|steps| steps.push(step.clone()));
     }
 
-    pub fn notice(&mut self, notice: &Notice, remembered: &Remembered, desired: &Desired) {
+    pub fn notice(&mut self, notice: &Notice, remembered: &StoredState, desired: &Desired) {
         let Notice {
             service,
             kind,
@@ -119,7 +119,7 @@ impl Journal {
     }
 
     pub fn status_changed(&mut self, earlier: Option<&Status>, status: &Status) {
-        let was_troubled = |new: &cutover_core::state::status::Trouble| {
+        let was_troubled = |new: &cutover_core::state::status::StatusError| {
             let mut before = earlier.iter().flat_map(|earlier| &earlier.errors);
             before.any(|old| old.source == new.source && old.service == new.service)
         };

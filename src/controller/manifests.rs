@@ -12,20 +12,20 @@ use cutover_core::{
     plan::Desired,
     state::{
         layout::Layout,
-        stored::{HostMemory, Remembered},
+        stored::{HostState, StoredState},
     },
     yaml::Problem,
 };
 
 use super::fleet_source::{
-    Fed, {self},
+    FleetSource, {self},
 };
 use crate::{
     adapters::{
         kv::StoreUrl,
         source::{Reading, Source, Watcher},
     },
-    fleet::{Feed, Fleet, Supply},
+    fleet::{Fleet, FleetSnapshot, FleetWatch},
 };
 
 /// A source that keeps changing under the watcher is caught up with by the next wake.
@@ -36,7 +36,7 @@ pub struct Manifests {
     source: Source,
     reading: Reading,
     desired: Desired,
-    fed: Option<Fed>,
+    fed: Option<FleetSource>,
     fleet: Option<Fleet>,
 }
 
@@ -57,7 +57,7 @@ impl Manifests {
     }
 
     /// The source of the last controller, as it read it. Nothing is removed.
-    pub(super) async fn recall(layout: &Layout, memory: &HostMemory) -> Self {
+    pub(super) async fn recall(layout: &Layout, memory: &HostState) -> Self {
         let path = memory.source.as_deref().unwrap_or(Path::new(""));
         let mut manifests = Self::new(path, None, Duration::MAX);
         manifests.read_as(memory.node.clone().unwrap_or_default());
@@ -77,17 +77,17 @@ impl Manifests {
     }
 
     /// Reads the fleet's release in place of the path.
-    pub fn feed_from(&mut self, feed: Feed) {
+    pub fn feed_from(&mut self, feed: FleetWatch) {
         self.source.give(Arc::default(), String::new());
-        self.fed = Some(Fed {
+        self.fed = Some(FleetSource {
             feed,
-            supply: Supply::default(),
+            supply: FleetSnapshot::default(),
             ports: Default::default(),
         });
     }
 
     /// Makes known the last good gateways and pipelines, for every later reading.
-    pub fn hold(&mut self, remembered: &cutover_core::state::stored::Remembered) {
+    pub fn hold(&mut self, remembered: &cutover_core::state::stored::StoredState) {
         self.source.objects_in_force = remembered.host.objects.definitions();
     }
 
@@ -124,7 +124,7 @@ impl Manifests {
             .iter()
             .map(|object| (object.name.clone(), object.clone()))
             .collect();
-        self.desired.is_whole =
+        self.desired.is_complete =
             self.reading.problems.is_empty() && self.reading.being_written.is_empty();
     }
 
@@ -138,7 +138,7 @@ impl Manifests {
     }
 
     /// To be called after each read: adds the part of the desired state that is stored.
-    pub fn fill_in(&mut self, remembered: &Remembered) {
+    pub fn fill_in(&mut self, remembered: &StoredState) {
         super::backends::fill_in(&mut self.desired, remembered);
     }
 
@@ -184,7 +184,7 @@ impl Manifests {
             .or_else(|| Fleet::new(&StoreUrl::of_source(&self.path)?.ok()?).ok())
     }
 
-    pub fn fed(&self) -> Option<&Fed> {
+    pub fn fed(&self) -> Option<&FleetSource> {
         self.fed.as_ref()
     }
 

@@ -7,7 +7,7 @@ use cutover_core::{
     manifest::Step,
     state::{
         status::{Phase, Status},
-        stored::Remembered,
+        stored::StoredState,
     },
 };
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ const CONVERGE_BUCKETS: [f64; 12] = [
 ];
 
 #[derive(Debug, Default)]
-pub struct Vitals {
+pub struct Metrics {
     pub passes: Counter,
     /// Pulls, starts, stops and other effects that ended in an error.
     pub failed_jobs: Counter,
@@ -42,7 +42,7 @@ pub struct ServiceVitals {
     differs_since: Option<Instant>,
 }
 
-impl Vitals {
+impl Metrics {
     /// The loop turns at least once a second. `None` before its first turn.
     pub fn since_last_turn(&self) -> Option<Duration> {
         self.notes.lock().last_turn.map(|turn| turn.elapsed())
@@ -61,7 +61,7 @@ impl Vitals {
         self.notes.lock().last_turn = Some(Instant::now());
     }
 
-    pub(super) fn note_status(&self, status: &Status, remembered: &Remembered) {
+    pub(super) fn note_status(&self, status: &Status, remembered: &StoredState) {
         let mut notes = self.notes.lock();
         notes
             .services

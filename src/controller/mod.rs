@@ -22,21 +22,21 @@ use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::Du
 
 use anyhow::Context;
 use cutover_core::{
-    base::Moment,
+    base::Timestamp,
     plan::Step,
     state::{
         layout::Layout,
         observed::{JobKey, Observed},
         status::Status,
-        stored::{HostMemory, Remembered, Update},
+        stored::{HostState, StoredState, Update},
     },
 };
 pub use down::down;
 pub use effects::launch;
 pub use files::drift_step;
 pub use manifests::Manifests;
-pub use metrics::Vitals;
-pub use observation::Survey;
+pub use metrics::Metrics;
+pub use observation::Observation;
 pub use templates::renderer;
 use tokio::{
     sync::{Notify, mpsc, watch},
@@ -67,7 +67,7 @@ use crate::{
         webhook::Client,
     },
     api::backend::{
-        Errand, {self},
+        BackendRequest, {self},
     },
     fleet::SharedChallenges,
 };
@@ -96,14 +96,14 @@ pub struct Controller {
     manifests: Manifests,
     watcher: Watcher,
     observed: Observed,
-    remembered: Remembered,
+    remembered: StoredState,
     files: Files,
     saver: Saver,
     journal: Journal,
     prober: Prober,
     discovery: Discovery,
     backend_apis: backend::Servers,
-    errands: mpsc::Receiver<Errand>,
+    errands: mpsc::Receiver<BackendRequest>,
     pending_edits: Vec<backends::Pending>,
     certifier: Certifier,
     effects: Effects,
@@ -112,11 +112,11 @@ pub struct Controller {
     /// Anything but the source has changed.
     wake: Arc<Notify>,
     source_changed: Arc<Notify>,
-    wake_at: Option<Moment>,
+    wake_at: Option<Timestamp>,
     /// Addresses that Envoy may hold, which no new container may get.
     held_addresses: BTreeSet<IpAddr>,
     status: watch::Sender<Option<Arc<Status>>>,
-    vitals: Arc<Vitals>,
+    vitals: Arc<Metrics>,
     _lock: Lock,
 }
 
@@ -228,7 +228,7 @@ impl Controller {
         self.status.subscribe()
     }
 
-    pub fn vitals(&self) -> Arc<Vitals> {
+    pub fn vitals(&self) -> Arc<Metrics> {
         self.vitals.clone()
     }
 
@@ -240,7 +240,7 @@ impl Controller {
     /// Fails if Envoy would have to be started and cannot be. One that runs is left to serve.
     pub async fn check_envoy(&self) -> anyhow::Result<()> {
         self.effects.monitor.refresh().await;
-        if self.manifests.desired().needs_envoy() && self.effects.monitor.sight().pid.is_none() {
+        if self.manifests.desired().needs_envoy() && self.effects.monitor.snapshot().pid.is_none() {
             self.effects.check_envoy().await?;
         }
         Ok(())
@@ -318,7 +318,7 @@ impl Controller {
             self.effects.sweep(&self.observed.published);
         }
         // An Envoy that is starting deletes the old socket before it binds its own.
-        if self.observed.envoy.trouble.is_none() && !self.effects.monitor.is_changing() {
+        if self.observed.envoy.admin_error.is_none() && !self.effects.monitor.is_changing() {
             spares::keep(&self.layout);
         }
         let had_trouble = self.files.has_trouble();
@@ -362,10 +362,10 @@ impl Controller {
             Some(self.manifests.source().host().clone()),
         );
         if self.remembered.host.source != source || self.remembered.host.node != node {
-            let host = HostMemory {
+            let host = HostState {
                 source,
                 node,
-                ..HostMemory::clone(&self.remembered.host)
+                ..HostState::clone(&self.remembered.host)
             };
             self.remember(vec![Update::Host(Arc::new(host))]);
         }

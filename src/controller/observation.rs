@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use cutover_core::{
     base::{Address, ImageId},
     manifest::{Endpoint, Health, Pull, Version},
-    plan::{Desired, Place, Probe, plan},
+    plan::{Desired, Probe, ProbeTarget, plan},
     state::{
         layout::Layout,
-        observed::{EnvoyProcess, JobKey, Observed, Outcome},
+        observed::{EnvoyProcess, JobKey, JobOutput, Observed},
         status::Status,
-        stored::Remembered,
+        stored::StoredState,
     },
 };
 use futures_util::{StreamExt, stream};
@@ -25,7 +25,7 @@ use super::{
 use crate::adapters::{
     discovery::Discovery,
     docker::Engine,
-    envoy::{Admin, Sight},
+    envoy::{Admin, EnvoySnapshot},
     os::{causes::causes, clock},
     probe::Prober,
     store,
@@ -35,15 +35,15 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 /// For a host that seems not to need Docker at all.
 const DOCKER_PATIENCE: Duration = Duration::from_secs(2);
 
-pub struct Survey {
+pub struct Observation {
     pub observed: Observed,
-    pub remembered: Remembered,
+    pub remembered: StoredState,
     layout: Layout,
     engine: Engine,
-    sight: Sight,
+    sight: EnvoySnapshot,
 }
 
-impl Survey {
+impl Observation {
     /// Reads the state directory, and nothing else yet.
     pub fn open(layout: &Layout) -> Result<Self, store::Error> {
         let stored = store::load(layout)?;
@@ -56,7 +56,7 @@ impl Survey {
             remembered: stored.remembered,
             layout: layout.clone(),
             engine: Engine::new(layout),
-            sight: Sight::default(),
+            sight: EnvoySnapshot::default(),
         })
     }
 
@@ -100,17 +100,17 @@ impl Survey {
         };
         match timeout(patience, self.engine.list()).await {
             Ok(Ok(containers)) => self.observed.containers = Some(Arc::new(containers)),
-            Ok(Err(error)) => self.observed.docker_trouble = Some(causes(&error)),
-            Err(_) => self.observed.docker_trouble = Some("Docker is slow to answer".to_owned()),
+            Ok(Err(error)) => self.observed.docker_error = Some(causes(&error)),
+            Err(_) => self.observed.docker_error = Some("Docker is slow to answer".to_owned()),
         }
     }
 
     pub fn needs_docker(&self, desired: &Desired) -> bool {
-        let mut serving = self
-            .remembered
-            .services
-            .values()
-            .flat_map(|memory| memory.holders().filter_map(|id| memory.revisions.get(id)));
+        let mut serving = self.remembered.services.values().flat_map(|memory| {
+            memory
+                .active_revisions()
+                .filter_map(|id| memory.revisions.get(id))
+        });
         !desired.images().is_empty() || serving.any(|revision| revision.image_id().is_some())
     }
 
@@ -118,7 +118,7 @@ impl Survey {
     pub fn require_docker(&self, desired: &Desired) -> anyhow::Result<()> {
         let trouble = self
             .observed
-            .docker_trouble
+            .docker_error
             .clone()
             .filter(|_| self.needs_docker(desired));
         trouble.map_or(Ok(()), |trouble| Err(anyhow::anyhow!(trouble)))
@@ -139,7 +139,7 @@ impl Survey {
                 ..Health::clone(&probe.health)
             });
             Some(Probe {
-                place: Place::Endpoint(endpoint),
+                target: Place::Endpoint(endpoint),
                 health,
                 ..probe
             })
@@ -159,7 +159,7 @@ impl Survey {
             }
         };
         let _ = timeout(PROBE_PATIENCE, all_decided).await;
-        self.observed.conditions = prober.conditions();
+        self.observed.probes = prober.conditions();
     }
 
     /// The local images that the desired versions name.
@@ -218,7 +218,7 @@ impl Survey {
         let now = clock::now();
         for memory in self.remembered.services.values() {
             for revision in memory
-                .asks
+                .desired
                 .values()
                 .filter_map(|ask| memory.revisions.get(ask.revision.as_ref()?))
             {
@@ -243,11 +243,11 @@ impl Survey {
     }
 }
 
-async fn look_at_envoy(layout: &Layout) -> Sight {
+async fn look_at_envoy(layout: &Layout) -> EnvoySnapshot {
     let admin = Admin::new(layout.admin_socket());
-    let mut sight = Sight {
+    let mut sight = EnvoySnapshot {
         pid: admin.pid().await,
-        ..Sight::default()
+        ..EnvoySnapshot::default()
     };
     let Some(pid) = sight.pid else {
         sight.seen.process = EnvoyProcess::Absent;
@@ -272,7 +272,7 @@ async fn look_at_envoy(layout: &Layout) -> Sight {
             (sight.seen.loaded, sight.seen.in_flight) =
                 (Some(Arc::new(loaded)), Some(Arc::new(in_flight)));
         }
-        Err(error) => sight.seen.trouble = Some(causes(&error)),
+        Err(error) => sight.seen.admin_error = Some(causes(&error)),
     }
     sight
 }

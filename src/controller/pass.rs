@@ -7,7 +7,7 @@ use cutover_core::{
     plan::{Job, Plan, plan, plan_switch},
     state::{
         observed::{EnvoyProcess, JobKey},
-        status::Trouble,
+        status::StatusError,
     },
     xds::{File, FileId},
 };
@@ -58,7 +58,7 @@ impl Controller {
             clock::now(),
         );
         let has_changed = self.commit(&mut plan);
-        self.observed.jobs.keep(&plan.consulted);
+        self.observed.jobs.keep(&plan.jobs_in_use);
         std::mem::take(&mut plan.jobs)
             .into_iter()
             .for_each(|job| self.begin(job));
@@ -109,8 +109,8 @@ impl Controller {
             .as_ref()
             .and_then(|loaded| loaded.files.get(&FileId::Clusters));
         last.parts.len() > MANY_SERVICES
-            && held.is_some_and(|held| *held < last.serial)
-            && clock::now().since(last.serial.moment()) < LONGEST_LOAD
+            && held.is_some_and(|held| *held < last.config_version)
+            && clock::now().since(last.config_version.timestamp()) < LONGEST_LOAD
     }
 
     fn observe(&mut self) {
@@ -119,13 +119,13 @@ impl Controller {
             self.take_report(report);
         }
         let docker = self.effects.inventory.seen();
-        (self.observed.containers, self.observed.docker_trouble) =
+        (self.observed.containers, self.observed.docker_error) =
             (docker.containers, docker.trouble);
-        self.observed.conditions = self.prober.conditions();
+        self.observed.probes = self.prober.conditions();
         self.observed.lookups = self.discovery.lookups();
         self.observed.certificates = self.certifier.states();
-        self.observed.envoy = self.effects.monitor.sight().seen;
-        self.observed.turns = self.manifests.fed().map(|fed| fed.supply.turns.clone());
+        self.observed.envoy = self.effects.monitor.snapshot().seen;
+        self.observed.hook_claims = self.manifests.fed().map(|fed| fed.supply.turns.clone());
     }
 
     fn publish(&mut self, file: File) -> bool {
@@ -140,7 +140,7 @@ impl Controller {
         let is_new_bootstrap = self.files.refresh();
         let drifted = self.files.drifted(&self.observed.published);
         for file in &drifted {
-            let serial = self.observed.published.next_serial(clock::now());
+            let serial = self.observed.published.next_config_version(clock::now());
             if self.publish(file.clone().reissued(serial)) {
                 self.journal.step(drift_step(file.id()));
             }
@@ -159,13 +159,13 @@ impl Controller {
             .loaded
             .as_ref()
             .and_then(|loaded| loaded.files.get(&FileId::Clusters));
-        if loaded == Some(&clusters.serial) {
+        if loaded == Some(&clusters.config_version) {
             self.held_addresses.clear();
         }
         let members = clusters
             .parts
             .values()
-            .flat_map(|part| part.content.members());
+            .flat_map(|part| part.content.endpoints());
         self.held_addresses
             .extend(members.filter_map(|(_, member)| match &member.address {
                 Address::Tcp(address) => Some(address.ip()),
@@ -195,7 +195,7 @@ impl Controller {
             _ => {}
         }
         self.observed.jobs.begin(job.key());
-        let saved = job.needs_saved_memory().then(|| self.saver.saved());
+        let saved = job.needs_saved_state().then(|| self.saver.saved());
         self.effects.spawn(job, context, saved);
     }
 
@@ -208,7 +208,9 @@ impl Controller {
             .filter(|_| plan.awaits_envoy);
         Interest {
             bootstrap_digest: self.files.bootstrap_digest(),
-            unconfirmed: files.map(|file| (file.id(), file.serial())).collect(),
+            unconfirmed: files
+                .map(|file| (file.id(), file.config_version()))
+                .collect(),
             awaits_confirmation: plan.awaits_envoy,
             awaits_drain: plan.awaits_drain,
             is_changing: is_running(JobKey::StartEnvoy) || is_running(JobKey::ReplaceEnvoy),
@@ -216,7 +218,7 @@ impl Controller {
     }
 
     fn report(&mut self, plan: Plan) {
-        let sight = self.effects.monitor.sight();
+        let sight = self.effects.monitor.snapshot();
         let is_current = matches!(
             self.observed.envoy.process,
             EnvoyProcess::Running {
@@ -224,14 +226,18 @@ impl Controller {
                 ..
             }
         ) && sight.bootstrap_digest == self.files.bootstrap_digest();
-        if is_current && plan.waits.is_empty() && !plan.awaits_envoy && !self.files.has_trouble() {
+        if is_current
+            && plan.conditions.is_empty()
+            && !plan.awaits_envoy
+            && !self.files.has_trouble()
+        {
             self.files.note_proven();
         }
         let mut troubles = self.files.troubles();
         troubles.extend(
             self.saver
                 .trouble()
-                .map(|message| Trouble::new(Trouble::STATE, message)),
+                .map(|message| StatusError::new(StatusError::STATE, message)),
         );
         troubles.dedup_by(|one, other| one.source == other.source);
         troubles.extend(self.serve_backend_apis());

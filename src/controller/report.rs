@@ -1,23 +1,23 @@
 //! Makes the status from a plan and what surrounds it.
 
 use cutover_core::{
-    plan::{Plan, Wait},
+    plan::{Condition, Plan},
     state::{
         layout::Layout,
         observed::Observed,
-        status::{ControllerStatus, EnvoyStatus, ServiceStatus, Status, Trouble},
+        status::{ControllerStatus, EnvoyStatus, ServiceStatus, Status, StatusError},
     },
 };
 
 use super::Manifests;
-use crate::adapters::envoy::Sight;
+use crate::adapters::envoy::EnvoySnapshot;
 
 pub struct Circumstances<'a> {
     pub layout: &'a Layout,
     pub manifests: &'a Manifests,
     pub observed: &'a Observed,
-    pub sight: &'a Sight,
-    pub troubles: Vec<Trouble>,
+    pub sight: &'a EnvoySnapshot,
+    pub troubles: Vec<StatusError>,
     /// Something is under way that the plan does not show.
     pub is_busy: bool,
     pub drained: bool,
@@ -36,10 +36,10 @@ pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&St
         controller,
     } = circumstances;
     let mut errors: Vec<_> = (manifests.problems().iter())
-        .map(|problem| Trouble {
+        .map(|problem| StatusError {
             problem: Some(problem.clone()),
             rejected: true,
-            ..Trouble::new(&problem.source, problem.to_string())
+            ..StatusError::new(&problem.source, problem.to_string())
         })
         .collect();
     let uses_docker = |trouble: &String| {
@@ -48,23 +48,23 @@ pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&St
             .any(|service| service.message.contains(trouble))
     };
     let docker = observed
-        .docker_trouble
+        .docker_error
         .clone()
         .filter(uses_docker)
-        .map(|trouble| Trouble::new(Trouble::DOCKER, trouble));
+        .map(|trouble| StatusError::new(StatusError::DOCKER, trouble));
     let (envoy, waits): (Vec<_>, Vec<_>) = plan
-        .waits
+        .conditions
         .iter()
         .partition(|wait| wait.phase() >= cutover_core::state::status::Phase::Degraded);
     let envoy = envoy
         .into_iter()
-        .map(Wait::to_string)
+        .map(Condition::to_string)
         .chain(sight.rejections.iter().cloned())
-        .map(|message| Trouble::new(Trouble::ENVOY, message));
+        .map(|message| StatusError::new(StatusError::ENVOY, message));
     let supply = manifests.fed().map(|fed| &fed.supply);
     let store = supply
         .and_then(|supply| supply.trouble.clone())
-        .map(|trouble| Trouble::new(Trouble::FLEET, trouble));
+        .map(|trouble| StatusError::new(StatusError::FLEET, trouble));
     errors.extend(
         docker
             .into_iter()
@@ -82,7 +82,7 @@ pub fn status(plan: Plan, circumstances: &Circumstances<'_>, earlier: Option<&St
     let release = lacks_release.then(|| "waiting for a release".to_owned());
     let messages: Vec<_> = writing
         .chain(release)
-        .chain(waits.into_iter().map(Wait::to_string))
+        .chain(waits.into_iter().map(Condition::to_string))
         .chain(busy)
         .collect();
     let converged = plan.is_converged() && errors.is_empty() && messages.is_empty();

@@ -15,7 +15,7 @@ use super::{
 use crate::adapters::kv::{Listing, Seen, Version};
 
 #[derive(Debug, Default)]
-pub struct Census {
+pub struct HostReports {
     pub hosts: BTreeMap<String, Member>,
 }
 
@@ -41,7 +41,7 @@ impl Member {
     }
 }
 
-impl Census {
+impl HostReports {
     /// Takes in a listing from [`Fleet::follow_hosts`], and decodes only what is new in it. A host
     /// whose report cannot be understood is left out.
     pub fn update(&mut self, listing: &Listing) {
@@ -75,8 +75,8 @@ impl Census {
 }
 
 impl Fleet {
-    pub async fn census(&self) -> Result<Census, Error> {
-        let mut census = Census::default();
+    pub async fn census(&self) -> Result<HostReports, Error> {
+        let mut census = HostReports::default();
         census.update(&self.store.list(keys::HOSTS).await?);
         Ok(census)
     }

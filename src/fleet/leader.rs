@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    Census, DEFAULT_LEASE, DEFAULT_PATIENCE, Error, Fleet, Head, Stage, Stalls,
+    DEFAULT_LEASE, DEFAULT_PATIENCE, Error, Fleet, Head, HostReports, Stage, Stalls,
     format::{decode, encode},
     head::{Pace, entry_in},
     keys,
@@ -134,8 +134,11 @@ async fn see_through(
         Err(Error::Damaged(_)) => Outline::default(),
         release => Outline::of(&release?.texts),
     };
-    let (mut hosts, mut census, mut stalls) =
-        (fleet.follow_hosts(), Census::default(), Stalls::default());
+    let (mut hosts, mut census, mut stalls) = (
+        fleet.follow_hosts(),
+        HostReports::default(),
+        Stalls::default(),
+    );
     loop {
         let (seen, reports) = (
             top.borrow_and_update().clone(),

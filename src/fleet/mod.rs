@@ -26,11 +26,12 @@ mod verdict;
 pub mod waves;
 
 pub use agent::{
-    Agent, DEFAULT_LEASE, Feed, Settings, Supply, default_address, refuse_newer, steering,
+    Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, Settings, default_address, refuse_newer,
+    steering,
 };
 pub use challenges::SharedChallenges;
 pub use head::{Head, Instruction, Record, Stage};
-pub use host_reports::{Census, Member};
+pub use host_reports::{HostReports, Member};
 pub use leader::stand_in;
 pub use publish::{Proposal, Publication};
 pub use release::Release;

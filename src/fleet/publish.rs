@@ -9,7 +9,7 @@ use std::{
 use cutover_core::manifest::{Outline, Texts, View};
 
 use super::{
-    Census, Error, Fleet, Head, Member, Record, Stage,
+    Error, Fleet, Head, HostReports, Member, Record, Stage,
     agent::HookResult,
     format::{decode, encode},
     head::Rolling,
@@ -59,7 +59,7 @@ pub enum Publication {
 
 impl Fleet {
     /// Writes nothing.
-    pub async fn draft(&self, proposal: &Proposal, census: &Census) -> Result<Draft, Error> {
+    pub async fn draft(&self, proposal: &Proposal, census: &HostReports) -> Result<Draft, Error> {
         let bytes = encode(&proposal.texts);
         if bytes.len() > LARGEST_RELEASE {
             return Err(Error::Refused(format!(
@@ -151,7 +151,7 @@ impl Fleet {
     pub async fn publish(
         &self,
         proposal: &Proposal,
-        census: &Census,
+        census: &HostReports,
     ) -> Result<Publication, Error> {
         let mut draft = self.draft(proposal, census).await?;
         if draft.is_repeat()
@@ -232,7 +232,7 @@ impl Fleet {
     }
 
     /// Deletes what nothing refers to any more.
-    async fn tidy(&self, draft: &Draft, census: &Census) -> Result<(), Error> {
+    async fn tidy(&self, draft: &Draft, census: &HostReports) -> Result<(), Error> {
         let Head { latest, before } = &draft.head;
         let is_old = |number: u64| number.saturating_add(HISTORY) <= latest.number;
         let mut writes: Vec<_> = draft
@@ -318,7 +318,7 @@ fn has_left(member: &Member) -> bool {
 fn changed_hosts(
     texts: [&Texts; 2],
     outlines: &[Outline; 2],
-    census: &Census,
+    census: &HostReports,
 ) -> Result<(Vec<Changed>, Vec<String>), Error> {
     let mut views = [BTreeMap::new(), BTreeMap::new()];
     let (mut changed, mut silent) = (Vec::new(), Vec::new());

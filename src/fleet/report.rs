@@ -99,7 +99,7 @@ impl Report {
         let troubles = status
             .errors
             .iter()
-            .filter(|trouble| trouble.source != cutover_core::state::status::Trouble::FLEET)
+            .filter(|trouble| trouble.source != cutover_core::state::status::StatusError::FLEET)
             .map(|trouble| {
                 (
                     if trouble.rejected {

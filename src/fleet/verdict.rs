@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cutover_core::{manifest::Outline, state::status::Phase};
 
 use super::{
-    Census, Member, Stage,
+    HostReports, Member, Stage,
     head::{Pace, Rolling},
     shorten,
     waves::Tickets,
@@ -16,7 +16,7 @@ pub struct Evidence<'a> {
     pub id: &'a str,
     pub outline: &'a Outline,
     pub tickets: &'a Tickets,
-    pub census: &'a Census,
+    pub census: &'a HostReports,
     /// Until then, a silent host may only be slow to return after an outage, and is waited for.
     pub trusts_silence: bool,
     /// The hosts that have been stalled for too long, and how.

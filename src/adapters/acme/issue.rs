@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use cutover_core::{
-    base::{Moment, digest},
+    base::{Timestamp, digest},
     state::{
         layout::Layout,
-        observed::{Certificate, Order},
+        observed::{Certificate, CertificateOrder},
     },
     xds::KeyPair,
 };
@@ -26,11 +26,11 @@ const POLLING: RetryPolicy = RetryPolicy::new().timeout(Duration::from_secs(120)
 
 /// The certificate, and when to renew it. Sets `was_challenged` once the authority may count a failure.
 pub async fn issue(
-    order: &Order,
+    order: &CertificateOrder,
     layout: &Layout,
     challenges: &dyn Challenges,
     was_challenged: &mut bool,
-) -> anyhow::Result<(Certificate, Moment)> {
+) -> anyhow::Result<(Certificate, Timestamp)> {
     let account_key = digest(
         format!(
             "{}\n{}",
@@ -84,7 +84,7 @@ pub async fn issue(
     ))
 }
 
-async fn account(order: &Order, key: &str, layout: &Layout) -> anyhow::Result<Account> {
+async fn account(order: &CertificateOrder, key: &str, layout: &Layout) -> anyhow::Result<Account> {
     let client = client(order, layout)?;
     if let Some(credentials) = store::load_account(layout, key)? {
         return Ok(client.from_credentials(credentials).await?);
@@ -107,7 +107,7 @@ async fn account(order: &Order, key: &str, layout: &Layout) -> anyhow::Result<Ac
     Ok(account)
 }
 
-fn client(order: &Order, layout: &Layout) -> anyhow::Result<AccountBuilder> {
+fn client(order: &CertificateOrder, layout: &Layout) -> anyhow::Result<AccountBuilder> {
     let Some(root) = &order.ca else {
         return Ok(Account::builder()?);
     };
@@ -171,9 +171,9 @@ async fn reason(order: &mut instant_acme::Order) -> Option<String> {
     }
 }
 
-fn validity(chain: &str) -> Option<(Moment, Moment)> {
+fn validity(chain: &str) -> Option<(Timestamp, Timestamp)> {
     let (_, pem) = parse_x509_pem(chain.as_bytes()).ok()?;
     let validity = pem.parse_x509().ok()?.validity().clone();
-    let moment = |seconds: i64| Some(Moment(u64::try_from(seconds).ok()?.checked_mul(1000)?));
+    let moment = |seconds: i64| Some(Timestamp(u64::try_from(seconds).ok()?.checked_mul(1000)?));
     moment(validity.not_before.timestamp()).zip(moment(validity.not_after.timestamp()))
 }

@@ -6,10 +6,10 @@ mod issue;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use cutover_core::{
-    base::{digest, doubled},
+    base::{digest, exponential_backoff},
     state::{
         layout::Layout,
-        observed::{Order, OrderState},
+        observed::{CertificateOrder, OrderState},
         status::printable,
     },
 };
@@ -36,7 +36,7 @@ pub type States = Arc<BTreeMap<String, OrderState>>;
 /// One task for each order.
 pub struct Certifier {
     desk: Desk,
-    tasks: BTreeMap<String, (Order, Task)>,
+    tasks: BTreeMap<String, (CertificateOrder, Task)>,
     /// Runs while there is any order.
     answering: Option<Task>,
 }
@@ -84,7 +84,7 @@ impl Certifier {
     }
 
     /// Works on these orders, and no others.
-    pub fn follow(&mut self, orders: Vec<Order>) {
+    pub fn follow(&mut self, orders: Vec<CertificateOrder>) {
         self.tasks.retain(|_, (order, _)| orders.contains(order));
         if orders.is_empty() {
             self.answering = None;
@@ -114,7 +114,7 @@ impl Certifier {
 }
 
 impl Desk {
-    async fn keep(self, order: Order) {
+    async fn keep(self, order: CertificateOrder) {
         let key = order.key();
         let hosts = Vec::from_iter(order.acme.hosts.iter().map(String::as_str)).join(", ");
         let mut state = self.states.borrow().get(&key).cloned().unwrap_or_default();
@@ -123,7 +123,7 @@ impl Desk {
             serde_json::to_vec(&(&order.acme, &order.ca)).unwrap_or_default(),
             16,
         );
-        if state.trouble.is_some() && state.tried != settings {
+        if state.error.is_some() && state.tried != settings {
             (state.failures, state.next_try) = (0, clock::now());
         }
         let mut uncounted = 0;
@@ -170,7 +170,7 @@ impl Desk {
                         "cannot get a certificate for {hosts}: {}",
                         printable(&trouble)
                     );
-                    (state.trouble, state.next_try) = (Some(trouble), clock::now() + pause);
+                    (state.error, state.next_try) = (Some(trouble), clock::now() + pause);
                     state.tried.clone_from(&settings);
                 }
             }
@@ -193,7 +193,7 @@ fn pause(challenges: &mut u32, others: &mut u32, was_challenged: bool, jitter: u
     } else {
         (FIRST_SHORT_PAUSE, others)
     };
-    let pause = doubled(first, *failures, LONGEST_PAUSE);
+    let pause = exponential_backoff(first, *failures, LONGEST_PAUSE);
     *failures = failures.saturating_add(1);
     Duration::from_secs((pause + pause * (jitter % 64) / 256).as_secs())
 }

@@ -14,9 +14,9 @@ use bollard::{
     query_parameters::ListContainersOptionsBuilder,
 };
 use cutover_core::{
-    base::{InstanceId, Moment},
+    base::{InstanceId, Timestamp},
     state::{
-        observed::{ContainerJob, ContainerState, Inlet, OwnHealth, SeenContainer},
+        observed::{AppAddress, ContainerRole, ContainerState, DockerHealth, ObservedContainer},
         status::printable,
     },
 };
@@ -61,7 +61,7 @@ impl Owned {
     /// Whether it is an instance that did more than crash on start.
     pub fn may_have_made_data(&self) -> bool {
         let is_instance = labels::identity(&self.labels)
-            .is_some_and(|identity| identity.job != ContainerJob::PreStart);
+            .is_some_and(|identity| identity.role != ContainerJob::PreStart);
         let lifetime =
             self.details.state.as_ref().and_then(|state| {
                 Some(moment(&state.finished_at)?.since(moment(&state.started_at)?))
@@ -81,7 +81,7 @@ impl Owned {
 
 impl Engine {
     /// Every instance and hook of this owner, in the order of their ids.
-    pub async fn list(&self) -> Result<Vec<SeenContainer>> {
+    pub async fn list(&self) -> Result<Vec<ObservedContainer>> {
         let ids: Vec<_> = self
             .summaries()
             .await?
@@ -117,7 +117,7 @@ impl Engine {
     }
 
     /// `None` if it is gone, or is no instance or hook of ours.
-    pub(super) async fn see(&self, id: &InstanceId) -> Result<Option<SeenContainer>> {
+    pub(super) async fn see(&self, id: &InstanceId) -> Result<Option<ObservedContainer>> {
         let details = self.details(id.as_str()).await?;
         Ok(details
             .and_then(|details| self.claim(details))
@@ -167,9 +167,9 @@ impl Engine {
         })
     }
 
-    fn describe(&self, owned: &Owned) -> Option<SeenContainer> {
+    fn describe(&self, owned: &Owned) -> Option<ObservedContainer> {
         let state = owned.details.state.as_ref()?;
-        Some(SeenContainer {
+        Some(ObservedContainer {
             id: owned.id.clone(),
             identity: labels::identity(&owned.labels)?,
             image_id: owned.details.image.as_deref()?.into(),
@@ -177,8 +177,8 @@ impl Engine {
             since: moment(&state.started_at)
                 .or_else(|| moment(&owned.details.created))
                 .unwrap_or_default(),
-            inlet: self.inlet(&owned.labels, Some(&owned.networks)),
-            own_health: state.health.as_ref().and_then(own_health),
+            app_address: self.inlet(&owned.labels, Some(&owned.networks)),
+            docker_health: state.health.as_ref().and_then(own_health),
             unnamed_volumes: owned
                 .unnamed_volumes()
                 .map(|(path, _)| path.to_owned())
@@ -190,7 +190,7 @@ impl Engine {
         &self,
         labels: &Labels,
         networks: Option<&HashMap<String, EndpointSettings>>,
-    ) -> Option<Inlet> {
+    ) -> Option<AppAddress> {
         match labels::entrance(labels)? {
             Entrance::Socket(file) => {
                 let folder = self.layout.mounts().join(labels::folder(labels)?);
@@ -209,7 +209,7 @@ impl Engine {
     }
 
     /// Whether a line of the listing gives no reason to inspect the container again.
-    pub(super) fn agrees(&self, summary: &ContainerSummary, seen: &SeenContainer) -> bool {
+    pub(super) fn agrees(&self, summary: &ContainerSummary, seen: &ObservedContainer) -> bool {
         let same_state = match summary.state {
             Some(Listed::CREATED) => seen.state == ContainerState::Created,
             Some(Listed::RUNNING | Listed::STOPPING) => seen.state == ContainerState::Running,
@@ -218,7 +218,7 @@ impl Engine {
         };
         // Older engines list health only in words, and only while the container runs.
         let words = summary.status.as_deref().unwrap_or_default();
-        let same_health = match (seen.state, &seen.own_health) {
+        let same_health = match (seen.state, &seen.docker_health) {
             (ContainerState::Running, Some(OwnHealth::Starting)) => words.contains("starting)"),
             (ContainerState::Running, Some(OwnHealth::Healthy)) => words.contains("(healthy)"),
             (ContainerState::Running, Some(OwnHealth::Unhealthy(_))) => {
@@ -234,7 +234,7 @@ impl Engine {
             .labels
             .as_ref()
             .and_then(|labels| self.inlet(labels, networks));
-        same_state && same_health && inlet == seen.inlet
+        same_state && same_health && inlet == seen.app_address
     }
 }
 
@@ -258,7 +258,7 @@ fn state(state: &models::ContainerState) -> ContainerState {
     }
 }
 
-fn own_health(health: &models::Health) -> Option<OwnHealth> {
+fn own_health(health: &models::Health) -> Option<DockerHealth> {
     match health.status? {
         HealthStatusEnum::EMPTY | HealthStatusEnum::NONE => None,
         HealthStatusEnum::STARTING => Some(OwnHealth::Starting),
@@ -282,7 +282,7 @@ fn own_health(health: &models::Health) -> Option<OwnHealth> {
 }
 
 /// `None` for the year 1, which is Docker's "never".
-fn moment(timestamp: &Option<String>) -> Option<Moment> {
+fn moment(timestamp: &Option<String>) -> Option<Timestamp> {
     let time = humantime::parse_rfc3339(timestamp.as_deref()?).ok()?;
-    Some(Moment(0) + time.duration_since(UNIX_EPOCH).ok()?)
+    Some(Timestamp(0) + time.duration_since(UNIX_EPOCH).ok()?)
 }

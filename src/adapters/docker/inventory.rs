@@ -14,8 +14,8 @@ use std::{
 
 use bollard::{models::ContainerSummary, query_parameters::EventsOptionsBuilder};
 use cutover_core::{
-    base::{InstanceId, Moment},
-    state::observed::SeenContainer,
+    base::{InstanceId, Timestamp},
+    state::observed::ObservedContainer,
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -50,7 +50,7 @@ const EVENTS_AT_ONCE: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Seen {
     /// The last known, in the order of their ids. `None` if Docker has never been listed.
-    pub containers: Option<Arc<Vec<SeenContainer>>>,
+    pub containers: Option<Arc<Vec<ObservedContainer>>>,
     /// Set while Docker does not answer.
     pub trouble: Option<String>,
 }
@@ -101,9 +101,9 @@ impl Inventory {
 
 #[derive(Default)]
 struct Picture {
-    containers: BTreeMap<InstanceId, SeenContainer>,
+    containers: BTreeMap<InstanceId, ObservedContainer>,
     /// `containers` as handed out, until they change.
-    shared: Option<Arc<Vec<SeenContainer>>>,
+    shared: Option<Arc<Vec<ObservedContainer>>>,
     is_complete: bool,
     listing_failure: Option<String>,
     /// Containers whose last inspection failed, and why.
@@ -136,7 +136,7 @@ impl Picture {
     }
 
     /// Returns whether the containers that are shown have changed.
-    fn record(&mut self, id: &InstanceId, container: Option<SeenContainer>) -> bool {
+    fn record(&mut self, id: &InstanceId, container: Option<ObservedContainer>) -> bool {
         self.in_doubt.remove(id);
         if self.containers.get(id) == container.as_ref() {
             return false;
@@ -200,7 +200,7 @@ impl Watcher {
     }
 
     /// Silence is normal on this stream; a hung engine shows in the listing.
-    async fn follow(&self, since: Moment) -> Result<()> {
+    async fn follow(&self, since: Timestamp) -> Result<()> {
         let operation = "follow Docker's events";
         let mut filters = self.engine.owner_filter();
         filters.insert("type", vec!["container".to_owned()]);

@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path};
 use cutover_core::{
     base::{Owner, slug},
     manifest::{DEFAULT_SOCKET, Listens, Protocol},
-    state::observed::{ContainerJob, Identity},
+    state::observed::{ContainerRole, Identity},
 };
 
 use super::Launch;
@@ -73,12 +73,12 @@ pub(super) fn container_name(owner: &Owner, identity: &Identity, purpose: Purpos
         identity.revision
     );
     match purpose {
-        Purpose::Job => format!("{stem}-{}", job_label(identity.job)),
+        Purpose::Job => format!("{stem}-{}", job_label(identity.role)),
         Purpose::OneOff { .. } => format!("{stem}-{ONE_OFF}-{:08x}", fastrand::u32(..)),
     }
 }
 
-fn job_label(job: ContainerJob) -> String {
+fn job_label(job: ContainerRole) -> String {
     match job {
         ContainerJob::Instance { slot } => slot.to_string(),
         ContainerJob::PreStart => PRE_START.to_owned(),
@@ -101,7 +101,7 @@ pub(super) fn write(owner: &Owner, launch: &Launch, name: &str, purpose: Purpose
         version,
         revision,
         protocol,
-        job,
+        role: job,
     } = &launch.identity;
     let job = match purpose {
         Purpose::Job => job_label(*job),
@@ -160,7 +160,7 @@ pub(super) fn identity(labels: &Labels) -> Option<Identity> {
         protocol: protocols
             .into_iter()
             .find(|each| text(PROTOCOL) == Some(protocol_label(*each)))?,
-        job: match text(JOB)? {
+        role: match text(JOB)? {
             PRE_START => ContainerJob::PreStart,
             slot => ContainerJob::Instance {
                 slot: slot.parse().ok()?,

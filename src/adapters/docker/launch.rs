@@ -17,7 +17,7 @@ use cutover_core::{
         ContainerSpec, EGRESS_MOUNT, Hook, Logging, PRIVATE_MOUNT, SECRETS_MOUNT, Volume,
         VolumeSource,
     },
-    state::observed::{ContainerJob, Identity},
+    state::observed::{ContainerRole, Identity},
 };
 
 use super::{
@@ -54,7 +54,7 @@ pub(super) struct Placement<'a> {
 impl Launch {
     pub(super) fn is_instance(&self, purpose: Purpose) -> bool {
         matches!(
-            (purpose, self.identity.job),
+            (purpose, self.identity.role),
             (Purpose::Job, ContainerJob::Instance { .. })
         )
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bollard::query_parameters::UploadToContainerOptionsBuilder;
-use cutover_core::{base::InstanceId, manifest::PRIVATE_MOUNT, state::observed::Inlet};
+use cutover_core::{base::InstanceId, manifest::PRIVATE_MOUNT, state::observed::AppAddress};
 use rustix::process::{getegid, geteuid};
 
 use super::{Engine, Error, Result, engine::QUESTION};

@@ -12,7 +12,7 @@ use cutover_core::{
     analysis::Reading,
     base::{InstanceId, RevisionId},
     state::observed::Loaded,
-    xds::{FileId, Serial, TableId, members_in_stat_name},
+    xds::{ConfigVersion, FileId, TableId, endpoints_in_stat_name},
 };
 use http_body_util::{BodyExt, Empty};
 use hyper::{Method, Request, StatusCode, header::HOST};
@@ -124,7 +124,7 @@ impl Admin {
     /// `before` spares a question while the clusters are the same, and stands while new ones warm up.
     pub async fn loaded(&self, before: Option<&Loaded>) -> Result<Loaded, Error> {
         let versions = self.stats(TEXTS, "version_text$").await?;
-        let serial = |text: &str| Serial(text.trim_matches('"').parse().unwrap_or(0));
+        let serial = |text: &str| ConfigVersion(text.trim_matches('"').parse().unwrap_or(0));
         let mut files: BTreeMap<_, _> = stat_lines(&versions)
             .filter_map(|(name, value)| Some((file_of(name)?.0, serial(value))))
             .collect();
@@ -175,7 +175,7 @@ impl Admin {
             else {
                 continue;
             };
-            members_in_stat_name(pool)
+            endpoints_in_stat_name(pool)
                 .for_each(|member| *counts.entry(member).or_default() += count);
         }
         Ok(counts)

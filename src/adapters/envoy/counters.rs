@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use cutover_core::{
     analysis::{Counts, Histogram, Reading},
-    xds::ENTRY_STAT_PREFIX,
+    xds::FAILOVER_STAT_PREFIX,
 };
 use serde::Deserialize;
 
@@ -48,7 +48,7 @@ pub fn queries(keys: &[&str]) -> Vec<String> {
     keys.sort_unstable();
     keys.dedup();
     let paths = keys.chunks(KEYS_PER_QUERY).flat_map(|keys| {
-        let entry = format!("{ENTRY_STAT_PREFIX}(?:{})", keys.join("|"));
+        let entry = format!("{FAILOVER_STAT_PREFIX}(?:{})", keys.join("|"));
         let counters = format!(
             r"^(?:cutover\.requests\.entry|cluster)\.{entry}\.(?:outcome\.|internal\.upstream_rq_(?:completed|5xx)$)"
         );
@@ -68,7 +68,7 @@ pub fn queries(keys: &[&str]) -> Vec<String> {
 pub fn parse(bodies: &[Bytes]) -> Result<BTreeMap<String, Reading>, Error> {
     let mut by_key = BTreeMap::<String, Reading>::new();
     let mut add = |entry: &str, stat: &str, counts: Counts| {
-        if let Some(key) = entry.strip_prefix(ENTRY_STAT_PREFIX) {
+        if let Some(key) = entry.strip_prefix(FAILOVER_STAT_PREFIX) {
             by_key
                 .entry(key.to_owned())
                 .or_default()

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cutover_core::xds::{FileId, Serial};
+use cutover_core::xds::{ConfigVersion, FileId};
 
 use super::{
     admin::{Admin, Error, Updates},
@@ -26,7 +26,7 @@ pub struct Lag {
     settled: Option<BTreeMap<FileId, Updates>>,
     may_have_refused: bool,
     /// For each file that it is behind on, the first write that it was seen to lack.
-    awaited: BTreeMap<FileId, Serial>,
+    awaited: BTreeMap<FileId, ConfigVersion>,
 }
 
 /// Envoy has yet to confirm a write.
@@ -46,16 +46,17 @@ impl Lag {
     /// The files of which Envoy has `loaded` an older write than was `written`.
     pub fn compare(
         &mut self,
-        written: &BTreeMap<FileId, Serial>,
-        loaded: &BTreeMap<FileId, Serial>,
+        written: &BTreeMap<FileId, ConfigVersion>,
+        loaded: &BTreeMap<FileId, ConfigVersion>,
     ) -> Vec<FileId> {
         // A write that was passed over may have been refused, and mended before it was overdue.
         self.may_have_refused |= self
             .awaited
             .iter()
             .any(|(file, first)| loaded.get(file) > Some(first));
-        let is_behind =
-            |file: &FileId, serial: &Serial| loaded.get(file).is_some_and(|held| held < serial);
+        let is_behind = |file: &FileId, serial: &ConfigVersion| {
+            loaded.get(file).is_some_and(|held| held < serial)
+        };
         self.awaited.retain(|file, first| is_behind(file, first));
         let behind = written
             .iter()
@@ -156,7 +157,7 @@ mod tests {
         let mut lag = Lag::default();
         let mut reasons = async |answer, written, loaded, waited| {
             let (admin, folder) = Admin::answering(answer);
-            let clusters = |serial| [(FileId::Clusters, Serial(serial))].into();
+            let clusters = |serial| [(FileId::Clusters, ConfigVersion(serial))].into();
             let files = lag.compare(&clusters(written), &clusters(loaded));
             let since = Instant::now() - waited;
             lag.behind = Some(Behind {

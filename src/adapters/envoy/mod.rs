@@ -9,4 +9,4 @@ pub mod process;
 mod reasons;
 
 pub use admin::{Admin, Error as AdminError};
-pub use monitor::{Interest, Monitor, Sight};
+pub use monitor::{EnvoySnapshot, Interest, Monitor};

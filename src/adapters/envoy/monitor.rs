@@ -11,9 +11,9 @@ use std::{
 use cutover_core::{
     state::{
         layout::Layout,
-        observed::{EnvoyProcess, SeenEnvoy, SeenPredecessor},
+        observed::{EnvoyProcess, ObservedEnvoy, ObservedPredecessor},
     },
-    xds::{FileId, Serial},
+    xds::{ConfigVersion, FileId},
 };
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
@@ -39,7 +39,7 @@ const SOCKET_IS_LOST: Duration = Duration::from_secs(2);
 pub struct Interest {
     pub bootstrap_digest: String,
     /// The writes that Envoy has yet to confirm.
-    pub unconfirmed: BTreeMap<FileId, Serial>,
+    pub unconfirmed: BTreeMap<FileId, ConfigVersion>,
     pub awaits_confirmation: bool,
     pub awaits_drain: bool,
     /// A start or a hot restart is under way.
@@ -47,8 +47,8 @@ pub struct Interest {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sight {
-    pub seen: SeenEnvoy,
+pub struct EnvoySnapshot {
+    pub seen: ObservedEnvoy,
     pub pid: Option<u32>,
     pub version: Option<String>,
     /// The bootstrap that the process was last compared with.
@@ -60,7 +60,7 @@ pub struct Sight {
 #[derive(Clone)]
 pub struct Monitor {
     interest: watch::Sender<Interest>,
-    sight: watch::Receiver<Sight>,
+    sight: watch::Receiver<EnvoySnapshot>,
     refreshes: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
 
@@ -74,13 +74,13 @@ impl Monitor {
         wake: Arc<Notify>,
     ) -> Self {
         let (interest, asked) = watch::channel(interest);
-        let (report, sight) = watch::channel(Sight::default());
+        let (report, sight) = watch::channel(EnvoySnapshot::default());
         let (refreshes, queue) = mpsc::unbounded_channel();
         let watch = Watch {
             supervisor,
             admin,
             log: logs::envoy_log(layout),
-            sight: Sight::default(),
+            sight: EnvoySnapshot::default(),
             is_live: false,
             looked: None,
             unreachable: None,
@@ -94,7 +94,7 @@ impl Monitor {
         }
     }
 
-    pub fn sight(&self) -> Sight {
+    pub fn snapshot(&self) -> EnvoySnapshot {
         self.sight.borrow().clone()
     }
 
@@ -120,7 +120,7 @@ struct Watch {
     supervisor: Supervisor,
     admin: Admin,
     log: PathBuf,
-    sight: Sight,
+    sight: EnvoySnapshot,
     is_live: bool,
     looked: Option<Instant>,
     unreachable: Option<Instant>,
@@ -132,7 +132,7 @@ impl Watch {
         mut self,
         mut interest: watch::Receiver<Interest>,
         mut refreshes: mpsc::UnboundedReceiver<oneshot::Sender<()>>,
-        report: watch::Sender<Sight>,
+        report: watch::Sender<EnvoySnapshot>,
         wake: Arc<Notify>,
     ) {
         let (mut pause, mut refreshed) = (FIRST_ASK, None::<oneshot::Sender<()>>);
@@ -174,12 +174,12 @@ impl Watch {
             .looked
             .is_none_or(|looked| looked.elapsed() >= AT_REST - SLOWEST_ASK);
         if is_due
-            || self.sight.seen.trouble.is_some()
+            || self.sight.seen.admin_error.is_some()
             || self.sight.bootstrap_digest != interest.bootstrap_digest
         {
             self.look(interest).await;
         }
-        (self.sight.seen.in_flight, self.sight.seen.trouble) = (None, None);
+        (self.sight.seen.in_flight, self.sight.seen.admin_error) = (None, None);
         if self.sight.seen.process == EnvoyProcess::Absent {
             return self.sight.rejections.clear();
         }
@@ -190,13 +190,14 @@ impl Watch {
             Err(error) => {
                 let is_gone = matches!(error, admin::Error::Connect { .. });
                 self.unreachable = is_gone.then(|| self.unreachable.unwrap_or_else(Instant::now));
-                self.sight.seen.trouble = Some(causes(&error));
+                self.sight.seen.admin_error = Some(causes(&error));
                 self.is_live = false;
             }
         }
         let is_deaf = self.lag.is_deaf();
-        if is_deaf && self.sight.seen.trouble.is_none() {
-            self.sight.seen.trouble = Some("it no longer notices changes to its files".to_owned());
+        if is_deaf && self.sight.seen.admin_error.is_none() {
+            self.sight.seen.admin_error =
+                Some("it no longer notices changes to its files".to_owned());
         }
         if let EnvoyProcess::Running { outdated, .. } = &mut self.sight.seen.process {
             *outdated |= is_deaf
@@ -224,7 +225,7 @@ impl Watch {
                 predecessor,
             }) => {
                 let since = earlier.map_or_else(clock::now, |earlier| earlier.since);
-                let predecessor = predecessor.map(|old| SeenPredecessor {
+                let predecessor = predecessor.map(|old| ObservedPredecessor {
                     busy: old.busy,
                     since,
                 });
@@ -249,13 +250,13 @@ impl Watch {
     async fn ask(&mut self, interest: &Interest) -> Result<(), admin::Error> {
         if !self.is_live {
             let server = self.admin.server().await?;
-            self.sight.seen.trouble = too_old(&server.version).map(|error| error.to_string());
-            self.is_live = server.is_live && self.sight.seen.trouble.is_none();
+            self.sight.seen.admin_error = too_old(&server.version).map(|error| error.to_string());
+            self.is_live = server.is_live && self.sight.seen.admin_error.is_none();
             self.sight.version = Some(server.version);
             if !self.is_live {
                 self.sight
                     .seen
-                    .trouble
+                    .admin_error
                     .get_or_insert_with(|| "it is still starting".to_owned());
                 return Ok(());
             }

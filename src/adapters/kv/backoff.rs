@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cutover_core::base::doubled;
+use cutover_core::base::exponential_backoff;
 use tokio::time::sleep;
 
 pub struct Backoff {
@@ -32,7 +32,7 @@ impl Backoff {
     }
 
     pub async fn wait(&mut self) {
-        let limit = doubled(Self::FIRST, self.failures, self.longest);
+        let limit = exponential_backoff(Self::FIRST, self.failures, self.longest);
         self.failures = self.failures.saturating_add(1);
         sleep(limit.mul_f64(0.25 + 0.75 * fastrand::f64())).await;
     }

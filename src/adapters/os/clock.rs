@@ -2,16 +2,16 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use cutover_core::base::Moment;
+use cutover_core::base::Timestamp;
 
-pub fn now() -> Moment {
-    Moment::default()
+pub fn now() -> Timestamp {
+    Timestamp::default()
         + SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap_or_default()
 }
 
-pub fn rfc3339(moment: Moment) -> String {
+pub fn rfc3339(moment: Timestamp) -> String {
     /// The end of the year 9999, past which the format has no form.
     const LATEST: u64 = 253_402_300_799_999;
     humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(moment.0.min(LATEST)))

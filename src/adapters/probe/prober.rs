@@ -5,8 +5,8 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 use cutover_core::{
     base::InstanceId,
     manifest::{Health, Protocol},
-    plan::{Place, Probe},
-    state::observed::Condition,
+    plan::{Probe, ProbeTarget},
+    state::observed::ProbeState,
 };
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use super::{pace::Pace, watch::Watch};
 pub type OwnSocket =
     Arc<dyn Fn(InstanceId) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
-type Conditions = Arc<HashMap<InstanceId, Condition>>;
+type Conditions = Arc<HashMap<InstanceId, ProbeState>>;
 
 /// Dropping it ends all probing. The links stay, since Envoy uses them.
 pub struct Prober {
@@ -35,7 +35,7 @@ pub struct Prober {
 }
 
 struct Followed {
-    place: Place,
+    place: ProbeTarget,
     protocol: Protocol,
     /// Dropping it ends the task.
     health: watch::Sender<Arc<Health>>,
@@ -67,7 +67,7 @@ impl Prober {
         let mut forgotten = Vec::new();
         self.followed.retain(|id, followed| {
             let is_same = |target: &&Probe| {
-                target.place == followed.place
+                target.target == followed.place
                     && target.protocol == followed.protocol
                     && target.health.asks_the_same_as(&followed.health.borrow())
             };
@@ -90,7 +90,7 @@ impl Prober {
     }
 
     /// A target has no entry until its probes have told something.
-    pub fn conditions(&self) -> Arc<HashMap<InstanceId, Condition>> {
+    pub fn conditions(&self) -> Arc<HashMap<InstanceId, ProbeState>> {
         self.conditions.lock().clone()
     }
 
@@ -104,7 +104,7 @@ impl Prober {
         self.begun = self.begun.wrapping_add(1);
         let Probe {
             instance: id,
-            place,
+            target: place,
             protocol,
             health,
             serving: _,

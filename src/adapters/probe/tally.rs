@@ -1,13 +1,13 @@
 //! Turns a run of passes and misses into a condition.
 
 use cutover_core::{
-    base::{Address, Moment},
+    base::{Address, Timestamp},
     manifest::Health,
-    state::observed::Condition,
+    state::observed::ProbeState,
 };
 
 pub(super) struct Tally {
-    condition: Option<Condition>,
+    condition: Option<ProbeState>,
     /// Where Envoy already sent traffic when the target was first seen.
     serving: Option<Address>,
     passes: u32,
@@ -24,7 +24,7 @@ impl Tally {
         }
     }
 
-    pub(super) fn condition(&self) -> Option<&Condition> {
+    pub(super) fn condition(&self) -> Option<&ProbeState> {
         self.condition.as_ref()
     }
 
@@ -47,7 +47,7 @@ impl Tally {
         }
     }
 
-    pub(super) fn miss(&mut self, finding: String, refused: bool, health: &Health, now: Moment) {
+    pub(super) fn miss(&mut self, finding: String, refused: bool, health: &Health, now: Timestamp) {
         (self.passes, self.misses) = (0, self.misses.saturating_add(1));
         self.condition = Some(match (&self.condition, self.trusted_address()) {
             (Some(Condition::Failing { address, since, .. }), _) => Condition::Failing {
@@ -81,7 +81,7 @@ mod tests {
         let step = |probe| {
             match probe {
                 '+' => tally.pass(address.clone(), &health),
-                _ => tally.miss("no".to_owned(), probe == 'x', &health, Moment(0)),
+                _ => tally.miss("no".to_owned(), probe == 'x', &health, Timestamp(0)),
             }
             match tally.condition() {
                 None => '.',

@@ -11,8 +11,8 @@ use bytes::Bytes;
 use cutover_core::{
     base::Address,
     manifest::{Endpoint, Health, Protocol},
-    plan::{Place, Probe},
-    state::observed::{Condition, Inlet},
+    plan::{Probe, ProbeTarget},
+    state::observed::{AppAddress, ProbeState},
 };
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
@@ -109,10 +109,10 @@ impl Bench {
         self.root.path().join("sock/a")
     }
 
-    fn follow(&mut self, place: Place, protocol: Protocol, health: Health) {
+    fn follow(&mut self, place: ProbeTarget, protocol: Protocol, health: Health) {
         self.prober.follow(vec![Probe {
             instance: "a".into(),
-            place,
+            target: place,
             protocol,
             health: health.into(),
             serving: None,
@@ -127,7 +127,7 @@ impl Bench {
         );
     }
 
-    async fn until(&self, holds: impl Fn(&Condition) -> bool) {
+    async fn until(&self, holds: impl Fn(&ProbeState) -> bool) {
         let wait = async {
             while !self.prober.conditions().values().any(&holds) {
                 self.wake.notified().await;

@@ -5,8 +5,8 @@ use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 use cutover_core::{
     base::Address,
     manifest::{Endpoint, Health, Protocol},
-    plan::{Place, Probe},
-    state::observed::{Condition, Inlet},
+    plan::{Probe, ProbeTarget},
+    state::observed::{AppAddress, ProbeState},
 };
 use tokio::{sync::watch::Receiver, time::sleep};
 
@@ -52,7 +52,7 @@ pub(super) struct Watch {
 
 impl Watch {
     pub(super) fn new(target: &Probe, link_dir: &Path, own_socket: &OwnSocket, pace: Pace) -> Self {
-        let route = match &target.place {
+        let route = match &target.target {
             Place::Container(Inlet::Socket(socket)) => Route::Linked(Link {
                 id: target.instance.clone(),
                 socket: socket.clone(),
@@ -80,7 +80,7 @@ impl Watch {
     pub(super) async fn run(
         mut self,
         mut settings: Receiver<Arc<Health>>,
-        report: impl Fn(&Condition),
+        report: impl Fn(&ProbeState),
     ) {
         let mut reported = None;
         loop {

@@ -169,7 +169,7 @@ pub fn clear(layout: &Layout, _: &Lock, keep_envoy_files: bool) -> Result<(), Er
             layout.probe_socket(),
             layout.spare_probe_socket(),
         ]);
-        files.extend(TableId::public().map(|table| layout.relay_socket(table)));
+        files.extend(TableId::public().map(|table| layout.internal_socket(table)));
         files.extend(super::records_in(&layout.envoy_dir())?);
     }
     for folder in &folders {

@@ -22,7 +22,7 @@ use cutover_core::{
     base::{ServiceName, digest, slug},
     state::{
         layout::Layout,
-        stored::{Remembered, ServiceMemory, Update},
+        stored::{ServiceState, StoredState, Update},
     },
     xds::{File, Listener, Published},
 };
@@ -70,7 +70,7 @@ impl Error {
 /// What a state directory holds.
 #[derive(Default)]
 pub struct Stored {
-    pub remembered: Remembered,
+    pub remembered: StoredState,
     pub published: Published,
     /// Records that could not be understood, and why. They count as missing.
     pub damaged: Vec<(PathBuf, String)>,
@@ -81,7 +81,7 @@ pub fn load(layout: &Layout) -> Result<Stored, Error> {
     let mut stored = Stored::default();
     stored.remembered.host = stored.read(&layout.host_record())?.unwrap_or_default();
     for path in records_in(&layout.service_records())? {
-        if let Some((name, memory)) = stored.read::<(ServiceName, Arc<ServiceMemory>)>(&path)? {
+        if let Some((name, memory)) = stored.read::<(ServiceName, Arc<ServiceState>)>(&path)? {
             stored.remembered.services.insert(name, memory);
         }
     }

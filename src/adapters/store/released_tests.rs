@@ -112,7 +112,7 @@ fn format_1_definitions_still_ask_for_the_revisions_that_run() {
     for memory in load(&format_1()).unwrap().remembered.services.values() {
         let service = memory.definition.as_ref().unwrap();
         let (name, version) = service.versions.first_key_value().unwrap();
-        let id = memory.asks[name].revision.as_ref().unwrap();
+        let id = memory.desired[name].revision.as_ref().unwrap();
         assert_eq!(
             Settings::of(service, name, version).revision(name, memory.revisions[id].image_id()),
             *id

@@ -1,6 +1,6 @@
 use std::os::unix::fs::PermissionsExt;
 
-use cutover_core::state::stored::HostMemory;
+use cutover_core::state::stored::HostState;
 use tempfile::TempDir;
 
 use super::*;
@@ -42,9 +42,9 @@ fn a_damaged_record_is_set_aside_without_being_quoted_and_the_rest_loads() {
     let (_folder, layout, _lock) = claimed();
     save(
         &layout,
-        &Update::Host(Arc::new(HostMemory {
+        &Update::Host(Arc::new(HostState {
             settled: true,
-            ..HostMemory::default()
+            ..HostState::default()
         })),
     )
     .unwrap();

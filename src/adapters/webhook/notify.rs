@@ -138,9 +138,12 @@ impl Notifier {
             if attempt == ATTEMPTS {
                 return Err(reason);
             }
-            let jittered =
-                cutover_core::base::doubled(self.first_pause, attempt - 1, LONGEST_PAUSE)
-                    .mul_f64(0.5 + fastrand::f64() / 2.0);
+            let jittered = cutover_core::base::exponential_backoff(
+                self.first_pause,
+                attempt - 1,
+                LONGEST_PAUSE,
+            )
+            .mul_f64(0.5 + fastrand::f64() / 2.0);
             time::sleep(
                 jittered
                     .max(retry_after.unwrap_or_default())

@@ -18,7 +18,7 @@ use cutover_core::{
 };
 use tokio::time::timeout;
 
-use super::{Api, Errand, Receipt, Refusal, caller, socket, stopping};
+use super::{Api, BackendRequest, Receipt, Refusal, caller, socket, stopping};
 use crate::adapters::probe;
 
 const LARGEST_BODY: usize = 64 * 1024;

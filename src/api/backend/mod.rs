@@ -30,7 +30,7 @@ use crate::adapters::os::serve::serve;
 const BACKLOG: u32 = 128;
 
 /// What the API asks of the controller.
-pub enum Errand {
+pub enum BackendRequest {
     Read {
         service: ServiceName,
         reply: oneshot::Sender<Backends>,
@@ -68,7 +68,7 @@ impl IntoResponse for Refusal {
 struct Api {
     service: watch::Receiver<Arc<Service>>,
     layout: Layout,
-    errands: mpsc::Sender<Errand>,
+    errands: mpsc::Sender<BackendRequest>,
 }
 
 impl Api {
@@ -80,7 +80,7 @@ impl Api {
 
     async fn send<T>(
         &self,
-        errand: impl FnOnce(oneshot::Sender<T>) -> Errand,
+        errand: impl FnOnce(oneshot::Sender<T>) -> BackendRequest,
     ) -> Result<T, Refusal> {
         let (reply, answer) = oneshot::channel();
         self.errands
@@ -101,13 +101,13 @@ fn stopping() -> Refusal {
 /// Dropping it closes every server.
 pub struct Servers {
     layout: Layout,
-    errands: mpsc::Sender<Errand>,
+    errands: mpsc::Sender<BackendRequest>,
     /// Dropping a sender closes its server, once the requests in it have been answered.
     open: BTreeMap<(ServiceName, SocketAddr), watch::Sender<Arc<Service>>>,
 }
 
 impl Servers {
-    pub fn new(layout: Layout, errands: mpsc::Sender<Errand>) -> Self {
+    pub fn new(layout: Layout, errands: mpsc::Sender<BackendRequest>) -> Self {
         Self {
             layout,
             errands,

@@ -25,7 +25,7 @@ use prometheus_client::{
 };
 
 use super::{Sources, traffic::Traffic};
-use crate::controller::Vitals;
+use crate::controller::Metrics;
 
 /// Each is an edge of the histogram that Envoy keeps, so the counts are exact.
 const LATENCY_BOUNDS_MS: [u32; 11] = [5, 10, 20, 50, 100, 200, 500, 1_000, 2_000, 5_000, 10_000];
@@ -65,7 +65,7 @@ pub async fn metrics(State(sources): State<Arc<Sources>>) -> Response {
 struct Scrape(Registry);
 
 impl Scrape {
-    fn controller(&mut self, vitals: &Vitals) {
+    fn controller(&mut self, vitals: &Metrics) {
         let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
         self.gauges("build_info", "The controller's version", [(version, 1.0)]);
         self.0.register(
@@ -119,7 +119,7 @@ impl Scrape {
             rejected.len() as f64,
         );
         let mut troubles = BTreeMap::from(
-            cutover_core::state::status::Trouble::SOURCES.map(|source| (source, 0.0)),
+            cutover_core::state::status::StatusError::SOURCES.map(|source| (source, 0.0)),
         );
         troubles.extend(
             status

@@ -18,7 +18,7 @@ use tokio::net::TcpListener;
 use self::{access::Access, hosts::Hosts, page::Timeline, sampler::Sampler};
 use crate::{
     adapters::{envoy::Admin, os::serve::serve, statuses::Statuses},
-    controller::Vitals,
+    controller::Metrics,
     fleet::Fleet,
 };
 
@@ -34,7 +34,7 @@ pub struct Server {
 /// What the handlers read.
 struct Sources {
     statuses: Statuses,
-    vitals: Arc<Vitals>,
+    vitals: Arc<Metrics>,
     sampler: Sampler,
     timeline: Timeline,
     hosts: Option<Hosts>,
@@ -58,7 +58,7 @@ impl Server {
     }
 
     /// Serves beside the loop, so that a loop which is stuck can still be seen to be.
-    pub fn start(self, layout: &Layout, statuses: Statuses, vitals: Arc<Vitals>) {
+    pub fn start(self, layout: &Layout, statuses: Statuses, vitals: Arc<Metrics>) {
         let sampler = Sampler::new(Admin::new(layout.admin_socket()), statuses.clone());
         let sources = Arc::new(Sources {
             statuses,

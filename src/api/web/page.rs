@@ -15,7 +15,7 @@ use axum::{
     routing::get,
 };
 use cutover_core::{
-    base::{Moment, RevisionId, ServiceName, VersionName},
+    base::{RevisionId, ServiceName, Timestamp, VersionName},
     manifest::Step,
     state::{
         layout::Layout,
@@ -84,7 +84,7 @@ pub fn routes() -> Router<Arc<Sources>> {
 struct Document<'a> {
     host: String,
     version: &'static str,
-    now: Moment,
+    now: Timestamp,
     /// In milliseconds.
     history: u128,
     status: &'a Status,

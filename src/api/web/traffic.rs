@@ -7,7 +7,7 @@ use std::{
 
 use cutover_core::{
     analysis::{Counts, Reading},
-    base::{Moment, RevisionId, ServiceName, VersionName},
+    base::{RevisionId, ServiceName, Timestamp, VersionName},
 };
 use serde::Serialize;
 
@@ -30,14 +30,14 @@ pub struct Series {
     /// What Envoy said last, for as long as the revision is there.
     reading: Option<Reading>,
     /// What the next point will cover, and since when.
-    open: (Counts, Moment),
-    last_seen: Moment,
+    open: (Counts, Timestamp),
+    last_seen: Timestamp,
 }
 
 /// A stretch of time that ends at `time`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Point {
-    time: Moment,
+    time: Timestamp,
     /// Requests a second.
     rate: f32,
     /// A percentage of the requests, if there were any.
@@ -67,7 +67,7 @@ impl Traffic {
         &mut self,
         present: &BTreeMap<RevisionId, Subject>,
         mut counts: BTreeMap<RevisionId, Reading>,
-        now: Moment,
+        now: Timestamp,
     ) {
         for (id, subject) in present {
             self.series
@@ -95,7 +95,7 @@ impl Traffic {
 }
 
 impl Series {
-    fn new(subject: Subject, now: Moment) -> Self {
+    fn new(subject: Subject, now: Timestamp) -> Self {
         Self {
             subject,
             points: VecDeque::new(),
@@ -109,7 +109,7 @@ impl Series {
         self.points.iter().all(|point| point.errors.is_none())
     }
 
-    fn advance(&mut self, now: Moment) {
+    fn advance(&mut self, now: Timestamp) {
         // Also those from the future, after the clock was set back.
         self.points
             .retain(|point| point.time <= now && now.since(point.time) < HISTORY);
@@ -160,7 +160,7 @@ mod tests {
             )
         };
         let counts = traffic.to_read(&present).into_iter().map(answer).collect();
-        traffic.take(&present, counts, Moment(second * 1000));
+        traffic.take(&present, counts, Timestamp(second * 1000));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use clap::Args;
 use cutover_core::{
     plan::Command,
-    state::{layout::Layout, status::Status, stored::HostMemory},
+    state::{layout::Layout, status::Status, stored::HostState},
 };
 use tokio::sync::watch;
 
@@ -17,8 +17,8 @@ use crate::{
         control::{Connection, Reply, Request},
     },
     fleet::{
-        Agent, DEFAULT_LEASE, Feed, Fleet, Settings, Supply, default_address, refuse_newer,
-        steering::Steering,
+        Agent, DEFAULT_LEASE, Fleet, FleetSnapshot, FleetWatch, Settings, default_address,
+        refuse_newer, steering::Steering,
     },
 };
 
@@ -35,7 +35,7 @@ pub struct Joining {
 
 pub struct Joined {
     agent: Agent,
-    feed: Feed,
+    feed: FleetWatch,
     layout: Layout,
 }
 
@@ -44,7 +44,7 @@ pub struct Joined {
 pub async fn join(
     layout: &Layout,
     args: &Run,
-    memory: &HostMemory,
+    memory: &HostState,
 ) -> anyhow::Result<(Manifests, Option<Joined>)> {
     let (source, host) = (&args.source.file, args.source.node.facts());
     let mut manifests = Manifests::new(source, None, args.removal.remove_after);
@@ -58,9 +58,9 @@ pub async fn join(
     let first = if args.once {
         input::fetch(&url, Some(&host.name)).await?
     } else if memory.source.as_ref() == Some(source) {
-        Supply::cached(&layout.fleet())
+        FleetSnapshot::cached(&layout.fleet())
     } else {
-        Supply::default()
+        FleetSnapshot::default()
     };
     let address = match &args.joining.advertise {
         Some(address) => address.clone(),
@@ -107,7 +107,7 @@ impl Joined {
 /// status on to the agent, except one with an old failure that would count against a new release.
 async fn steer(
     layout: Layout,
-    mut supply: watch::Receiver<Supply>,
+    mut supply: watch::Receiver<FleetSnapshot>,
     mut statuses: Statuses,
     to_agent: watch::Sender<Option<Arc<Status>>>,
 ) {

@@ -16,7 +16,7 @@ use crate::{
     adapters::source::Source,
     cli::{Exit, Outcome, args::Format, input, output},
     controller::Manifests,
-    fleet::{Census, Fleet, Head, Proposal, Publication, Record, Stage, waves::Waves},
+    fleet::{Fleet, Head, HostReports, Proposal, Publication, Record, Stage, waves::Waves},
 };
 
 #[derive(Args)]
@@ -178,7 +178,7 @@ fn previous<'a>(
 fn suits_every_host(
     texts: &Arc<Texts>,
     shown: &str,
-    census: &Census,
+    census: &HostReports,
     format: &Format,
 ) -> anyhow::Result<bool> {
     let (outline, mut checked, mut warnings) =
@@ -209,7 +209,12 @@ fn suits_every_host(
     Ok(true)
 }
 
-async fn preview(fleet: &Fleet, proposal: &Proposal, census: &Census, format: &Format) -> Outcome {
+async fn preview(
+    fleet: &Fleet,
+    proposal: &Proposal,
+    census: &HostReports,
+    format: &Format,
+) -> Outcome {
     let draft = fleet.draft(proposal, census).await?;
     let current = match draft.current() {
         Some(record) => fleet.release(record).await?.texts,
@@ -254,7 +259,7 @@ fn difference(old: &Texts, new: &Texts) -> String {
 async fn store(
     fleet: &Fleet,
     proposal: &Proposal,
-    census: &Census,
+    census: &HostReports,
     waiting: &Waiting,
     format: &Format,
 ) -> Outcome {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Target, open, require_head};
 use crate::{
     cli::{Exit, Outcome, output},
-    fleet::{Census, Fleet, Head, Instruction, Record, Stage},
+    fleet::{Fleet, Head, HostReports, Instruction, Record, Stage},
 };
 
 pub async fn instruct(target: &Target, instruction: Instruction) -> Outcome {
@@ -54,7 +54,7 @@ pub async fn promote(target: &Target) -> Outcome {
 
 /// A `promote` that is meant for a rollout may come before the rollout has begun. It must not then
 /// open a wave for a release that no host has run.
-async fn require_trial(fleet: &Fleet, latest: &Record, census: &Census) -> anyhow::Result<()> {
+async fn require_trial(fleet: &Fleet, latest: &Record, census: &HostReports) -> anyhow::Result<()> {
     let Stage::Rolling(rolling) = &latest.stage else {
         return Ok(());
     };

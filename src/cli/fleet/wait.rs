@@ -10,7 +10,7 @@ use crate::{
     adapters::kv::Seen,
     cli::output,
     fleet::{
-        Census, DEFAULT_PATIENCE, Fleet, Head, Member, Record, Stage, Stalls, stand_in,
+        DEFAULT_PATIENCE, Fleet, Head, HostReports, Member, Record, Stage, Stalls, stand_in,
         waves::Tickets,
     },
 };
@@ -44,8 +44,11 @@ async fn follow(
 ) -> Result<usize, String> {
     let mut stalls = Stalls::default();
     let mut hosts = fleet.follow_hosts();
-    let (mut census, mut tickets, mut printed) =
-        (Census::default(), None, None::<(String, String, Instant)>);
+    let (mut census, mut tickets, mut printed) = (
+        HostReports::default(),
+        None,
+        None::<(String, String, Instant)>,
+    );
     loop {
         let (seen, reports) = (
             top.borrow_and_update().clone(),
@@ -107,7 +110,7 @@ fn progress(
     release: &Record,
     head: &Head,
     tickets: Option<&Tickets>,
-    census: &Census,
+    census: &HostReports,
 ) -> Result<Option<(String, String)>, String> {
     let (number, stage) = (release.number, &head.latest.stage);
     let rolling = match stage {

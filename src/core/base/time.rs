@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 /// Milliseconds since the Unix epoch, so that a stored moment survives a restart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Moment(pub u64);
+pub struct Timestamp(pub u64);
 
-impl Moment {
+impl Timestamp {
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 }
 
-impl Add<Duration> for Moment {
+impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {
@@ -28,6 +28,6 @@ impl Add<Duration> for Moment {
 }
 
 /// A pause that doubles with each failure in a row.
-pub fn doubled(first: Duration, times: u32, longest: Duration) -> Duration {
+pub fn exponential_backoff(first: Duration, times: u32, longest: Duration) -> Duration {
     first.saturating_mul(1 << times.min(16)).min(longest)
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 /// From 0 to 100%, in hundredths of a percent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
-pub struct Share(u32);
+pub struct Weight(u32);
 
-impl Share {
+impl Weight {
     pub const NONE: Self = Self(0);
     pub const ALL: Self = Self(10_000);
 
@@ -53,7 +53,7 @@ impl Share {
     }
 }
 
-impl TryFrom<u32> for Share {
+impl TryFrom<u32> for Weight {
     type Error = &'static str;
 
     fn try_from(hundredths: u32) -> Result<Self, Self::Error> {
@@ -65,13 +65,13 @@ impl TryFrom<u32> for Share {
     }
 }
 
-impl From<Share> for u32 {
-    fn from(share: Share) -> Self {
+impl From<Weight> for u32 {
+    fn from(share: Weight) -> Self {
         share.0
     }
 }
 
-impl fmt::Display for Share {
+impl fmt::Display for Weight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{}%", self.percent()))
     }

@@ -103,7 +103,7 @@ impl Envoy {
             files: self
                 .held
                 .files()
-                .map(|file| (file.id(), file.serial()))
+                .map(|file| (file.id(), file.config_version()))
                 .collect(),
             listening: self.held.all_listeners().map(Listener::name).collect(),
         })

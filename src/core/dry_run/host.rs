@@ -10,33 +10,35 @@ use std::{
 use super::envoy::Envoy;
 use crate::{
     analysis::CheckResult,
-    base::{Address, ImageId, InstanceId, Moment, RevisionId, digest},
+    base::{Address, ImageId, InstanceId, RevisionId, Timestamp, digest},
     manifest::{Discover, Endpoint, Protocol},
-    plan::{Job, Place, Probe, Start},
-    state::observed::{ContainerJob, ContainerState, Inlet, Lookup, Outcome, SeenContainer},
+    plan::{Job, Probe, ProbeTarget, Start},
+    state::observed::{
+        AppAddress, ContainerRole, ContainerState, JobOutput, Lookup, ObservedContainer,
+    },
 };
 
 /// Stands for the address of a name, which the model cannot look up. It is reserved for examples.
 const UNRESOLVED: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
 pub struct Host {
-    pub containers: BTreeMap<InstanceId, SeenContainer>,
+    pub containers: BTreeMap<InstanceId, ObservedContainer>,
     /// By reference.
     pub images: BTreeMap<String, ImageId>,
     pub envoy: Envoy,
     /// The last container of each name.
-    names: BTreeMap<(RevisionId, ContainerJob), InstanceId>,
+    names: BTreeMap<(RevisionId, ContainerRole), InstanceId>,
     link_dir: PathBuf,
 }
 
 impl Host {
     pub fn new(
-        containers: &[SeenContainer],
+        containers: &[ObservedContainer],
         images: BTreeMap<String, ImageId>,
         envoy: Envoy,
         link_dir: &Path,
     ) -> Self {
-        let name = |seen: &SeenContainer| (seen.identity.revision.clone(), seen.identity.job);
+        let name = |seen: &ObservedContainer| (seen.identity.revision.clone(), seen.identity.role);
         Self {
             names: containers
                 .iter()
@@ -52,18 +54,18 @@ impl Host {
         }
     }
 
-    pub fn listing(&self) -> Vec<SeenContainer> {
+    pub fn listing(&self) -> Vec<ObservedContainer> {
         self.containers.values().cloned().collect()
     }
 
-    pub fn perform(&mut self, job: &Job, now: Moment) -> Outcome {
+    pub fn perform(&mut self, job: &Job, now: Timestamp) -> JobOutput {
         match job {
             Job::InspectImage(reference) => {
                 return Outcome::Image(self.images.get(reference).cloned());
             }
             Job::Pull(reference) => return self.pull(reference),
             Job::ReadLog(_) => return Outcome::Lines(Vec::new()),
-            Job::Count { .. } => return Outcome::Counts(BTreeMap::new()),
+            Job::ReadStats { .. } => return Outcome::Counts(BTreeMap::new()),
             Job::Check(..) => return Outcome::Check(CheckResult::Passed),
             Job::StartEnvoy | Job::ReplaceEnvoy | Job::StopPredecessor => self.envoy.start(),
             Job::RemoveImage(image) => self.images.retain(|_, id| *id != image.id),
@@ -72,12 +74,12 @@ impl Host {
                 self.change(instance, ContainerState::Paused, ContainerState::Running)
             }
             Job::Remove { instance, .. } => drop(self.containers.remove(instance)),
-            Job::CheckPort(_) | Job::Reach { .. } => {}
+            Job::CheckPort(_) | Job::ProbeViaEnvoy { .. } => {}
         }
         Outcome::Nothing
     }
 
-    fn pull(&mut self, reference: &str) -> Outcome {
+    fn pull(&mut self, reference: &str) -> JobOutput {
         let is_new = !self.images.contains_key(reference);
         let id = self
             .images
@@ -87,7 +89,7 @@ impl Host {
         Outcome::Pulled { id, is_new }
     }
 
-    fn run(&mut self, start: &Start, now: Moment) {
+    fn run(&mut self, start: &Start, now: Timestamp) {
         let id = self.create(start, now);
         if let Some(seen) = self
             .containers
@@ -99,14 +101,14 @@ impl Host {
     }
 
     /// Gives the container of that name, which is created unless it is there.
-    pub fn create(&mut self, start: &Start, now: Moment) -> InstanceId {
+    pub fn create(&mut self, start: &Start, now: Timestamp) -> InstanceId {
         let identity = start.identity.clone();
-        let name = (identity.revision.clone(), identity.job);
+        let name = (identity.revision.clone(), identity.role);
         let earlier = self.names.get(&name);
         if let Some(id) = earlier.filter(|id| self.containers.contains_key(id)) {
             return id.clone();
         }
-        let slot = if let ContainerJob::Instance { slot } = identity.job {
+        let slot = if let ContainerJob::Instance { slot } = identity.role {
             Some(slot)
         } else {
             None
@@ -118,14 +120,14 @@ impl Host {
         );
         let id = InstanceId::from(digest(seed, 12).as_str());
         let listens = slot.is_some() && identity.protocol != Protocol::None;
-        let seen = SeenContainer {
+        let seen = ObservedContainer {
             id: id.clone(),
             identity,
             image_id: start.image_id.clone(),
             state: ContainerState::Created,
             since: now,
-            inlet: listens.then(|| Inlet::Socket(self.link_dir.join(id.as_str()))),
-            own_health: None,
+            app_address: listens.then(|| Inlet::Socket(self.link_dir.join(id.as_str()))),
+            docker_health: None,
             unnamed_volumes: Vec::new(),
         };
         self.containers.insert(id.clone(), seen);
@@ -162,21 +164,24 @@ impl Host {
 
     /// Where a probe that passes finds the instance.
     pub fn address(&self, probe: &Probe) -> Address {
-        probe.serving.clone().unwrap_or_else(|| match &probe.place {
-            Place::Container(Inlet::Socket(_)) => {
-                Address::Unix(self.link_dir.join(probe.instance.as_str()))
-            }
-            Place::Container(Inlet::Port(address)) => Address::Tcp(*address),
-            Place::Endpoint(Endpoint::Unix(path)) => Address::Unix(path.clone()),
-            Place::Endpoint(Endpoint::Tcp { host, port }) => {
-                let named = if host == "localhost" {
-                    Ipv4Addr::LOCALHOST.into()
-                } else {
-                    UNRESOLVED
-                };
-                Address::Tcp(SocketAddr::new(host.parse().unwrap_or(named), *port))
-            }
-        })
+        probe
+            .serving
+            .clone()
+            .unwrap_or_else(|| match &probe.target {
+                Place::Container(Inlet::Socket(_)) => {
+                    Address::Unix(self.link_dir.join(probe.instance.as_str()))
+                }
+                Place::Container(Inlet::Port(address)) => Address::Tcp(*address),
+                Place::Endpoint(Endpoint::Unix(path)) => Address::Unix(path.clone()),
+                Place::Endpoint(Endpoint::Tcp { host, port }) => {
+                    let named = if host == "localhost" {
+                        Ipv4Addr::LOCALHOST.into()
+                    } else {
+                        UNRESOLVED
+                    };
+                    Address::Tcp(SocketAddr::new(host.parse().unwrap_or(named), *port))
+                }
+            })
     }
 }
 

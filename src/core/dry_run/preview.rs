@@ -4,15 +4,15 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use super::{envoy::Envoy, host::Host};
 use crate::{
-    base::{ImageId, Moment},
-    plan::{Command, Desired, Job, Plan, Probe, Step, plan, steer},
+    base::{ImageId, Timestamp},
+    plan::{Command, Desired, Job, Plan, Probe, Step, apply_command, plan},
     state::{
         observed::{
-            Certificate, Condition, ContainerJob, ContainerState, EnvoyProcess, Jobs, Observed,
-            Order, OwnHealth, SeenEnvoy,
+            Certificate, CertificateOrder, ContainerRole, ContainerState, DockerHealth,
+            EnvoyProcess, Jobs, Observed, ObservedEnvoy, ProbeState,
         },
         status::{Role, ServiceStatus},
-        stored::{Remembered, Update},
+        stored::{StoredState, Update},
     },
     xds::{KeyPair, Published},
 };
@@ -39,10 +39,10 @@ pub struct Preview {
 pub fn preview(
     desired: &Desired,
     observed: Observed,
-    remembered: Remembered,
+    remembered: StoredState,
     images: &BTreeMap<String, ImageId>,
     link_dir: &Path,
-    now: Moment,
+    now: Timestamp,
 ) -> Preview {
     Forecast::new(observed, remembered, images, link_dir, now).run(desired)
 }
@@ -51,9 +51,9 @@ pub fn preview(
 pub fn from_nothing(desired: &Desired, link_dir: &Path) -> Preview {
     let made_up = |reference: &String| (reference.clone(), super::host::made_up_id(reference));
     let images = desired.images().into_iter().map(made_up).collect();
-    let envoy = SeenEnvoy {
+    let envoy = ObservedEnvoy {
         process: EnvoyProcess::Absent,
-        ..SeenEnvoy::default()
+        ..ObservedEnvoy::default()
     };
     let observed = Observed {
         containers: Some(Arc::default()),
@@ -63,27 +63,27 @@ pub fn from_nothing(desired: &Desired, link_dir: &Path) -> Preview {
     preview(
         desired,
         observed,
-        Remembered::default(),
+        StoredState::default(),
         &images,
         link_dir,
-        Moment(1),
+        Timestamp(1),
     )
 }
 
 pub struct Forecast {
     pub host: Host,
     pub observed: Observed,
-    pub remembered: Remembered,
-    pub now: Moment,
+    pub remembered: StoredState,
+    pub now: Timestamp,
 }
 
 impl Forecast {
     pub fn new(
         mut observed: Observed,
-        remembered: Remembered,
+        remembered: StoredState,
         images: &BTreeMap<String, ImageId>,
         link_dir: &Path,
-        now: Moment,
+        now: Timestamp,
     ) -> Self {
         observed.jobs = Jobs::default();
         let envoy = Envoy::new(observed.envoy.process, observed.published.clone());
@@ -139,13 +139,13 @@ impl Forecast {
             .values_mut()
             .filter(|seen| seen.state == ContainerState::Running)
         {
-            if seen.identity.job == ContainerJob::PreStart {
+            if seen.identity.role == ContainerJob::PreStart {
                 seen.state = ContainerState::Exited {
                     code: 0,
                     out_of_memory: false,
                 };
-            } else if seen.own_health == Some(OwnHealth::Starting) {
-                seen.own_health = Some(OwnHealth::Healthy);
+            } else if seen.docker_health == Some(OwnHealth::Starting) {
+                seen.docker_health = Some(OwnHealth::Healthy);
             }
         }
         // A Docker that has never answered stays unknown.
@@ -153,11 +153,11 @@ impl Forecast {
             *containers = Arc::new(self.host.listing());
         }
         self.host.envoy.load_all();
-        self.observed.envoy = SeenEnvoy {
+        self.observed.envoy = ObservedEnvoy {
             process: self.host.envoy.process,
             loaded: self.host.envoy.loaded().map(Arc::new),
             in_flight: Some(Arc::default()),
-            trouble: None,
+            admin_error: None,
         };
     }
 
@@ -171,14 +171,14 @@ impl Forecast {
             .iter()
             .for_each(|update| self.remembered.apply(update.clone()));
         self.prolong_standbys();
-        self.observed.jobs.keep(&plan.consulted);
+        self.observed.jobs.keep(&plan.jobs_in_use);
         for job in &plan.jobs {
             let outcome = self.host.perform(job, self.now);
             self.observed
                 .jobs
                 .end(job.key(), Ok(outcome), (self.now, self.now), 0);
             if let Job::Unpause(instance) = job {
-                Arc::make_mut(&mut self.observed.conditions).remove(instance);
+                Arc::make_mut(&mut self.observed.probes).remove(instance);
             }
         }
         let answered = self.observed.lookups.len();
@@ -196,7 +196,7 @@ impl Forecast {
     }
 
     /// Every authority issues at once, and for good. Says whether any did.
-    fn certify(&mut self, orders: &[Order]) -> bool {
+    fn certify(&mut self, orders: &[CertificateOrder]) -> bool {
         let pair = KeyPair {
             chain: "".into(),
             key: "".into(),
@@ -213,7 +213,7 @@ impl Forecast {
             {
                 state.certificate = Some(Certificate {
                     pair: pair.clone(),
-                    expires: Moment(u64::MAX),
+                    expires: Timestamp(u64::MAX),
                 });
             }
         }
@@ -222,7 +222,7 @@ impl Forecast {
 
     /// The end of a standby is no part of a release, however far time jumps for another service.
     fn prolong_standbys(&mut self) {
-        const NEVER: Moment = Moment(u64::MAX);
+        const NEVER: Timestamp = Timestamp(u64::MAX);
         for memory in self.remembered.services.values_mut() {
             if memory
                 .standby
@@ -239,7 +239,7 @@ impl Forecast {
 
     /// Every instance passes, unless it was really failing. Says whether any verdict is new.
     fn probe(&mut self, probes: &[Probe]) -> bool {
-        let verdict = |probe: &Probe| match self.observed.conditions.get(&probe.instance) {
+        let verdict = |probe: &Probe| match self.observed.probes.get(&probe.instance) {
             Some(Condition::Starting { .. }) | None => Condition::Ready {
                 address: self.host.address(probe),
             },
@@ -251,7 +251,7 @@ impl Forecast {
                 .map(|probe| (probe.instance.clone(), verdict(probe)))
                 .collect(),
         );
-        std::mem::replace(&mut self.observed.conditions, conditions) != self.observed.conditions
+        std::mem::replace(&mut self.observed.probes, conditions) != self.observed.probes
     }
 
     /// Promotes each healthy candidate that holds a step, which stands for the hold, the analysis
@@ -278,7 +278,7 @@ impl Forecast {
                     service: service.name.clone(),
                     full: false,
                 };
-                steer(&command, &self.remembered, &desired.services, self.now).ok()
+                apply_command(&command, &self.remembered, &desired.services, self.now).ok()
             });
         let updates: Vec<Update> = promotions.flat_map(|steered| steered.updates).collect();
         updates

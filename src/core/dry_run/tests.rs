@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use super::{Preview, preview::Forecast};
 use crate::{
-    base::Moment,
+    base::Timestamp,
     manifest::{objects_from, services_from},
-    plan::{Command, Desired, changed_fields, plan_switch, steer},
+    plan::{Command, Desired, apply_command, changed_fields, plan_switch},
     state::{
         observed::{EnvoyProcess, Observed},
-        stored::Remembered,
+        stored::StoredState,
     },
 };
 
@@ -21,10 +21,10 @@ fn empty_host() -> Forecast {
     observed.envoy.process = EnvoyProcess::Absent;
     Forecast::new(
         observed,
-        Remembered::default(),
+        StoredState::default(),
         &BTreeMap::new(),
         Path::new("/sock"),
-        Moment(1 << 40),
+        Timestamp(1 << 40),
     )
 }
 
@@ -36,7 +36,7 @@ fn desired(text: &str) -> Desired {
         .collect();
     Desired {
         services,
-        is_whole: true,
+        is_complete: true,
         remove_after: Duration::from_secs(10),
         ..Desired::default()
     }
@@ -264,7 +264,7 @@ fn many_services_come_up_and_go_together() {
 }
 
 fn steered(host: &mut Forecast, desired: &Desired, command: Command) -> Result<String, String> {
-    let steered = steer(&command, &host.remembered, &desired.services, host.now)?;
+    let steered = apply_command(&command, &host.remembered, &desired.services, host.now)?;
     steered
         .updates
         .into_iter()

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{Fields, ObjectName, Pattern};
-use crate::base::{ServiceName, Share};
+use crate::base::{ServiceName, Weight};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,7 +102,7 @@ pub struct Acme {
 pub struct Tracing {
     pub service: ServiceName,
     pub grpc: bool,
-    pub sample: Share,
+    pub sample: Weight,
     /// What the spans call their source.
     pub name: String,
 }

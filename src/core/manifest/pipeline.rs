@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{Content, Fields, Pattern, Retry};
-use crate::base::{Secret, ServiceName, Share};
+use crate::base::{Secret, ServiceName, Weight};
 
 pub const INVALID: &str = "invalid";
 pub const RATE_LIMITED: &str = "rateLimited";
@@ -231,7 +231,7 @@ pub struct Response {
 pub struct ProxyStep {
     pub service: ServiceName,
     pub candidates: Vec<ProxyCandidate>,
-    pub mirror: Option<(ServiceName, Share)>,
+    pub mirror: Option<(ServiceName, Weight)>,
     /// These two replace the service's own.
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
@@ -246,5 +246,5 @@ pub struct ProxyStep {
 pub struct ProxyCandidate {
     pub service: ServiceName,
     pub headers: Fields,
-    pub share: Option<Share>,
+    pub share: Option<Weight>,
 }

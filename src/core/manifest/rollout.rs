@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{Secret, Share};
+use crate::base::{Secret, Weight};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,7 +21,7 @@ pub struct Rollout {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
-    pub weight: Share,
+    pub weight: Weight,
     pub hold: Duration,
     pub approve: bool,
 }
@@ -31,7 +31,7 @@ pub struct Step {
 pub struct Analysis {
     /// Requests that the new revision must have answered in each step.
     pub min_requests: u64,
-    pub max_error_increase: Share,
+    pub max_error_increase: Weight,
     /// At least 1.
     pub max_latency_ratio: f64,
     /// Above 0 and below 1.
@@ -45,7 +45,7 @@ impl Default for Analysis {
     fn default() -> Self {
         Self {
             min_requests: 100,
-            max_error_increase: Share::from_hundredths(100),
+            max_error_increase: Weight::from_hundredths(100),
             max_latency_ratio: 1.5,
             latency_quantile: 0.95,
             latency_floor: Duration::from_millis(50),

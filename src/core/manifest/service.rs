@@ -16,7 +16,7 @@ use super::{
     BackendApi, CircuitBreaker, Container, Discover, Health, Maintenance, Retry, Rollout, Sticky,
     Upstream, VersionHeader, VolumeSource,
 };
-use crate::base::{ServiceName, Share, VersionName};
+use crate::base::{ServiceName, VersionName, Weight};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,14 +34,14 @@ pub struct Service {
     /// One of `versions`, if there are any.
     pub default: VersionName,
     /// Other `versions` than the default, with shares that sum to at most 100%.
-    pub canary: BTreeMap<VersionName, Share>,
+    pub canary: BTreeMap<VersionName, Weight>,
     pub health: Health,
     pub drain_timeout: Duration,
     pub version_header: Option<VersionHeader>,
     pub sticky: Option<Sticky>,
     pub warmup: Option<Duration>,
     /// Other `versions` than the default.
-    pub mirror: BTreeMap<VersionName, Share>,
+    pub mirror: BTreeMap<VersionName, Weight>,
     /// For the whole answer, retries included. There is none unless set, so that streams last.
     pub timeout: Option<Duration>,
     pub retry: Retry,

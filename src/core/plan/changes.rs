@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    base::Share,
+    base::Weight,
     manifest::{Container, ContainerSpec, Service, Version},
     state::stored::Revision,
 };
@@ -49,7 +49,7 @@ pub fn changed_fields(old: &Service, new: &Service) -> Vec<String> {
         changes.push(format!("default ({} -> {})", old.default, new.default));
     }
     for name in keys(&old.canary, &new.canary) {
-        let share = |service: &Service| service.canary.get(name).copied().unwrap_or(Share::NONE);
+        let share = |service: &Service| service.canary.get(name).copied().unwrap_or(Weight::NONE);
         if share(old) != share(new) {
             changes.push(format!("canary.{name} ({} -> {})", share(old), share(new)));
         }

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::{Moment, RevisionId, ServiceName},
+    base::{RevisionId, ServiceName, Timestamp},
     manifest::Service,
     plan::{Notice, NoticeKind, changed_fields},
     state::stored::{
-        Ask, Failure, HostMemory, Override, Pin, PreStart, Progress, Remembered, Run,
-        ServiceMemory, Update,
+        DesiredRevision, Failure, HostState, Override, Pin, PreStart, RolloutProgress, RunState,
+        ServiceState, StoredState, Update,
     },
 };
 
@@ -49,7 +49,7 @@ impl Command {
 }
 
 #[derive(Debug, Default)]
-pub struct Steered {
+pub struct CommandOutcome {
     /// None, if all was already as the command asks.
     pub updates: Vec<Update>,
     pub notices: Vec<Notice>,
@@ -63,20 +63,20 @@ type Refusal = String;
 type Asked = BTreeMap<ServiceName, Arc<Service>>;
 
 /// `asked` is what the source now says.
-pub fn steer(
+pub fn apply_command(
     command: &Command,
-    remembered: &Remembered,
+    remembered: &StoredState,
     asked: &Asked,
-    now: Moment,
-) -> Result<Steered, Refusal> {
-    let mut host = HostMemory::clone(&remembered.host);
+    now: Timestamp,
+) -> Result<CommandOutcome, Refusal> {
+    let mut host = HostState::clone(&remembered.host);
     let mut steered = match (command, command.service()) {
         (Command::Retry(name), _) if host.overrides.remove(name).is_some() => {
             let own = remembered
                 .services
                 .get(name)
                 .map(|memory| steer_service(command, name, memory, now));
-            Steered {
+            CommandOutcome {
                 message: format!("{name}: {RETRYING}"),
                 ..own.transpose()?.unwrap_or_default()
             }
@@ -89,16 +89,16 @@ pub fn steer(
             steer_service(command, name, memory, now)
                 .map_err(|refusal| format!("{name}: {refusal}"))?
         }
-        (Command::RollbackAll, None) => Steered {
+        (Command::RollbackAll, None) => CommandOutcome {
             message: roll_back_all(&mut host, remembered, asked)?,
-            ..Steered::default()
+            ..CommandOutcome::default()
         },
         (_, None) => {
             host.overrides.clear();
             host.objects.overrides.clear();
-            let mut all = Steered {
+            let mut all = CommandOutcome {
                 message: "trying what the manifests ask for again".to_owned(),
-                ..Steered::default()
+                ..CommandOutcome::default()
             };
             for (name, memory) in &remembered.services {
                 let one = steer_service(&Command::Retry(name.clone()), name, memory, now)?;
@@ -117,12 +117,14 @@ pub fn steer(
 fn steer_service(
     command: &Command,
     name: &ServiceName,
-    before: &ServiceMemory,
-    now: Moment,
-) -> Result<Steered, Refusal> {
+    before: &ServiceState,
+    now: Timestamp,
+) -> Result<CommandOutcome, Refusal> {
     let mut memory = before.clone();
     let (kind, message) = match command {
-        Command::Promote { full, .. } => (NoticeKind::Steered, promote(&mut memory, *full)?),
+        Command::Promote { full, .. } => {
+            (NoticeKind::OperatorCommand, promote(&mut memory, *full)?)
+        }
         Command::Pause(_) => {
             let steps = step_count(&memory);
             let progress = under_way(&mut memory)?;
@@ -134,7 +136,7 @@ fn steer_service(
             }
             progress.paused_at.get_or_insert(now);
             (
-                NoticeKind::Steered,
+                NoticeKind::OperatorCommand,
                 format!(
                     "paused {}; it is still judged, and turned back if it fails",
                     progress.candidate
@@ -147,12 +149,14 @@ fn steer_service(
                 hold.since = hold.since + now.since(paused_at.max(hold.since));
             }
             (
-                NoticeKind::Steered,
+                NoticeKind::OperatorCommand,
                 format!("resumed {}", progress.candidate),
             )
         }
         Command::Abort(_) => (NoticeKind::RolloutFailed, abort(&mut memory)?),
-        Command::Retry(_) | Command::RetryAll => (NoticeKind::Steered, retry(&mut memory, now)),
+        Command::Retry(_) | Command::RetryAll => {
+            (NoticeKind::OperatorCommand, retry(&mut memory, now))
+        }
         Command::Rollback { to, .. } => {
             let message = roll_back(&mut memory, to.as_deref())?;
             // Otherwise the planner announces it, when the pinned revision has taken over.
@@ -161,23 +165,23 @@ fn steer_service(
                 if is_done {
                     NoticeKind::RolledBack
                 } else {
-                    NoticeKind::Steered
+                    NoticeKind::OperatorCommand
                 },
                 message,
             )
         }
         Command::RollbackAll => return Err("that command is for the whole host".to_owned()),
     };
-    let mut steered = Steered {
+    let mut steered = CommandOutcome {
         message: format!("{name}: {message}"),
-        ..Steered::default()
+        ..CommandOutcome::default()
     };
     if memory != *before {
         let revision = memory
             .pin
             .as_ref()
             .map(|pin| pin.to.clone())
-            .or_else(|| before.default_ask()?.revision.clone());
+            .or_else(|| before.desired_default()?.revision.clone());
         steered.notices.push(Notice {
             service: name.clone(),
             kind,
@@ -191,7 +195,7 @@ fn steer_service(
     Ok(steered)
 }
 
-fn under_way(memory: &mut ServiceMemory) -> Result<&mut Progress, Refusal> {
+fn under_way(memory: &mut ServiceState) -> Result<&mut RolloutProgress, Refusal> {
     match (&mut memory.rollout, &memory.failure) {
         (Some(progress), _) => Ok(progress),
         (None, Some(_)) => {
@@ -201,7 +205,7 @@ fn under_way(memory: &mut ServiceMemory) -> Result<&mut Progress, Refusal> {
     }
 }
 
-fn step_count(memory: &ServiceMemory) -> usize {
+fn step_count(memory: &ServiceState) -> usize {
     let rollout = memory
         .definition
         .as_ref()
@@ -209,14 +213,14 @@ fn step_count(memory: &ServiceMemory) -> usize {
     rollout.map_or(0, |rollout| rollout.steps.len())
 }
 
-fn promote(memory: &mut ServiceMemory, full: bool) -> Result<String, Refusal> {
+fn promote(memory: &mut ServiceState, full: bool) -> Result<String, Refusal> {
     let steps = step_count(memory);
     let candidate = under_way(memory)?.candidate.clone();
     if !full
         && memory
             .revisions
             .get(&candidate)
-            .is_none_or(|revision| revision.run.proven == 0)
+            .is_none_or(|revision| revision.run.peak_ready == 0)
     {
         return Err(format!(
             "{candidate} has yet to get healthy, so there is no step to approve; --full skips them all"
@@ -236,18 +240,18 @@ fn promote(memory: &mut ServiceMemory, full: bool) -> Result<String, Refusal> {
     ))
 }
 
-fn abort(memory: &mut ServiceMemory) -> Result<String, Refusal> {
+fn abort(memory: &mut ServiceState) -> Result<String, Refusal> {
     if let Some(failure) = &memory.failure {
         return Ok(failure.message.clone());
     }
-    let is_releasing = |ask: &&Ask| {
+    let is_releasing = |ask: &&DesiredRevision| {
         memory.pin.is_none()
             && memory
                 .stable()
                 .is_some_and(|stable| ask.revision.as_ref() != Some(stable))
     };
     let (Some(ask), Some(service)) = (
-        memory.default_ask().filter(is_releasing).cloned(),
+        memory.desired_default().filter(is_releasing).cloned(),
         &memory.definition,
     ) else {
         return Err(
@@ -261,28 +265,28 @@ fn abort(memory: &mut ServiceMemory) -> Result<String, Refusal> {
         .map_or(service.default.as_str(), RevisionId::as_str);
     let message = format!("{what} was turned back: aborted by command");
     memory.failure = Some(Failure {
-        ask,
+        desired: ask,
         message: message.clone(),
     });
     memory.rollout = None;
     Ok(message)
 }
 
-fn retry(memory: &mut ServiceMemory, now: Moment) -> String {
+fn retry(memory: &mut ServiceState, now: Timestamp) -> String {
     let mut is_retried = memory.pin.take().is_some() | memory.failure.take().is_some();
-    for ask in memory.asks.values_mut() {
+    for ask in memory.desired.values_mut() {
         if let Some(revision) = ask
             .revision
             .as_ref()
             .and_then(|id| memory.revisions.get_mut(id))
         {
-            if revision.run.proven > 0 {
+            if revision.run.peak_ready > 0 {
                 continue;
             }
             if matches!(revision.pre_start, PreStart::Failed(_)) {
                 revision.pre_start = PreStart::Due;
             }
-            revision.run = Run::default();
+            revision.run = RunState::default();
         }
         // The tag is looked up again, in case the image has been built anew.
         (ask.revision, ask.since, is_retried) = (None, now, true);
@@ -295,9 +299,9 @@ fn retry(memory: &mut ServiceMemory, now: Moment) -> String {
     .to_owned()
 }
 
-fn roll_back(memory: &mut ServiceMemory, to: Option<&str>) -> Result<String, Refusal> {
+fn roll_back(memory: &mut ServiceState, to: Option<&str>) -> Result<String, Refusal> {
     let ask = memory
-        .default_ask()
+        .desired_default()
         .cloned()
         .ok_or("it has not been deployed yet")?;
     let target = match (to, &memory.pin, memory.stable()) {
@@ -338,10 +342,14 @@ fn roll_back(memory: &mut ServiceMemory, to: Option<&str>) -> Result<String, Ref
     Ok(message)
 }
 
-fn find_revision(memory: &ServiceMemory, name: &str) -> Result<RevisionId, Refusal> {
+fn find_revision(memory: &ServiceState, name: &str) -> Result<RevisionId, Refusal> {
     let earlier = memory.history.iter().rev();
     let known: Vec<_> = earlier
-        .chain(memory.holders().filter(|id| !memory.history.contains(id)))
+        .chain(
+            memory
+                .active_revisions()
+                .filter(|id| !memory.history.contains(id)),
+        )
         .collect();
     let has_version = |id: &&&RevisionId| {
         memory
@@ -363,11 +371,11 @@ fn find_revision(memory: &ServiceMemory, name: &str) -> Result<RevisionId, Refus
 }
 
 fn roll_back_all(
-    host: &mut HostMemory,
-    remembered: &Remembered,
+    host: &mut HostState,
+    remembered: &StoredState,
     asked: &Asked,
 ) -> Result<String, Refusal> {
-    if !host.has_past {
+    if !host.has_settled_before {
         return Err("there is no previous desired state to return to".to_owned());
     }
     let in_force = |name| {
@@ -397,13 +405,15 @@ fn roll_back_all(
             .cloned()
             .or_else(|| in_force(name).filter(|_| !is_gone));
         if refused != restored {
-            overrides
-                .entry(name.clone())
-                .or_insert(Override { refused, restored });
+            overrides.entry(name.clone()).or_insert(Override {
+                rolled_back: refused,
+                restored,
+            });
         }
     }
     host.overrides = overrides;
-    let describe = |(name, pin): (&ServiceName, &Override)| match (&pin.refused, &pin.restored) {
+    let describe = |(name, pin): (&ServiceName, &Override)| match (&pin.rolled_back, &pin.restored)
+    {
         (Some(refused), Some(restored)) => {
             format!(
                 "\n  {name}: {}",

@@ -5,21 +5,21 @@ use std::{
     sync::Arc,
 };
 
-use super::{Desired, Wait, pass::Pass};
+use super::{Condition, Desired, pass::Pass};
 use crate::{
-    base::{Moment, ServiceName},
+    base::{ServiceName, Timestamp},
     manifest::{Service, Strategy},
     state::{
         status::Phase,
-        stored::{Definition, HostMemory, Remembered, Update},
+        stored::{Definition, HostState, StoredState, Update},
     },
-    xds::{Gate, HostMatch, Listener},
+    xds::{HostMatch, Listener, ListenerKey},
 };
 
 pub struct Definitions<'a> {
     desired: &'a Desired,
-    remembered: &'a Remembered,
-    host: HostMemory,
+    remembered: &'a StoredState,
+    host: HostState,
     progress: BTreeMap<ServiceName, Readiness>,
 }
 
@@ -35,7 +35,7 @@ pub enum Readiness {
 #[derive(Default)]
 pub struct Choice {
     pub definition: Definition,
-    pub absent_since: Option<Moment>,
+    pub absent_since: Option<Timestamp>,
     pub is_leaving: bool,
     /// The source asks for it now, rather than having done so once.
     pub is_asked_for: bool,
@@ -47,14 +47,14 @@ pub struct Choice {
     pub follows: Option<ServiceName>,
     /// A service that has left the source still runs on its volume, as after a rename.
     pub succeeds: Option<ServiceName>,
-    pub wait: Option<Wait>,
+    pub wait: Option<Condition>,
 }
 
 impl<'a> Definitions<'a> {
-    pub fn new(desired: &'a Desired, remembered: &'a Remembered) -> Self {
-        let mut host = HostMemory::clone(&remembered.host);
+    pub fn new(desired: &'a Desired, remembered: &'a StoredState) -> Self {
+        let mut host = HostState::clone(&remembered.host);
         host.overrides
-            .retain(|name, pin| pin.holds(desired.services.get(name), desired.is_whole));
+            .retain(|name, pin| pin.still_applies(desired.services.get(name), desired.is_complete));
         Self {
             desired,
             remembered,
@@ -229,7 +229,7 @@ impl<'a> Definitions<'a> {
                 ..Choice::default()
             };
         }
-        if !self.desired.is_whole {
+        if !self.desired.is_complete {
             let wait = if definition.is_some() {
                 Wait::Source
             } else {
@@ -287,8 +287,8 @@ impl<'a> Definitions<'a> {
             };
             let published = &pass.observed.published;
             published.has_listener(&Listener::tcp(listen, name.clone()))
-                || published.doors_of(name).any(|door| {
-                    door.gates.contains(&Gate::Public(listen))
+                || published.routes_of(name).any(|door| {
+                    door.listener_keys.contains(&Gate::Public(listen))
                         && door.hosts.iter().any(|host| hosts.contains(host))
                 })
         };
@@ -313,7 +313,7 @@ impl<'a> Definitions<'a> {
         };
         pass.observed
             .published
-            .sites()
+            .gateway_listeners()
             .any(|(_, site)| site.content.services().contains(name))
             && !self.last_good(name).is_some_and(is_in_the_way)
     }
@@ -335,7 +335,8 @@ impl<'a> Definitions<'a> {
             matches!(phase, Phase::Converged | Phase::Failed)
                 || (has_failed && phase == Phase::Waiting)
         };
-        let is_quiet = plan.waits.is_empty() && plan.files.is_empty() && plan.updates.is_empty();
+        let is_quiet =
+            plan.conditions.is_empty() && plan.files.is_empty() && plan.updates.is_empty();
         if is_quiet
             && (!plan.services.is_empty() || self.has_gateway())
             && self.host.objects == self.remembered.host.objects
@@ -352,7 +353,7 @@ impl<'a> Definitions<'a> {
                 .services
                 .iter()
                 .filter(|service| service.phase != Phase::Converged);
-            (self.host.settled, self.host.fell_short) =
+            (self.host.settled, self.host.unconverged) =
                 (true, short.map(|service| service.name.clone()).collect());
         }
         if self.host != *self.remembered.host {

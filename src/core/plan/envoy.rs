@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Job, Wait, definitions::Definitions, pass::Pass};
+use super::{Action, Condition, Job, definitions::Definitions, pass::Pass};
 use crate::state::observed::EnvoyProcess;
 
 pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
@@ -12,7 +12,7 @@ pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
     if !is_needed {
         return;
     }
-    pass.plan.waits.extend(pass.envoy_wait());
+    pass.plan.conditions.extend(pass.envoy_wait());
     match pass.observed.envoy.process {
         EnvoyProcess::Unknown | EnvoyProcess::External => {}
         // Listeners are written last. Until then, the files may be a mix of new ones and lost ones.
@@ -34,16 +34,19 @@ pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
             if !predecessor.busy || pass.has_come(predecessor.since + patience) {
                 pass.ensure(Job::StopPredecessor);
             }
-            pass.plan.waits.push(Wait::EnvoyPredecessor);
+            pass.plan.conditions.push(Wait::EnvoyPredecessor);
         }
         EnvoyProcess::Running { outdated: true, .. } => {
             // The new Envoy takes over with whatever it can load, so the files must be known to be good.
             let published = &pass.observed.published;
             let is_confirmed = published
                 .files()
-                .all(|file| pass.is_confirmed(file.id(), file.serial()));
-            if !is_confirmed && pass.observed.envoy.trouble.is_none() {
-                return pass.plan.waits.push(Wait::EnvoyUpgrade { error: None });
+                .all(|file| pass.is_confirmed(file.id(), file.config_version()));
+            if !is_confirmed && pass.observed.envoy.admin_error.is_none() {
+                return pass
+                    .plan
+                    .conditions
+                    .push(Wait::EnvoyUpgrade { error: None });
             }
             let asked = pass.ensure(Job::ReplaceEnvoy);
             if asked.is_new {
@@ -54,7 +57,7 @@ pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
                     None,
                 );
             }
-            pass.plan.waits.push(Wait::EnvoyUpgrade {
+            pass.plan.conditions.push(Wait::EnvoyUpgrade {
                 error: asked.error.map(str::to_owned),
             });
         }

@@ -7,13 +7,16 @@ use std::{
 };
 
 use super::{
-    Action, Job, Wait, gateways::Fronts, objects::Objects, pass::Pass, service::ServicePass,
+    Action, Condition, Job, gateways::Fronts, objects::Objects, pass::Pass, service::ServicePass,
 };
 use crate::{
-    base::{Moment, ServiceName, overlap},
+    base::{ServiceName, Timestamp, overlap},
     manifest::Protocol,
-    state::observed::{Ended, JobKey},
-    xds::{Answer, Door, FileId, Gate, HostMatch, Listener, Serial, Site},
+    state::observed::{JobKey, JobResult},
+    xds::{
+        ConfigVersion, FileId, GatewayListener, HostMatch, Listener, ListenerKey, RouteAction,
+        ServiceRoute,
+    },
 };
 
 /// A port that was free may be taken while its service starts.
@@ -28,7 +31,7 @@ enum Claim {
 }
 
 /// The gateways' listeners that cannot be opened, and why.
-type Blocked = BTreeMap<Listener, Wait>;
+type Blocked = BTreeMap<Listener, Condition>;
 
 /// Gives each service its doors, and returns the listeners that should be open and the gateways' sites.
 pub fn assign<'a>(
@@ -37,10 +40,14 @@ pub fn assign<'a>(
     objects: &mut Objects,
     source_is_whole: bool,
 ) -> (BTreeSet<Listener>, Fronts) {
-    let mut callers: BTreeMap<ServiceName, BTreeSet<Gate>> = BTreeMap::new();
+    let mut callers: BTreeMap<ServiceName, BTreeSet<ListenerKey>> = BTreeMap::new();
     let mut tcp_listeners: BTreeMap<&ServiceName, Vec<&Listener>> = BTreeMap::new();
     for listener in pass.observed.published.all_listeners() {
-        if let Listener::Tcp { service, edge, .. } = listener
+        if let Listener::Tcp {
+            service,
+            options: edge,
+            ..
+        } = listener
             && !edge.has_rules
         {
             tcp_listeners.entry(service).or_default().push(listener);
@@ -101,16 +108,19 @@ fn make_way<'a>(service: &mut ServicePass<'a>, fronts: &Fronts, pass: &Pass<'a>)
     for door in pass
         .observed
         .published
-        .doors_of(&service.name)
+        .routes_of(&service.name)
         .filter(|door| !door.hosts.is_empty())
     {
         if let Some(address) = door
             .address()
             .filter(|address| fronts.coming.contains(address))
-            && service.doors.iter().all(|other| other.gates != door.gates)
+            && service
+                .doors
+                .iter()
+                .all(|other| other.listener_keys != door.listener_keys)
         {
-            service.doors.push(Door {
-                answer: service.answer(&definition, false, pass),
+            service.doors.push(ServiceRoute {
+                action: service.answer(&definition, false, pass),
                 ..door.clone()
             });
             service.listeners.push(Listener::http(address));
@@ -119,7 +129,12 @@ fn make_way<'a>(service: &mut ServicePass<'a>, fronts: &Fronts, pass: &Pass<'a>)
 }
 
 /// Gives a service a door on each site whose rules lead to it.
-fn lead_to<'a>(service: &mut ServicePass<'a>, sites: &[&Site], blocked: &Blocked, pass: &Pass<'a>) {
+fn lead_to<'a>(
+    service: &mut ServicePass<'a>,
+    sites: &[&GatewayListener],
+    blocked: &Blocked,
+    pass: &Pass<'a>,
+) {
     let definition = service
         .in_force()
         .filter(|service| service.protocol.takes_requests());
@@ -130,30 +145,30 @@ fn lead_to<'a>(service: &mut ServicePass<'a>, sites: &[&Site], blocked: &Blocked
             .get(&site.listener)
             .into_iter()
             .for_each(|wait| service.wait(wait.clone()));
-        let Some(gates) = site.listener.gate().map(|gate| vec![gate]) else {
+        let Some(gates) = site.listener.key().map(|gate| vec![gate]) else {
             continue;
         };
         let answer = if service.is_frozen {
-            let mut published = pass.observed.published.doors_of(&service.name);
+            let mut published = pass.observed.published.routes_of(&service.name);
             published
-                .find(|door| door.gates == gates)
-                .map(|door| door.answer.clone())
+                .find(|door| door.listener_keys == gates)
+                .map(|door| door.action.clone())
         } else {
             definition
                 .as_ref()
                 .map(|definition| service.answer(definition, false, pass))
         };
-        service.doors.extend(answer.map(|answer| Door {
-            gates,
+        service.doors.extend(answer.map(|answer| ServiceRoute {
+            listener_keys: gates,
             hosts: Vec::new(),
-            answer,
+            action: answer,
         }));
         if !pass.is_listening(&site.listener) {
             service.wait(Wait::Listener(site.listener.name()));
         }
     }
     // In the order in which the tables give them back.
-    service.doors.sort_by_key(Door::table);
+    service.doors.sort_by_key(ServiceRoute::table);
 }
 
 fn open_sites(
@@ -164,7 +179,7 @@ fn open_sites(
 ) -> Blocked {
     let mut blocked = Blocked::new();
     open.extend(fronts.relay_listeners());
-    for Site {
+    for GatewayListener {
         gateway, listener, ..
     } in fronts.sites.values().map(|site| &**site)
     {
@@ -193,14 +208,14 @@ fn open_sites(
 
 fn propose<'a>(
     service: &mut ServicePass<'a>,
-    callers: Option<BTreeSet<Gate>>,
+    callers: Option<BTreeSet<ListenerKey>>,
     open_tcp: &[&Listener],
     pass: &Pass<'a>,
 ) {
-    let published: Vec<&Door> = pass
+    let published: Vec<&ServiceRoute> = pass
         .observed
         .published
-        .doors_of(&service.name)
+        .routes_of(&service.name)
         .filter(|door| !door.hosts.is_empty())
         .collect();
     if service.is_frozen {
@@ -236,22 +251,22 @@ fn propose<'a>(
                 && pass.observed.published.has_listener(&listener(*old))
         });
         let listeners: BTreeSet<_> = earlier.chain([address]).map(listener).collect();
-        for gate in listeners.iter().filter_map(Listener::gate) {
+        for gate in listeners.iter().filter_map(Listener::key) {
             let hosts = HostMatch::all_of(&definition.hosts);
-            service.doors.push(Door {
-                gates: vec![gate],
+            service.doors.push(ServiceRoute {
+                listener_keys: vec![gate],
                 hosts,
-                answer: service.answer(&definition, false, pass),
+                action: service.answer(&definition, false, pass),
             });
         }
         service.listeners.extend(listeners);
     }
     if let Some(callers) = callers.filter(|_| definition.protocol.takes_requests()) {
         let hosts = vec![HostMatch::Exact(service.name.as_str().to_lowercase())];
-        service.doors.push(Door {
-            gates: callers.into_iter().collect(),
+        service.doors.push(ServiceRoute {
+            listener_keys: callers.into_iter().collect(),
             hosts,
-            answer: service.answer(&definition, true, pass),
+            action: service.answer(&definition, true, pass),
         });
     }
 }
@@ -265,11 +280,12 @@ fn settle_hosts<'a>(services: &mut [ServicePass<'a>], pass: &Pass<'a>) {
             .filter_map(|door| Some((door, door.address()?)))
         {
             for host in &door.hosts {
-                let mut published = pass.observed.published.doors_of(&service.name);
-                let claim = if service.is_asked_for() && door.answer != Answer::Unavailable {
+                let mut published = pass.observed.published.routes_of(&service.name);
+                let claim = if service.is_asked_for() && door.action != Answer::Unavailable {
                     Claim::AskedAndReady
-                } else if published.any(|old| old.gates == door.gates && old.hosts.contains(host))
-                    || (pass.routes_are_unknown() && door.answer != Answer::Unavailable)
+                } else if published
+                    .any(|old| old.listener_keys == door.listener_keys && old.hosts.contains(host))
+                    || (pass.routes_are_unknown() && door.action != Answer::Unavailable)
                 {
                     Claim::Holder
                 } else {
@@ -356,7 +372,7 @@ fn describe(listener: &Listener) -> String {
         Listener::Http { address, .. } | Listener::Tcp { address, .. } => {
             format!("listen on {address}")
         }
-        Listener::Relay { .. } => "open a relay".to_owned(),
+        Listener::Internal { .. } => "open a relay".to_owned(),
         Listener::Egress { version, .. } => format!("open the egress socket of {version}"),
     }
 }
@@ -364,14 +380,14 @@ fn describe(listener: &Listener) -> String {
 /// A port opens only once there is something to answer with, and its routes or cluster are written.
 fn has_answer<'a>(service: &ServicePass<'a>, listener: &Listener, pass: &Pass<'a>) -> bool {
     match listener {
-        Listener::Egress { .. } | Listener::Relay { .. } => true,
+        Listener::Egress { .. } | Listener::Internal { .. } => true,
         Listener::Tcp { .. } => service.has_tcp_split(pass),
         Listener::Http { address, .. } => {
             let mut doors = service
                 .doors
                 .iter()
                 .filter(|door| door.address() == Some(*address));
-            doors.any(|door| door.answer != Answer::Unavailable)
+            doors.any(|door| door.action != Answer::Unavailable)
         }
     }
 }
@@ -387,7 +403,7 @@ fn is_held(listener: &Listener, pass: &mut Pass<'_>) -> bool {
         .loaded
         .as_ref()
         .and_then(|loaded| loaded.files.get(&FileId::Listeners))
-        == Some(&Serial::default());
+        == Some(&ConfigVersion::default());
     let is_lost = |pass: &mut Pass<'_>| {
         let check = listener
             .address()
@@ -410,7 +426,7 @@ fn is_free<'a>(service: &mut ServicePass<'a>, listener: &Listener, pass: &mut Pa
 }
 
 /// Envoy rejects its whole file of listeners for one port that is taken, so each is tried first.
-fn check_port(listener: &Listener, pass: &mut Pass<'_>) -> Result<bool, Wait> {
+fn check_port(listener: &Listener, pass: &mut Pass<'_>) -> Result<bool, Condition> {
     let Some(address) = listener.address() else {
         return Ok(true);
     };
@@ -426,7 +442,7 @@ fn check_port(listener: &Listener, pass: &mut Pass<'_>) -> Result<bool, Wait> {
     }
     let asked = pass.ask(
         Job::CheckPort(address),
-        Moment::default(),
+        Timestamp::default(),
         Some(CHECK_PORT_EVERY),
     );
     match asked.error {

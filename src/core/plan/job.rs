@@ -3,10 +3,10 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
-    base::{Address, ImageId, InstanceId, RevisionId, ServiceName, Share, VersionName},
+    base::{Address, ImageId, InstanceId, RevisionId, ServiceName, VersionName, Weight},
     manifest::{Check, Container, Endpoint, Health, Hook, Protocol},
     state::{
-        observed::{Identity, Inlet, JobKey},
+        observed::{AppAddress, Identity, JobKey},
         stored::PulledImage,
     },
 };
@@ -31,13 +31,13 @@ pub enum Job {
     },
     ReadLog(InstanceId),
     /// Probes a revision's pool through Envoy.
-    Reach {
+    ProbeViaEnvoy {
         service: ServiceName,
         revision: RevisionId,
         protocol: Protocol,
         health: Arc<Health>,
     },
-    Count {
+    ReadStats {
         service: ServiceName,
         revisions: Vec<RevisionId>,
     },
@@ -60,7 +60,7 @@ pub struct CheckSubject {
     pub revision: RevisionId,
     pub serving: RevisionId,
     pub step: usize,
-    pub weight: Share,
+    pub weight: Weight,
 }
 
 impl Job {
@@ -77,7 +77,7 @@ impl Job {
                 let Identity {
                     service,
                     revision,
-                    job,
+                    role: job,
                     ..
                 } = &start.identity;
                 JobKey::Start(service.clone(), revision.clone(), *job)
@@ -85,8 +85,8 @@ impl Job {
             Self::Unpause(instance) => JobKey::Unpause(instance.clone()),
             Self::Remove { instance, .. } => JobKey::Remove(instance.clone()),
             Self::ReadLog(instance) => JobKey::ReadLog(instance.clone()),
-            Self::Reach { revision, .. } => JobKey::Reach(revision.clone()),
-            Self::Count { service, .. } => JobKey::Count(service.clone()),
+            Self::ProbeViaEnvoy { revision, .. } => JobKey::ProbeViaEnvoy(revision.clone()),
+            Self::ReadStats { service, .. } => JobKey::ReadStats(service.clone()),
             Self::Check(check, subject) => {
                 JobKey::Check(subject.revision.clone(), subject.step, check.name.clone())
             }
@@ -107,7 +107,7 @@ impl Job {
     }
 
     /// It may begin only once the memory that led to it is on disk.
-    pub fn needs_saved_memory(&self) -> bool {
+    pub fn needs_saved_state(&self) -> bool {
         matches!(
             self,
             Self::Start(_) | Self::Remove { .. } | Self::RemoveImage(_)
@@ -119,7 +119,7 @@ impl Job {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Probe {
     pub instance: InstanceId,
-    pub place: Place,
+    pub target: ProbeTarget,
     pub protocol: Protocol,
     pub health: Arc<Health>,
     /// Where Envoy already sends it traffic. The prober reads it only when it first sees the instance.
@@ -127,7 +127,7 @@ pub struct Probe {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Place {
-    Container(Inlet),
+pub enum ProbeTarget {
+    Container(AppAddress),
     Endpoint(Endpoint),
 }

@@ -29,7 +29,7 @@ use std::{
 };
 
 pub use changes::changed_fields;
-pub use command::{Command, steer};
+pub use command::{Command, apply_command};
 pub use job::*;
 pub use objects::changed_keys;
 pub use ruling::{Ruling, rule};
@@ -39,12 +39,12 @@ pub use wait::*;
 
 use self::{definitions::Definitions, pass::Pass};
 use crate::{
-    base::{Moment, ServiceName},
+    base::{ServiceName, Timestamp},
     manifest::{Discover, Object, ObjectName, Service, Version},
     state::{
-        observed::{FleetHook, JobKey, Observed, Order},
+        observed::{CertificateOrder, FleetHook, JobKey, Observed},
         status::{ObjectStatus, Phase, ServiceStatus},
-        stored::{Remembered, Update},
+        stored::{StoredState, Update},
     },
     xds::File,
 };
@@ -55,7 +55,7 @@ pub struct Desired {
     pub services: BTreeMap<ServiceName, Arc<Service>>,
     pub objects: BTreeMap<ObjectName, Arc<Object>>,
     /// Every file was read and accepted, so a service that is not here is really gone.
-    pub is_whole: bool,
+    pub is_complete: bool,
     pub remove_after: Duration,
 }
 
@@ -89,11 +89,11 @@ pub struct Plan {
     pub updates: Vec<Update>,
     pub jobs: Vec<Job>,
     /// The jobs whose records are still of use.
-    pub consulted: BTreeSet<JobKey>,
+    pub jobs_in_use: BTreeSet<JobKey>,
     pub probes: Vec<Probe>,
     pub lookups: BTreeSet<Discover>,
     /// The certificates to get and keep renewed.
-    pub orders: Vec<Order>,
+    pub orders: Vec<CertificateOrder>,
     /// The above in words.
     pub steps: Vec<Step>,
     pub notices: Vec<Notice>,
@@ -102,9 +102,9 @@ pub struct Plan {
     pub gateways: Vec<ObjectStatus>,
     pub pipelines: Vec<ObjectStatus>,
     /// What the host awaits, apart from its services.
-    pub waits: Vec<Wait>,
+    pub conditions: Vec<Condition>,
     /// When the passing of time alone will change the plan.
-    pub wake_at: Option<Moment>,
+    pub wake_at: Option<Timestamp>,
     /// Something waits for Envoy to confirm a file.
     pub awaits_envoy: bool,
     /// Something waits for requests to end.
@@ -113,7 +113,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn is_converged(&self) -> bool {
-        self.waits.is_empty()
+        self.conditions.is_empty()
             && self.files.is_empty()
             && self
                 .services
@@ -127,7 +127,12 @@ impl Plan {
     }
 }
 
-pub fn plan(desired: &Desired, observed: &Observed, remembered: &Remembered, now: Moment) -> Plan {
+pub fn plan(
+    desired: &Desired,
+    observed: &Observed,
+    remembered: &StoredState,
+    now: Timestamp,
+) -> Plan {
     let mut pass = Pass::new(observed, remembered, now);
     let mut definitions = Definitions::new(desired, remembered);
     let mut objects = definitions.choose_objects(&mut pass);
@@ -143,11 +148,17 @@ pub fn plan(desired: &Desired, observed: &Observed, remembered: &Remembered, now
         services.push(service);
     }
     let (listeners, fronts) =
-        gates::assign(&mut pass, &mut services, &mut objects, desired.is_whole);
+        gates::assign(&mut pass, &mut services, &mut objects, desired.is_complete);
     for service in &mut services {
         service.follow_through(&mut pass);
     }
-    publish::publish(&mut pass, &services, listeners, &fronts, desired.is_whole);
+    publish::publish(
+        &mut pass,
+        &services,
+        listeners,
+        &fronts,
+        desired.is_complete,
+    );
     fronts.note_progress(&mut objects, &pass);
     objects::report(objects, &mut pass);
 

@@ -6,12 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use super::{Action, Desired, Wait, pass::Pass};
+use super::{Action, Condition, Desired, pass::Pass};
 use crate::{
     manifest::{Gateway, Object, ObjectName, Spec},
     state::{
         status::{ObjectStatus, Phase},
-        stored::{HostMemory, KeptObject},
+        stored::{HostState, KeptObject},
     },
 };
 
@@ -20,15 +20,15 @@ pub struct InForce {
     /// The source asks for it now, rather than having done so once.
     pub is_asked_for: bool,
     is_restored: bool,
-    pub waits: Vec<Wait>,
+    pub waits: Vec<Condition>,
 }
 
 pub type Objects = BTreeMap<ObjectName, InForce>;
 
-pub fn choose(desired: &Desired, host: &mut HostMemory, pass: &mut Pass<'_>) -> Objects {
+pub fn choose(desired: &Desired, host: &mut HostState, pass: &mut Pass<'_>) -> Objects {
     host.objects
         .overrides
-        .retain(|name, pin| pin.holds(desired.objects.get(name), desired.is_whole));
+        .retain(|name, pin| pin.still_applies(desired.objects.get(name), desired.is_complete));
     let memory = &host.objects;
     // Gateways sort first, so each pipeline knows whether one still needs it.
     let names: BTreeSet<_> = desired
@@ -116,8 +116,8 @@ fn linger(
     is_needed: bool,
     desired: &Desired,
     pass: &mut Pass<'_>,
-) -> Option<(KeptObject, Option<Wait>)> {
-    if !desired.is_whole {
+) -> Option<(KeptObject, Option<Condition>)> {
+    if !desired.is_complete {
         return Some((
             KeptObject {
                 absent_since: None,
@@ -218,10 +218,10 @@ pub fn report(objects: Objects, pass: &mut Pass<'_>) {
         let pin = is_restored.then(|| "pinned by a rollback".to_owned());
         let status = ObjectStatus {
             name: name.short().to_owned(),
-            phase: waits.first().map_or(Phase::Converged, Wait::phase),
+            phase: waits.first().map_or(Phase::Converged, Condition::phase),
             message: waits
                 .iter()
-                .map(Wait::to_string)
+                .map(Condition::to_string)
                 .chain(pin)
                 .collect::<Vec<_>>()
                 .join("; "),

@@ -5,28 +5,29 @@ use std::{
     time::Duration,
 };
 
-use super::{Action, Job, Plan, Step, Wait};
+use super::{Action, Condition, Job, Plan, Step};
 use crate::{
-    base::{ImageId, InstanceId, Moment, RevisionId, ServiceName},
+    base::{ImageId, InstanceId, RevisionId, ServiceName, Timestamp},
     state::{
         observed::{
-            ContainerJob, Ended, EnvoyProcess, JobKey, JobRecord, Observed, Outcome, SeenContainer,
+            ContainerRole, EnvoyProcess, JobKey, JobOutput, JobRecord, JobResult, Observed,
+            ObservedContainer,
         },
-        stored::Remembered,
+        stored::StoredState,
     },
-    xds::{FileId, Listener, Serial},
+    xds::{ConfigVersion, FileId, Listener},
 };
 
 /// How long a finished effect may take to show before it is tried again.
 const EFFECT_SHOWS_WITHIN: Duration = Duration::from_millis(250);
 
 pub struct Pass<'a> {
-    pub now: Moment,
+    pub now: Timestamp,
     /// The serial of any file that this pass writes.
-    pub serial: Serial,
+    pub serial: ConfigVersion,
     pub observed: &'a Observed,
-    pub remembered: &'a Remembered,
-    pub containers: BTreeMap<&'a ServiceName, Vec<&'a SeenContainer>>,
+    pub remembered: &'a StoredState,
+    pub containers: BTreeMap<&'a ServiceName, Vec<&'a ObservedContainer>>,
     /// Filled on first need, since most passes clean nothing up.
     pub images_in_use: Option<BTreeSet<&'a ImageId>>,
     files_in_use: BTreeSet<FileId>,
@@ -39,13 +40,13 @@ pub struct Pass<'a> {
 pub struct Asked<'a> {
     /// This pass starts it for the first time.
     pub is_new: bool,
-    pub outcome: Option<&'a Outcome>,
+    pub outcome: Option<&'a JobOutput>,
     pub error: Option<&'a str>,
     pub progress: Option<&'a str>,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(observed: &'a Observed, remembered: &'a Remembered, now: Moment) -> Self {
+    pub fn new(observed: &'a Observed, remembered: &'a StoredState, now: Timestamp) -> Self {
         let mut containers: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for container in observed.containers.iter().flat_map(|all| all.iter()) {
             containers
@@ -55,7 +56,7 @@ impl<'a> Pass<'a> {
         }
         Self {
             now,
-            serial: observed.published.next_serial(now),
+            serial: observed.published.next_config_version(now),
             observed,
             remembered,
             containers,
@@ -71,7 +72,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Whether `moment` has come. If not, the controller is woken when it does.
-    pub fn has_come(&mut self, moment: Moment) -> bool {
+    pub fn has_come(&mut self, moment: Timestamp) -> bool {
         if self.now < moment {
             self.plan.wake_at = Some(
                 self.plan
@@ -99,11 +100,11 @@ impl<'a> Pass<'a> {
 
     /// Runs an effect, and keeps running it for as long as it is asked for.
     pub fn ensure(&mut self, job: Job) -> Asked<'a> {
-        self.ask(job, Moment::default(), Some(EFFECT_SHOWS_WITHIN))
+        self.ask(job, Timestamp::default(), Some(EFFECT_SHOWS_WITHIN))
     }
 
     /// Gives the outcome of a run that began at `since` or later, and renews it after `every`.
-    pub fn ask(&mut self, job: Job, since: Moment, every: Option<Duration>) -> Asked<'a> {
+    pub fn ask(&mut self, job: Job, since: Timestamp, every: Option<Duration>) -> Asked<'a> {
         let key = job.key();
         let record = self.observed.jobs.get(&key);
         let mut asked = Asked {
@@ -113,7 +114,11 @@ impl<'a> Pass<'a> {
         let is_due = match record.and_then(|record| record.last.as_ref()) {
             None => true,
             Some(Ended::Done { began, .. }) if *began < since.min(self.now) => true,
-            Some(Ended::Done { outcome, at, .. }) => {
+            Some(Ended::Done {
+                output: outcome,
+                at,
+                ..
+            }) => {
                 asked.outcome = Some(outcome);
                 every.is_some_and(|every| self.has_come(*at + every))
             }
@@ -124,7 +129,7 @@ impl<'a> Pass<'a> {
                 self.has_come(*retry_at)
             }
         };
-        let is_possible = !job.needs_docker() || self.observed.docker_trouble.is_none();
+        let is_possible = !job.needs_docker() || self.observed.docker_error.is_none();
         if is_due
             && is_possible
             && !record.is_some_and(|record| record.running)
@@ -133,7 +138,7 @@ impl<'a> Pass<'a> {
             asked.is_new = record.is_none();
             self.plan.jobs.push(job);
         }
-        self.plan.consulted.insert(key);
+        self.plan.jobs_in_use.insert(key);
         asked
     }
 
@@ -141,7 +146,7 @@ impl<'a> Pass<'a> {
     pub fn starts_of(
         &self,
         service: &ServiceName,
-    ) -> Vec<(&'a RevisionId, ContainerJob, &'a JobRecord)> {
+    ) -> Vec<(&'a RevisionId, ContainerRole, &'a JobRecord)> {
         let first = JobKey::Start(
             service.clone(),
             RevisionId::from(""),
@@ -165,8 +170,8 @@ impl<'a> Pass<'a> {
     }
 
     /// Whether Envoy holds the write `serial` of a file, or a later one.
-    pub fn is_confirmed(&self, file: FileId, serial: Serial) -> bool {
-        if serial == Serial::default() {
+    pub fn is_confirmed(&self, file: FileId, serial: ConfigVersion) -> bool {
+        if serial == ConfigVersion::default() {
             return true;
         }
         let Some(loaded) = &self.observed.envoy.loaded else {
@@ -178,8 +183,9 @@ impl<'a> Pass<'a> {
             (None, FileId::Routes(_) | FileId::Pipelines | FileId::Secret(_)) => {
                 let listeners = self.observed.published.listeners.as_ref();
                 !self.files_in_use.contains(&file)
-                    && listeners
-                        .is_some_and(|file| self.is_confirmed(FileId::Listeners, file.serial))
+                    && listeners.is_some_and(|file| {
+                        self.is_confirmed(FileId::Listeners, file.config_version)
+                    })
             }
             (None, _) => false,
         }
@@ -187,14 +193,14 @@ impl<'a> Pass<'a> {
 
     pub fn clusters_confirmed(&self, service: &ServiceName) -> bool {
         let clusters = self.observed.published.clusters.as_ref();
-        clusters.is_none_or(|file| self.is_confirmed(FileId::Clusters, file.settles_at(service)))
+        clusters.is_none_or(|file| self.is_confirmed(FileId::Clusters, file.last_change(service)))
     }
 
     pub fn routes_confirmed(&self, service: &ServiceName) -> bool {
         let mut tables = self.observed.published.tables.iter();
         !self.routes_are_unknown()
             && tables.all(|(table, file)| {
-                self.is_confirmed(FileId::Routes(*table), file.settles_at(service))
+                self.is_confirmed(FileId::Routes(*table), file.last_change(service))
             })
     }
 
@@ -210,7 +216,7 @@ impl<'a> Pass<'a> {
         self.observed.published.listeners.is_none()
             && match envoy.process {
                 EnvoyProcess::Absent => false,
-                EnvoyProcess::External => envoy.loaded.is_some() || envoy.trouble.is_none(),
+                EnvoyProcess::External => envoy.loaded.is_some() || envoy.admin_error.is_none(),
                 EnvoyProcess::Unknown | EnvoyProcess::Running { .. } => true,
             }
     }
@@ -221,14 +227,14 @@ impl<'a> Pass<'a> {
     }
 
     /// What keeps Envoy from serving or confirming, if anything does.
-    pub fn envoy_wait(&self) -> Option<Wait> {
+    pub fn envoy_wait(&self) -> Option<Condition> {
         let envoy = &self.observed.envoy;
         let start = self
             .observed
             .jobs
             .get(&JobKey::StartEnvoy)
             .and_then(|record| record.last.as_ref());
-        match (envoy.process, start, &envoy.trouble) {
+        match (envoy.process, start, &envoy.admin_error) {
             (EnvoyProcess::Absent, Some(Ended::Failed { error, .. }), _) => {
                 Some(Wait::EnvoyDown(error.clone()))
             }

@@ -7,12 +7,16 @@ use std::{
 };
 
 use super::{
-    Action, Wait, gateways::Fronts, pass::Pass, route_steps::describe_routes, service::ServicePass,
+    Action, Condition, gateways::Fronts, pass::Pass, route_steps::describe_routes,
+    service::ServicePass,
 };
 use crate::{
     base::ServiceName,
     state::observed::EnvoyProcess,
-    xds::{Door, File, FileId, Gate, Listener, ListenersFile, Shared, Sites, TableId},
+    xds::{
+        File, FileId, GatewayListeners, Listener, ListenerKey, ListenersFile, PartitionedFile,
+        ServiceRoute, TableId,
+    },
 };
 
 /// Envoy may have missed a write, or the cause for which it rejected one may have gone.
@@ -27,7 +31,7 @@ pub fn publish<'a>(
 ) {
     let published = &pass.observed.published;
     let is_starting = pass.observed.envoy.process == EnvoyProcess::Absent
-        && pass.plan.waits.contains(&Wait::EnvoyStarting);
+        && pass.plan.conditions.contains(&Wait::EnvoyStarting);
     let is_used = is_starting
         || pass.observed.envoy.process != EnvoyProcess::Absent
             && (pass.observed.envoy.loaded.is_some()
@@ -42,7 +46,7 @@ pub fn publish<'a>(
         || !source_is_whole
         || services.iter().any(ServicePass::is_unprobed);
     if is_lost && is_blind {
-        pass.plan.waits.push(Wait::FirstLook);
+        pass.plan.conditions.push(Wait::FirstLook);
     } else {
         let parts = services
             .iter()
@@ -50,15 +54,20 @@ pub fn publish<'a>(
         let parts = parts
             .map(|service| (service.name.clone(), service.clusters.clone()))
             .collect();
-        let clusters =
-            rewrite(published.clusters.as_deref(), parts, Sites::new(), pass).map(File::Clusters);
+        let clusters = rewrite(
+            published.clusters.as_deref(),
+            parts,
+            GatewayListeners::new(),
+            pass,
+        )
+        .map(File::Clusters);
         let is_ready = |service: &ServicePass<'a>| {
             !service.is_undecided(pass) && pass.clusters_confirmed(&service.name)
         };
         let is_settled = clusters.is_none() && services.iter().all(is_ready);
         pass.plan.files.extend(clusters);
         if is_lost && !is_settled {
-            pass.plan.waits.push(Wait::Confirmation);
+            pass.plan.conditions.push(Wait::Confirmation);
         } else {
             let files = fronts.files(&listeners, pass);
             pass.plan.files.extend(files);
@@ -71,7 +80,7 @@ pub fn publish<'a>(
                 pass.plan
                     .files
                     .push(File::Listeners(Arc::new(ListenersFile {
-                        serial: pass.serial,
+                        config_version: pass.serial,
                         listeners,
                     })));
             }
@@ -89,18 +98,18 @@ pub fn publish<'a>(
 }
 
 fn rewrite<T: PartialEq>(
-    published: Option<&Shared<T>>,
+    published: Option<&PartitionedFile<T>>,
     parts: BTreeMap<ServiceName, Arc<T>>,
-    sites: Sites,
+    sites: GatewayListeners,
     pass: &Pass<'_>,
-) -> Option<Arc<Shared<T>>> {
+) -> Option<Arc<PartitionedFile<T>>> {
     match published {
         Some(file) if file.holds(&parts, &sites) => None,
         Some(file) => Some(Arc::new(file.rewritten(parts, sites, pass.serial))),
         // What an earlier file held is not known, so any service may be losing its part.
-        None => Some(Arc::new(Shared {
+        None => Some(Arc::new(PartitionedFile {
             last_removal: pass.serial,
-            ..Shared::default().rewritten(parts, sites, pass.serial)
+            ..PartitionedFile::default().rewritten(parts, sites, pass.serial)
         })),
     }
 }
@@ -127,9 +136,9 @@ fn publish_tables<'a>(
     });
     let listened = listeners
         .iter()
-        .filter_map(Listener::gate)
+        .filter_map(Listener::key)
         .map(|gate| gate.table());
-    let mut tables: BTreeMap<TableId, BTreeMap<ServiceName, Vec<Door>>> = published
+    let mut tables: BTreeMap<TableId, BTreeMap<ServiceName, Vec<ServiceRoute>>> = published
         .tables
         .keys()
         .copied()
@@ -169,12 +178,12 @@ fn publish_tables<'a>(
             .sites
             .iter()
             .filter(|(address, _)| Gate::Public(**address).table() == table);
-        let sites: Sites = sites
+        let sites: GatewayListeners = sites
             .map(|(address, site)| (*address, site.clone()))
             .collect();
         for (address, site) in sites.iter().filter(|(_, site)| !site.rules.is_empty()) {
             if published
-                .site(*address)
+                .gateway_listener(*address)
                 .is_none_or(|old| old.content.rules != site.rules)
             {
                 let text = format!("{}: route the requests on {address}", site.gateway);
@@ -201,18 +210,19 @@ fn chase_unconfirmed(pass: &mut Pass<'_>, written: &BTreeSet<FileId>) {
         .files()
         .filter(|file| !written.contains(&file.id()))
     {
-        if pass.is_confirmed(file.id(), file.serial()) {
+        if pass.is_confirmed(file.id(), file.config_version()) {
             continue;
         }
         is_waiting = true;
-        if pass.envoy_wait().is_none() && pass.has_come(file.serial().moment() + WRITE_AGAIN_AFTER)
+        if pass.envoy_wait().is_none()
+            && pass.has_come(file.config_version().timestamp() + WRITE_AGAIN_AFTER)
         {
             pass.plan.files.push(file.reissued(pass.serial));
         }
     }
     pass.plan.files.sort_by_key(File::id);
     pass.plan.awaits_envoy = is_waiting;
-    if is_waiting && pass.plan.waits.is_empty() {
-        pass.plan.waits.push(Wait::Confirmation);
+    if is_waiting && pass.plan.conditions.is_empty() {
+        pass.plan.conditions.push(Wait::Confirmation);
     }
 }

@@ -3,7 +3,7 @@
 use super::{Action, GAP, pass::Pass, service::ServicePass};
 use crate::{
     manifest::Service,
-    xds::{Answer, Door, FileId, Proxy},
+    xds::{FileId, Proxy, RouteAction, ServiceRoute},
 };
 
 pub fn describe_routes<'a>(service: &ServicePass<'a>, pass: &mut Pass<'a>) {
@@ -13,17 +13,17 @@ pub fn describe_routes<'a>(service: &ServicePass<'a>, pass: &mut Pass<'a>) {
         .iter()
         .copied()
         .find(|door| !service.doors.contains(door)));
-    let Some(table) = changed.and_then(Door::table) else {
+    let Some(table) = changed.and_then(ServiceRoute::table) else {
         return;
     };
 
     let (before, after) = (
-        Door::main(old.iter().copied()),
-        Door::main(service.doors.iter()),
+        ServiceRoute::main(old.iter().copied()),
+        ServiceRoute::main(service.doors.iter()),
     );
     let texts = match (
-        before.map(|door| &door.answer),
-        after.map(|door| &door.answer),
+        before.map(|door| &door.action),
+        after.map(|door| &door.action),
         service.in_force(),
     ) {
         (None | Some(Answer::Unavailable), None | Some(Answer::Unavailable), _) => Vec::new(),
@@ -36,16 +36,19 @@ pub fn describe_routes<'a>(service: &ServicePass<'a>, pass: &mut Pass<'a>) {
             vec![format!("answer {} for maintenance", maintenance.status)]
         }
         (earlier, Some(Answer::Proxy(proxy)), Some(definition)) => {
-            let earlier = earlier.and_then(Answer::proxy);
-            let split = Door::split(after);
+            let earlier = earlier.and_then(RouteAction::proxy);
+            let split = ServiceRoute::split(after);
             let mut texts = Vec::from_iter(
-                (Door::split(before) != split).then(|| service.describe_split(&split)),
+                (ServiceRoute::split(before) != split).then(|| service.describe_split(&split)),
             );
             texts.extend(new_picks(service, &definition, earlier, proxy));
             let has_moved = !old
                 .iter()
-                .map(|door| (&door.gates, &door.hosts))
-                .eq(service.doors.iter().map(|door| (&door.gates, &door.hosts)));
+                .map(|door| (&door.listener_keys, &door.hosts))
+                .eq(service
+                    .doors
+                    .iter()
+                    .map(|door| (&door.listener_keys, &door.hosts)));
             if earlier.is_some_and(|earlier| has_moved || settings_differ(earlier, proxy)) {
                 texts.push("update the routes".to_owned());
             }
@@ -71,13 +74,13 @@ fn new_picks(
 ) -> Vec<String> {
     let known = earlier
         .into_iter()
-        .flat_map(Proxy::paths)
-        .chain(proxy.split.iter().map(|target| &target.path));
-    let known: Vec<_> = known.map(|path| &path.first).collect();
+        .flat_map(Proxy::failovers)
+        .chain(proxy.split.iter().map(|target| &target.failover));
+    let known: Vec<_> = known.map(|path| &path.primary).collect();
     let new = proxy
-        .picks
+        .header_routes
         .iter()
-        .filter(|pick| !known.contains(&&pick.target.path.first));
+        .filter(|pick| !known.contains(&&pick.target.failover.primary));
     new.map(|pick| service.describe_pick(definition, pick))
         .collect()
 }
@@ -85,7 +88,7 @@ fn new_picks(
 fn settings_differ(old: &Proxy, new: &Proxy) -> bool {
     let Proxy {
         split: _,
-        picks: _,
+        header_routes: _,
         mirrors,
         version_header,
         sticky,

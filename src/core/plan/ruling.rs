@@ -6,9 +6,9 @@ use humantime::format_duration;
 
 use crate::{
     analysis::{Counts, Verdict},
-    base::{Moment, RevisionId},
+    base::{RevisionId, Timestamp},
     manifest::Step,
-    state::stored::{Hold, Progress, Tally},
+    state::stored::{Hold, RolloutProgress, Tally},
 };
 
 #[derive(Debug, PartialEq)]
@@ -20,17 +20,17 @@ pub enum Ruling {
     Paused,
     Hold {
         detail: String,
-        until: Option<Moment>,
+        until: Option<Timestamp>,
     },
 }
 
 /// `verdict` is `None` for a rollout without analysis whose revision is up.
 pub fn rule(
-    progress: &Progress,
+    progress: &RolloutProgress,
     step: &Step,
     deadline: Duration,
     verdict: Option<&Verdict>,
-    now: Moment,
+    now: Timestamp,
 ) -> Ruling {
     if let Some(Verdict::Fail(numbers)) = verdict {
         return Ruling::TurnBack(numbers.clone());
@@ -67,7 +67,7 @@ pub fn rule(
     }
 }
 
-impl Progress {
+impl RolloutProgress {
     pub fn new(candidate: RevisionId) -> Self {
         Self {
             candidate,
@@ -88,7 +88,7 @@ impl Progress {
 }
 
 impl Hold {
-    pub fn new(since: Moment) -> Self {
+    pub fn new(since: Timestamp) -> Self {
         Self {
             since,
             candidate: Tally::default(),
@@ -101,28 +101,28 @@ impl Hold {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::Share;
+    use crate::base::Weight;
 
     const STEP: Step = Step {
-        weight: Share::from_hundredths(500),
+        weight: Weight::from_hundredths(500),
         hold: Duration::from_secs(10),
         approve: false,
     };
 
-    fn holding() -> Progress {
-        Progress {
-            hold: Some(Hold::new(Moment(0))),
-            ..Progress::new("v2-0".into())
+    fn holding() -> RolloutProgress {
+        RolloutProgress {
+            hold: Some(Hold::new(Timestamp(0))),
+            ..RolloutProgress::new("v2-0".into())
         }
     }
 
-    fn at(seconds: u64, progress: &Progress, step: &Step, verdict: Verdict) -> Ruling {
+    fn at(seconds: u64, progress: &RolloutProgress, step: &Step, verdict: Verdict) -> Ruling {
         rule(
             progress,
             step,
             Duration::from_secs(60),
             Some(&verdict),
-            Moment(seconds * 1000),
+            Timestamp(seconds * 1000),
         )
     }
 
@@ -132,7 +132,7 @@ mod tests {
         assert!(matches!(
             at(9, &holding(), &STEP, pass()),
             Ruling::Hold {
-                until: Some(Moment(10_000)),
+                until: Some(Timestamp(10_000)),
                 ..
             }
         ));
@@ -168,14 +168,14 @@ mod tests {
 
     #[test]
     fn a_failure_is_acted_on_while_paused_or_awaiting_approval() {
-        let paused = Progress {
-            paused_at: Some(Moment(0)),
+        let paused = RolloutProgress {
+            paused_at: Some(Timestamp(0)),
             ..holding()
         };
-        let awaiting = Progress {
+        let awaiting = RolloutProgress {
             hold: Some(Hold {
                 awaits_approval: true,
-                ..Hold::new(Moment(0))
+                ..Hold::new(Timestamp(0))
             }),
             ..holding()
         };

@@ -10,10 +10,10 @@ use super::{
     service::ServicePass,
 };
 use crate::{
-    base::Moment,
+    base::Timestamp,
     manifest::Service,
-    state::{observed::Observed, stored::Remembered},
-    xds::{Door, File},
+    state::{observed::Observed, stored::StoredState},
+    xds::{File, ServiceRoute},
 };
 
 /// `None` unless one service was edited, and all that it needs now is other answers at the doors it has.
@@ -22,8 +22,8 @@ use crate::{
 pub fn plan_switch(
     desired: &Desired,
     observed: &Observed,
-    remembered: &Remembered,
-    now: Moment,
+    remembered: &StoredState,
+    now: Timestamp,
 ) -> Option<Plan> {
     let (old, new) = sole_edit(desired, remembered)?;
     if !stands_alone(old, new) || observed.published.listeners.is_none() {
@@ -36,13 +36,13 @@ pub fn plan_switch(
     let definition = service
         .in_force()
         .filter(|definition| definition == new && !service.is_frozen)?;
-    let answered = |door: &&Door| {
+    let answered = |door: &&ServiceRoute| {
         let answer = service.answer(&definition, door.is_egress(), &pass);
         // A door with no instance behind it may be lost to another service.
-        answer.proxy().is_some().then(|| Door {
-            gates: door.gates.clone(),
+        answer.proxy().is_some().then(|| ServiceRoute {
+            listener_keys: door.listener_keys.clone(),
             hosts: door.hosts.clone(),
-            answer,
+            action: answer,
         })
     };
     service.doors = service
@@ -81,7 +81,7 @@ pub fn plan_switch(
 /// together, such as a new default and the rule that guards it, must be written together.
 fn sole_edit<'a>(
     desired: &'a Desired,
-    remembered: &'a Remembered,
+    remembered: &'a StoredState,
 ) -> Option<(&'a Service, &'a Arc<Service>)> {
     let in_force = |name| remembered.services.get(name)?.definition.as_ref();
     let mut edits = desired

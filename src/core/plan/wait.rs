@@ -12,7 +12,7 @@ use crate::{
 
 /// `what` names a revision as a person would: by its version.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Wait {
+pub enum Condition {
     Docker(String),
     FirstLook,
     EnvoyStarting,
@@ -132,7 +132,7 @@ pub enum Wait {
     },
 }
 
-impl Wait {
+impl Condition {
     pub fn is_unreachable(&self) -> bool {
         matches!(self, Self::Reach { error: Some(_), .. })
     }
@@ -204,7 +204,7 @@ impl fmt::Display for Detail<'_> {
     }
 }
 
-impl fmt::Display for Wait {
+impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Docker(trouble) => write!(f, "Docker does not answer: {trouble}"),

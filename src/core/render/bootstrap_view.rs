@@ -32,7 +32,7 @@ pub fn of(layout: &Layout) -> View {
     let text = |path: PathBuf| path.to_string_lossy().into_owned();
     let relay = |table| OwnCluster {
         name: relay_cluster(table),
-        socket: text(layout.relay_socket(table)),
+        socket: text(layout.internal_socket(table)),
         http2: true,
     };
     let acme = OwnCluster {

@@ -7,8 +7,8 @@ use crate::{
     base::{Address, RevisionId, ServiceName, VersionName},
     manifest::{CircuitBreaker, Protocol, Upstream},
     xds::{
-        ClustersFile, ENTRY_STAT_PREFIX, Member, Pool, TcpSplit, entry_name, member_stat_name,
-        pool_name, tcp_split_name,
+        ClusterEndpoint, ClustersFile, FAILOVER_STAT_PREFIX, RevisionCluster, TcpSplit,
+        endpoints_stat_name, failover_cluster_name, revision_cluster_name, tcp_split_name,
     },
 };
 
@@ -67,7 +67,7 @@ struct EntryView {
 
 pub fn of(file: &ClustersFile) -> View<'_> {
     let mut view = View {
-        serial: file.serial.0.to_string(),
+        serial: file.config_version.0.to_string(),
         pools: Vec::new(),
         entries: Vec::new(),
     };
@@ -75,37 +75,41 @@ pub fn of(file: &ClustersFile) -> View<'_> {
         let clusters = &part.content;
         view.pools.extend(
             clusters
-                .pools
+                .revisions
                 .iter()
                 .map(|(revision, pool)| pool_view(service, revision, pool)),
         );
         view.pools
             .extend(clusters.tcp.iter().map(|split| tcp_view(service, split)));
-        view.entries.extend(clusters.entries.iter().map(|entry| {
+        view.entries.extend(clusters.failovers.iter().map(|entry| {
             EntryView {
-                name: entry_name(service, &entry.path),
+                name: failover_cluster_name(service, &entry.failover),
                 // Shared, so that a revision has one set of counters whatever stands in for it.
-                stat_name: format!("{ENTRY_STAT_PREFIX}{}", entry.path.first.key()),
+                stat_name: format!("{FAILOVER_STAT_PREFIX}{}", entry.failover.primary.key()),
                 attempts: entry
                     .attempts
                     .iter()
-                    .map(|revision| pool_name(service, revision))
+                    .map(|revision| revision_cluster_name(service, revision))
                     .collect(),
                 version_header: (entry
                     .attempts
                     .iter()
-                    .find(|revision| **revision != entry.path.first))
-                .and_then(|stand_in| clusters.pools.get(stand_in)?.version_header.clone()),
+                    .find(|revision| **revision != entry.failover.primary))
+                .and_then(|stand_in| clusters.revisions.get(stand_in)?.version_header.clone()),
             }
         }));
     }
     view
 }
 
-fn pool_view<'a>(service: &'a ServiceName, revision: &RevisionId, pool: &'a Pool) -> PoolView<'a> {
+fn pool_view<'a>(
+    service: &'a ServiceName,
+    revision: &RevisionId,
+    pool: &'a RevisionCluster,
+) -> PoolView<'a> {
     PoolView {
-        name: pool_name(service, revision),
-        stat_name: member_stat_name(revision.key(), pool.members.keys()),
+        name: revision_cluster_name(service, revision),
+        stat_name: endpoints_stat_name(revision.key(), pool.endpoints.keys()),
         service,
         balancing: "LEAST_REQUEST",
         http: Some(if pool.protocol == Protocol::Grpc {
@@ -113,11 +117,11 @@ fn pool_view<'a>(service: &'a ServiceName, revision: &RevisionId, pool: &'a Pool
         } else {
             1
         }),
-        ejects: pool.members.len() > 1,
+        ejects: pool.endpoints.len() > 1,
         failures_to_eject: 3,
         limits: limits(pool.upstream, pool.circuit_breaker),
         priorities: vec![
-            pool.members
+            pool.endpoints
                 .values()
                 .map(|member| member_view(member, &pool.version))
                 .collect(),
@@ -128,16 +132,16 @@ fn pool_view<'a>(service: &'a ServiceName, revision: &RevisionId, pool: &'a Pool
 fn tcp_view<'a>(service: &'a ServiceName, split: &'a TcpSplit) -> PoolView<'a> {
     let tier = |is_fallback: bool| -> Vec<_> {
         let members = split
-            .members
+            .endpoints
             .values()
             .filter(|tcp| tcp.is_fallback == is_fallback);
         members
-            .map(|tcp| member_view(&tcp.member, &tcp.version))
+            .map(|tcp| member_view(&tcp.endpoint, &tcp.version))
             .collect()
     };
     PoolView {
         name: tcp_split_name(service),
-        stat_name: member_stat_name("tcp", split.members.keys()),
+        stat_name: endpoints_stat_name("tcp", split.endpoints.keys()),
         service,
         balancing: if split.sticky {
             "RING_HASH"
@@ -145,7 +149,7 @@ fn tcp_view<'a>(service: &'a ServiceName, split: &'a TcpSplit) -> PoolView<'a> {
             "ROUND_ROBIN"
         },
         http: None,
-        ejects: split.members.len() > 1,
+        ejects: split.endpoints.len() > 1,
         // The proxy cannot be told to avoid the member that it just tried.
         failures_to_eject: 1,
         limits: limits(split.upstream, CircuitBreaker::default()),
@@ -167,7 +171,7 @@ fn limits(upstream: Upstream, breaker: CircuitBreaker) -> Limits {
     }
 }
 
-fn member_view<'a>(member: &Member, version: &'a VersionName) -> MemberView<'a> {
+fn member_view<'a>(member: &ClusterEndpoint, version: &'a VersionName) -> MemberView<'a> {
     let (socket, ip, port) = match &member.address {
         Address::Unix(path) => (Some(path.to_string_lossy().into_owned()), None, None),
         Address::Tcp(address) => (None, Some(address.ip().to_string()), Some(address.port())),

@@ -10,7 +10,8 @@ use crate::{
     manifest::Guard,
     state::layout::Layout,
     xds::{
-        Edge, FileId, Listener, ListenersFile, SecretId, egress_key, tcp_split_name, tracing_relay,
+        FileId, Listener, ListenerOptions, ListenersFile, SecretId, egress_key, tcp_split_name,
+        tracing_relay,
     },
 };
 
@@ -68,7 +69,7 @@ struct TracingView<'a> {
 
 pub fn of<'a>(file: &'a ListenersFile, layout: &Layout) -> View<'a> {
     View {
-        serial: file.serial.0.to_string(),
+        serial: file.config_version.0.to_string(),
         access_log: layout.access_log().to_string_lossy().into_owned(),
         pipelines_file: path(FileId::Pipelines, layout),
         is_idempotent: is_idempotent(),
@@ -87,7 +88,7 @@ fn path(file: FileId, layout: &Layout) -> String {
 
 fn listener_view<'a>(listener: &'a Listener, layout: &Layout) -> ListenerView<'a> {
     let guard = listener
-        .edge()
+        .options()
         .map_or_else(Guard::default, |edge| edge.guard.clone());
     let trusted: Vec<_> = guard.trusted_proxies.iter().flat_map(peers).collect();
     let mut view = ListenerView {
@@ -108,8 +109,8 @@ fn listener_view<'a>(listener: &'a Listener, layout: &Layout) -> ListenerView<'a
         view.port = Some(address.port());
         view.dual_stack = address.ip() == Ipv6Addr::UNSPECIFIED;
     }
-    if let Some(gate) = listener.gate() {
-        view.gate = Some(gate.key());
+    if let Some(gate) = listener.key() {
+        view.gate = Some(gate.host_prefix());
         view.table = Some(gate.table().to_string());
         view.table_file = Some(path(FileId::Routes(gate.table()), layout));
     }
@@ -127,22 +128,23 @@ fn listener_view<'a>(listener: &'a Listener, layout: &Layout) -> ListenerView<'a
     match listener {
         Listener::Http {
             address,
-            edge: Edge {
+            options: ListenerOptions {
                 has_rules, tracing, ..
             },
         } => {
             view.has_rules = *has_rules;
-            view.tracing = tracing
-                .as_ref()
-                .zip(listener.gate())
-                .map(|(tracing, gate)| TracingView {
-                    name: &tracing.name,
-                    cluster: relay_cluster(gate.table()),
-                    relay: tracing_relay(address.port()),
-                    authority: "collector",
-                    grpc: tracing.grpc,
-                    percent: tracing.sample.percent(),
-                });
+            view.tracing =
+                tracing
+                    .as_ref()
+                    .zip(listener.key())
+                    .map(|(tracing, gate)| TracingView {
+                        name: &tracing.name,
+                        cluster: relay_cluster(gate.table()),
+                        relay: tracing_relay(address.port()),
+                        authority: "collector",
+                        grpc: tracing.grpc,
+                        percent: tracing.sample.percent(),
+                    });
         }
         Listener::Tcp { service, .. } => view.tcp_cluster = Some(tcp_split_name(service)),
         Listener::Egress { service, version } => {
@@ -154,8 +156,13 @@ fn listener_view<'a>(listener: &'a Listener, layout: &Layout) -> ListenerView<'a
             );
             view.caller_version = Some(version);
         }
-        Listener::Relay { table } => {
-            view.socket = Some(layout.relay_socket(*table).to_string_lossy().into_owned());
+        Listener::Internal { table } => {
+            view.socket = Some(
+                layout
+                    .internal_socket(*table)
+                    .to_string_lossy()
+                    .into_owned(),
+            );
             view.is_relay = true;
             // The gateway's own limits are the ones that count.
             view.idle_timeout = seconds(std::time::Duration::ZERO);

@@ -35,7 +35,7 @@ pub enum Secrets {
 
 pub fn of(file: &PipelinesFile, secrets: Secrets) -> View<'_> {
     let mut programs: Vec<_> = file
-        .programs
+        .filter_chains
         .iter()
         .map(|(id, part)| (id.as_str(), &part.content))
         .collect();
@@ -51,7 +51,7 @@ pub fn of(file: &PipelinesFile, secrets: Secrets) -> View<'_> {
         )
     });
     View {
-        serial: file.serial.0.to_string(),
+        serial: file.config_version.0.to_string(),
         programs: programs.collect(),
     }
 }

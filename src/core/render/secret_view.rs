@@ -22,7 +22,7 @@ pub fn of(id: SecretId, file: &SecretFile) -> Option<View<'_>> {
         Pem::Authorities(authorities) => (None, Some(authorities)),
     };
     Some(View {
-        serial: file.serial.0.to_string(),
+        serial: file.config_version.0.to_string(),
         name: id.to_string(),
         pair,
         authorities,

@@ -8,8 +8,8 @@ use super::{
     world::World,
 };
 use crate::{
-    base::Moment,
-    plan::{Command, Job, steer},
+    base::Timestamp,
+    plan::{Command, Job, apply_command},
     xds::FileId,
 };
 
@@ -228,7 +228,7 @@ fn a_stored_time_does_not_cut_a_drain_short() {
         Arc::make_mut(memory)
             .draining
             .values_mut()
-            .for_each(|since| *since = Moment(0));
+            .for_each(|since| *since = Timestamp(0));
     }
     world.settle();
 }
@@ -245,10 +245,10 @@ fn a_handover_that_was_not_saved_keeps_its_traffic() {
             .records
             .clusters_of(&"web".into())
             .unwrap()
-            .pools
+            .revisions
             .values()
             .all(|pool| {
-                pool.members
+                pool.endpoints
                     .keys()
                     .all(|id| !world.ledger.created.contains(id))
             })
@@ -349,7 +349,7 @@ fn a_rollback_that_was_not_saved_keeps_its_traffic() {
             .records
             .clusters_of(&"web".into())
             .unwrap()
-            .pools
+            .revisions
             .len()
             == 1
     });
@@ -379,7 +379,7 @@ fn recreate_starts_one_of_two_revisions_that_share_the_default() {
             .saved
             .services
             .values()
-            .all(|memory| memory.default_lane.len() == 2)
+            .all(|memory| memory.default_slot.len() == 2)
     });
     world.stalled = |job| matches!(job, Job::Pull(_));
     world.apply(&web(&[
@@ -436,7 +436,7 @@ fn an_abort_in_mid_pull_is_tied_to_the_image_that_comes() {
         .values()
         .next()
         .unwrap();
-    assert!(memory.failure.as_ref().unwrap().ask.revision.is_some());
+    assert!(memory.failure.as_ref().unwrap().desired.revision.is_some());
 }
 
 #[test]
@@ -490,7 +490,7 @@ fn a_rollout_that_is_past_its_last_step_cannot_be_paused() {
             .values()
             .any(|it| it.rollout.as_ref().is_some_and(|it| it.step == 1))
     });
-    let refusal = steer(
+    let refusal = apply_command(
         &Command::Pause("web".into()),
         &world.saved,
         &world.desired.services,

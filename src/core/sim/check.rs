@@ -8,14 +8,14 @@ use super::{
     world::World,
 };
 use crate::{
-    base::{InstanceId, Moment, RevisionId, ServiceName},
+    base::{InstanceId, RevisionId, ServiceName, Timestamp},
     manifest::{Service, Strategy},
     plan::{Job, Plan},
     state::{
-        observed::{ContainerJob, ContainerState, JobKey},
-        stored::{ServiceMemory, Update},
+        observed::{ContainerRole, ContainerState, JobKey},
+        stored::{ServiceState, Update},
     },
-    xds::{Door, FileId, Published},
+    xds::{FileId, Published, ServiceRoute},
 };
 
 /// What the checker has witnessed.
@@ -36,8 +36,8 @@ pub struct Ledger {
     /// The host has converged, and has since had no cause to change.
     pub is_quiet: bool,
     pub unseen: Unseen,
-    pub records_lost: Moment,
-    pub cold_start: Moment,
+    pub records_lost: Timestamp,
+    pub cold_start: Timestamp,
     /// Revisions that routes named and memory lacked when clusters were written. An edit can bring one
     /// back before Envoy has loaded that write.
     pub forgotten: BTreeSet<RevisionId>,
@@ -93,7 +93,7 @@ pub fn gapless_entrance(service: &Service) -> Option<Entrance> {
 
 fn has_member(files: &Published, instance: &InstanceId) -> bool {
     let mut parts = files.clusters.iter().flat_map(|file| file.parts.values());
-    parts.any(|part| part.content.members().any(|(id, _)| id == instance))
+    parts.any(|part| part.content.endpoints().any(|(id, _)| id == instance))
 }
 
 impl World {
@@ -146,29 +146,29 @@ impl World {
         let held = &self.host.envoy.held;
         let is_stale = held
             .files()
-            .any(|file| file.serial().moment() <= self.ledger.records_lost);
+            .any(|file| file.config_version().timestamp() <= self.ledger.records_lost);
         let memory = self.memory_of(service);
-        let named = path.iter().flat_map(|path| [&path.first, &path.fallback]);
+        let named = path.iter().flat_map(|path| [&path.primary, &path.fallback]);
         let is_forgotten = |id| self.ledger.forgotten.contains(id) || !self.remembers(service, id);
         let has_pool = |id| {
             held.clusters_of(service)
-                .is_some_and(|clusters| clusters.pools.contains_key(id))
+                .is_some_and(|clusters| clusters.revisions.contains_key(id))
         };
         let mut could_answer = named
             .clone()
-            .chain(memory.iter().flat_map(|memory| &memory.default_lane));
+            .chain(memory.iter().flat_map(|memory| &memory.default_slot));
         let has_old_listeners = self.ledger.cold_start > self.ledger.records_lost
             && held
                 .listeners
                 .as_ref()
-                .is_some_and(|file| file.serial.moment() <= self.ledger.records_lost);
+                .is_some_and(|file| file.config_version.timestamp() <= self.ledger.records_lost);
         is_stale
             && ((path.is_none() && has_old_listeners)
                 || named.clone().any(is_forgotten)
                 || !could_answer.any(has_pool))
     }
 
-    fn memory_of(&self, service: &ServiceName) -> Option<&Arc<ServiceMemory>> {
+    fn memory_of(&self, service: &ServiceName) -> Option<&Arc<ServiceState>> {
         self.controller
             .remembered
             .services
@@ -236,7 +236,7 @@ impl World {
             }
             Job::Remove { instance, .. } => self.check_stop(instance),
             Job::Start(start)
-                if start.identity.job == ContainerJob::PreStart
+                if start.identity.role == ContainerJob::PreStart
                     && self.ledger.migrated.contains(&start.identity.revision) =>
             {
                 let mut hooks = self.host.containers.values();
@@ -333,17 +333,17 @@ impl World {
             (published, remembered)
         });
         for name in switch.services.iter().map(|service| &service.name) {
-            let differs = |door: &Door| {
-                late_files
-                    .doors_of(name)
-                    .any(|other| other.gates == door.gates && other.answer != door.answer)
+            let differs = |door: &ServiceRoute| {
+                late_files.routes_of(name).any(|other| {
+                    other.listener_keys == door.listener_keys && other.action != door.action
+                })
             };
             let notices = whole
                 .notices
                 .iter()
                 .filter(|notice| notice.service == *name);
             let faults = [
-                (early_files.doors_of(name).any(differs), "routes"),
+                (early_files.routes_of(name).any(differs), "routes"),
                 (
                     early.services.get(name) != late.services.get(name),
                     "memory",
@@ -371,14 +371,14 @@ impl World {
             &self.controller.observed,
             &self.controller.remembered.host.overrides,
         );
-        let is_blind = observed.containers.is_none() || observed.docker_trouble.is_some();
+        let is_blind = observed.containers.is_none() || observed.docker_error.is_some();
         let stops = is_blind
             && plan
                 .jobs
                 .iter()
                 .any(|job| matches!(job, Job::Remove { .. }));
         let forgets = plan.updates.iter().any(|update| {
-            matches!(update, Update::Service(name, None) if !self.desired.is_whole && !overrides.contains_key(name))
+            matches!(update, Update::Service(name, None) if !self.desired.is_complete && !overrides.contains_key(name))
         });
         if stops || forgets {
             self.violate("5: something is removed for want of knowing".to_owned());
@@ -387,7 +387,7 @@ impl World {
         if !plan.is_converged()
             || !plan.updates.is_empty()
             || self.ledger.unseen.is_any()
-            || !self.desired.is_whole
+            || !self.desired.is_complete
         {
             return;
         }

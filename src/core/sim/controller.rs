@@ -6,8 +6,8 @@ use super::{jobs::Task, reach::has_write, world::World};
 use crate::{
     plan::{Plan, Probe, plan, plan_switch},
     state::{
-        observed::{Condition, ContainerState, EnvoyProcess, Observed},
-        stored::{Remembered, ServiceMemory},
+        observed::{ContainerState, EnvoyProcess, Observed, ProbeState},
+        stored::{ServiceState, StoredState},
     },
     xds::File,
 };
@@ -26,7 +26,7 @@ pub enum Blindfold {
 #[derive(Default)]
 pub struct Controller {
     pub observed: Observed,
-    pub remembered: Remembered,
+    pub remembered: StoredState,
     pub tasks: Vec<Task>,
     pub plan: Plan,
     /// Its last pass had nothing to do, and no effect is under way.
@@ -57,7 +57,7 @@ impl World {
     pub fn repair_files(&mut self) -> bool {
         self.records.clone().files().all(|record| {
             has_write(&self.host.envoy.disk, &record)
-                || self.write(&record.reissued(self.records.next_serial(self.now)))
+                || self.write(&record.reissued(self.records.next_config_version(self.now)))
         })
     }
 
@@ -140,14 +140,14 @@ impl World {
         plan.updates
             .iter()
             .for_each(|update| self.controller.remembered.apply(update.clone()));
-        self.controller.observed.jobs.keep(&plan.consulted);
+        self.controller.observed.jobs.keep(&plan.jobs_in_use);
         for job in &plan.jobs {
             self.note_job(job);
             self.controller.observed.jobs.begin(job.key());
             self.controller.tasks.push(Task::new(job.clone(), self.now));
         }
         let is_listed = |id: &_| plan.probes.iter().any(|probe| probe.instance == *id);
-        let conditions = Arc::make_mut(&mut self.controller.observed.conditions);
+        let conditions = Arc::make_mut(&mut self.controller.observed.probes);
         conditions.retain(|id, _| is_listed(id));
         self.ledger.unseen.conditions |= conditions.len() < plan.probes.len();
         self.ledger.unseen.envoy |= plan.awaits_drain && !self.controller.plan.awaits_drain;
@@ -243,7 +243,7 @@ impl World {
                     if matches!(verdict, Condition::Ready { .. }) {
                         self.ledger.seen_healthy.insert(probe.instance.clone());
                     }
-                    Arc::make_mut(&mut self.controller.observed.conditions)
+                    Arc::make_mut(&mut self.controller.observed.probes)
                         .insert(probe.instance.clone(), verdict);
                 }
                 Some(_) => self.ledger.unseen.conditions = true,
@@ -255,8 +255,8 @@ impl World {
 
     pub fn list_containers(&mut self) {
         let observed = &mut self.controller.observed;
-        observed.docker_trouble = (self.now < self.outages.docker).then(|| "it is down".to_owned());
-        if observed.docker_trouble.is_none() && std::mem::take(&mut self.ledger.unseen.containers) {
+        observed.docker_error = (self.now < self.outages.docker).then(|| "it is down".to_owned());
+        if observed.docker_error.is_none() && std::mem::take(&mut self.ledger.unseen.containers) {
             observed.containers = Some(Arc::new(self.host.listing()));
         }
     }
@@ -265,16 +265,19 @@ impl World {
         let (envoy, seen) = (&self.host.envoy, &mut self.controller.observed.envoy);
         seen.process = envoy.process;
         seen.in_flight = None;
-        seen.trouble =
+        seen.admin_error =
             (envoy.is_up() && self.now < self.outages.admin).then(|| "no answer".to_owned());
         self.ledger.unseen.envoy &= envoy.is_up();
-        let Some(mut loaded) = envoy.loaded().filter(|_| seen.trouble.is_none()) else {
+        let Some(mut loaded) = envoy.loaded().filter(|_| seen.admin_error.is_none()) else {
             return;
         };
         if self.blindfold == Some(Blindfold::AllConfirmed) {
-            loaded
-                .files
-                .extend(envoy.disk.files().map(|file| (file.id(), file.serial())));
+            loaded.files.extend(
+                envoy
+                    .disk
+                    .files()
+                    .map(|file| (file.id(), file.config_version())),
+            );
         }
         seen.loaded = Some(Arc::new(loaded));
         self.ledger.unseen.envoy = false;
@@ -298,7 +301,7 @@ impl World {
         }
     }
 
-    fn new_verdict(&self, probe: &Probe) -> Option<Condition> {
+    fn new_verdict(&self, probe: &Probe) -> Option<ProbeState> {
         let id = &probe.instance;
         let state = self.host.containers.get(id).map(|seen| seen.state);
         let refused = !matches!(
@@ -311,7 +314,7 @@ impl World {
             since,
             refused,
         };
-        let known = self.controller.observed.conditions.get(id);
+        let known = self.controller.observed.probes.get(id);
         let verdict = match (self.is_healthy(id), known, &probe.serving) {
             (true, Some(Condition::Ready { .. }), _) => return None,
             (true, ..) => Condition::Ready {
@@ -331,6 +334,6 @@ impl World {
     }
 }
 
-fn as_stored(memory: &ServiceMemory) -> Arc<ServiceMemory> {
+fn as_stored(memory: &ServiceState) -> Arc<ServiceState> {
     serde_json::from_str(&serde_json::to_string(memory).unwrap()).unwrap()
 }

@@ -48,7 +48,7 @@ pub fn chain(earlier: &str, plan: &Plan) -> String {
         other => format!("{:?}{}", discriminant(other), values(other)),
     });
     let consulted = plan
-        .consulted
+        .jobs_in_use
         .iter()
         .map(|key| format!("{:?}{}", discriminant(key), values(key)));
     let notices = plan
@@ -88,7 +88,7 @@ pub fn chain(earlier: &str, plan: &Plan) -> String {
             &plan.gateways,
             &plan.pipelines,
         ),
-        Vec::from_iter(plan.waits.iter().map(ToString::to_string)),
+        Vec::from_iter(plan.conditions.iter().map(ToString::to_string)),
         (plan.wake_at, plan.awaits_envoy, plan.awaits_drain),
     );
     digest(serde_json::to_vec(&all).unwrap(), 16)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{source::Source, world::World};
 use crate::{
     base::InstanceId,
-    plan::{Command, changed_fields, steer},
+    plan::{Command, apply_command, changed_fields},
     state::observed::{ContainerState, EnvoyProcess},
     xds::Published,
 };
@@ -89,7 +89,7 @@ impl World {
     /// Hides some services, as when their file has a mistake in it.
     pub fn reject_source(&mut self) {
         self.tally.faults += 1;
-        self.desired.is_whole = false;
+        self.desired.is_complete = false;
         self.desired.services.retain(|_, _| self.rng.bool());
         let left = self.desired.services.clone();
         self.note(format_args!(
@@ -99,7 +99,7 @@ impl World {
     }
 
     pub fn command(&mut self, command: &Command) {
-        let Ok(steered) = steer(
+        let Ok(steered) = apply_command(
             command,
             &self.controller.remembered,
             &self.desired.services,

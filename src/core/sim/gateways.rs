@@ -23,21 +23,21 @@ fn source(name: &str, image: u8, steps: &str) -> Source {
 fn rules_lead_somewhere(world: &World) -> Result<(), String> {
     let held = &world.host.envoy.held;
     for site in held
-        .sites()
+        .gateway_listeners()
         .map(|(_, site)| &site.content)
         .filter(|site| held.has_listener(&site.listener))
     {
-        if !site.programs().all(|id| {
+        if !site.filter_chains().all(|id| {
             held.pipelines
                 .iter()
-                .any(|file| file.programs.contains_key(id))
+                .any(|file| file.filter_chains.contains_key(id))
         }) {
             return Err("3: a route names a pipeline that Envoy lacks".to_owned());
         }
-        if !site.relays.is_empty()
+        if !site.internal_routes.is_empty()
             && !held
                 .all_listeners()
-                .any(|one| matches!(one, Listener::Relay { .. }))
+                .any(|one| matches!(one, Listener::Internal { .. }))
         {
             return Err("3: a route names a relay that Envoy lacks".to_owned());
         }

@@ -3,20 +3,20 @@
 use super::world::World;
 use crate::{
     analysis::{Counts, Reading},
-    base::{Moment, RevisionId},
+    base::{RevisionId, Timestamp},
     plan::Job,
-    state::observed::{ContainerState, EnvoyProcess, Outcome, SeenPredecessor},
+    state::observed::{ContainerState, EnvoyProcess, JobOutput, ObservedPredecessor},
 };
 
 pub struct Task {
     job: Job,
-    began: Moment,
+    began: Timestamp,
     is_half_done: bool,
-    result: Option<Result<Outcome, String>>,
+    result: Option<Result<JobOutput, String>>,
 }
 
 impl Task {
-    pub fn new(job: Job, began: Moment) -> Self {
+    pub fn new(job: Job, began: Timestamp) -> Self {
         Self {
             job,
             began,
@@ -26,7 +26,7 @@ impl Task {
     }
 
     pub fn has_effect(&self) -> bool {
-        !matches!(self.job, Job::Count { .. })
+        !matches!(self.job, Job::ReadStats { .. })
     }
 }
 
@@ -65,7 +65,7 @@ impl World {
         }
     }
 
-    fn advance(&mut self, task: &mut Task) -> Option<Result<Outcome, String>> {
+    fn advance(&mut self, task: &mut Task) -> Option<Result<JobOutput, String>> {
         if let Some(error) = self.obstacle(&task.job) {
             self.note(format_args!("{:?} fails: {error}", task.job.key()));
             return Some(Err(error.to_owned()));
@@ -76,7 +76,7 @@ impl World {
             self.begin(&task.job);
             return None;
         }
-        if let Job::Count { revisions, .. } = &task.job {
+        if let Job::ReadStats { revisions, .. } = &task.job {
             return Some(Ok(Outcome::Counts(
                 revisions
                     .iter()
@@ -93,7 +93,7 @@ impl World {
         if let (Job::ReplaceEnvoy, EnvoyProcess::Running { predecessor, .. }) =
             (&task.job, &mut self.host.envoy.process)
         {
-            *predecessor = Some(SeenPredecessor {
+            *predecessor = Some(ObservedPredecessor {
                 busy: self.rng.bool(),
                 since: self.now,
             });
@@ -129,7 +129,7 @@ impl World {
     }
 
     fn obstacle(&mut self, job: &Job) -> Option<&'static str> {
-        if job.needs_saved_memory() && !self.save() {
+        if job.needs_saved_state() && !self.save() {
             return Some("the disk is full");
         }
         if matches!(job, Job::StartEnvoy | Job::ReplaceEnvoy) {
@@ -154,17 +154,17 @@ impl World {
             Job::StartEnvoy if envoy.disk.clusters.is_none() || envoy.disk.listeners.is_none() => {
                 Some("its files are missing")
             }
-            Job::Count { .. } | Job::ReplaceEnvoy | Job::StopPredecessor if !envoy.is_up() => {
+            Job::ReadStats { .. } | Job::ReplaceEnvoy | Job::StopPredecessor if !envoy.is_up() => {
                 Some("Envoy is down")
             }
-            Job::Reach {
+            Job::ProbeViaEnvoy {
                 service, revision, ..
             } => {
                 let pool = envoy
                     .held
                     .clusters_of(service)
-                    .and_then(|clusters| clusters.pools.get(revision));
-                (!pool.is_some_and(|pool| pool.members.keys().any(|id| self.is_healthy(id))))
+                    .and_then(|clusters| clusters.revisions.get(revision));
+                (!pool.is_some_and(|pool| pool.endpoints.keys().any(|id| self.is_healthy(id))))
                     .then_some("503")
             }
             _ => None,

@@ -3,9 +3,12 @@
 use std::net::SocketAddr;
 
 use crate::{
-    base::{InstanceId, RevisionId, ServiceName, Share, VersionName},
+    base::{InstanceId, RevisionId, ServiceName, VersionName, Weight},
     manifest::Service,
-    xds::{Answer, Door, File, Gate, HostMatch, Listener, Path, Proxy, Published},
+    xds::{
+        Failover, File, HostMatch, Listener, ListenerKey, Proxy, Published, RouteAction,
+        ServiceRoute,
+    },
 };
 
 /// An address, and the host that is asked for unless it is TCP.
@@ -18,14 +21,14 @@ pub fn entrance(service: &Service) -> Option<Entrance> {
 pub fn has_write(files: &Published, write: &File) -> bool {
     files
         .files()
-        .any(|file| (file.id(), file.serial()) == (write.id(), write.serial()))
+        .any(|file| (file.id(), file.config_version()) == (write.id(), write.config_version()))
 }
 
 /// A part of the requests that name no version.
 pub struct Branch<'a> {
     pub service: &'a ServiceName,
     pub version: &'a VersionName,
-    pub share: Share,
+    pub share: Weight,
     /// Each that gets an attempt.
     pub revisions: Vec<&'a RevisionId>,
     pub instances: Vec<&'a InstanceId>,
@@ -44,39 +47,39 @@ pub fn branches<'a>(held: &'a Published, (address, host): &Entrance) -> Vec<Bran
             else {
                 return Vec::new();
             };
-            let branch = |(revision, share): (&RevisionId, &Share)| {
+            let branch = |(revision, share): (&RevisionId, &Weight)| {
                 Some(Branch {
                     service,
                     version: &split
-                        .members
+                        .endpoints
                         .values()
                         .find(|member| member.revision == *revision)?
                         .version,
                     share: *share,
                     revisions: split
-                        .members
+                        .endpoints
                         .values()
                         .map(|member| &member.revision)
                         .collect(),
-                    instances: split.members.keys().collect(),
+                    instances: split.endpoints.keys().collect(),
                 })
             };
-            split.shares.iter().filter_map(branch).collect()
+            split.weights.iter().filter_map(branch).collect()
         }
         (Some(Listener::Http { .. }), Some(host)) => {
             let host = HostMatch::Exact(host.clone());
             // The gateways of the simulation lead all requests to one service.
             let by_rule = held
-                .site(*address)
+                .gateway_listener(*address)
                 .and_then(|site| site.content.services().pop_first());
             let door = open_doors(held).find(|(service, door)| {
-                door.gates.contains(&Gate::Public(*address))
+                door.listener_keys.contains(&Gate::Public(*address))
                     && (door.hosts.contains(&host) || by_rule == Some(*service))
             });
             let Some((
                 service,
-                Door {
-                    answer: Answer::Proxy(proxy),
+                ServiceRoute {
+                    action: Answer::Proxy(proxy),
                     ..
                 },
             )) = door
@@ -86,9 +89,9 @@ pub fn branches<'a>(held: &'a Published, (address, host): &Entrance) -> Vec<Bran
             let branches = proxy.split.iter().map(|target| Branch {
                 service,
                 version: &target.version,
-                share: target.share,
-                revisions: vec![&target.path.first, &target.path.fallback],
-                instances: members(held, service, &target.path).unwrap_or_default(),
+                share: target.weight,
+                revisions: vec![&target.failover.primary, &target.failover.fallback],
+                instances: members(held, service, &target.failover).unwrap_or_default(),
             });
             branches.collect()
         }
@@ -96,22 +99,22 @@ pub fn branches<'a>(held: &'a Published, (address, host): &Entrance) -> Vec<Bran
     }
 }
 
-fn open_doors(held: &Published) -> impl Iterator<Item = (&ServiceName, &Door)> {
+fn open_doors(held: &Published) -> impl Iterator<Item = (&ServiceName, &ServiceRoute)> {
     let parts = held.tables.values().flat_map(|table| &table.parts);
     let doors =
         parts.flat_map(|(service, part)| part.content.iter().map(move |door| (service, door)));
     doors.filter(|(_, door)| {
         held.all_listeners()
-            .filter_map(Listener::gate)
-            .any(|gate| door.gates.contains(&gate))
+            .filter_map(Listener::key)
+            .any(|gate| door.listener_keys.contains(&gate))
     })
 }
 
 /// The revisions that the routes name.
 pub fn named(held: &Published) -> impl Iterator<Item = (&ServiceName, &RevisionId)> {
     open_doors(held).flat_map(|(service, door)| {
-        let paths = door.answer.proxy().into_iter().flat_map(Proxy::paths);
-        paths.flat_map(move |path| [(service, &path.first), (service, &path.fallback)])
+        let paths = door.action.proxy().into_iter().flat_map(Proxy::failovers);
+        paths.flat_map(move |path| [(service, &path.primary), (service, &path.fallback)])
     })
 }
 
@@ -119,25 +122,25 @@ pub fn named(held: &Published) -> impl Iterator<Item = (&ServiceName, &RevisionI
 fn members<'a>(
     held: &'a Published,
     service: &ServiceName,
-    path: &Path,
+    path: &Failover,
 ) -> Option<Vec<&'a InstanceId>> {
     let clusters = held.clusters_of(service)?;
     let mut attempts: Vec<_> = clusters
-        .entries
+        .failovers
         .iter()
-        .find(|entry| entry.path == *path)?
+        .find(|entry| entry.failover == *path)?
         .attempts
         .iter()
         .collect();
     attempts.dedup();
     let pools: Option<Vec<_>> = attempts
         .into_iter()
-        .map(|id| clusters.pools.get(id))
+        .map(|id| clusters.revisions.get(id))
         .collect();
     Some(
         pools?
             .into_iter()
-            .flat_map(|pool| pool.members.keys())
+            .flat_map(|pool| pool.endpoints.keys())
             .collect(),
     )
 }
@@ -146,23 +149,23 @@ fn members<'a>(
 #[derive(Debug)]
 pub struct Dangling<'a> {
     pub service: &'a ServiceName,
-    pub path: Option<&'a Path>,
+    pub path: Option<&'a Failover>,
 }
 
 /// Every instance that some request could reach, and the names that lead nowhere.
 pub fn routed(held: &Published) -> (Vec<InstanceId>, Vec<Dangling<'_>>) {
     let (mut routed, mut dangling) = (Vec::new(), Vec::new());
     for (service, door) in open_doors(held) {
-        let Answer::Proxy(proxy) = &door.answer else {
+        let Answer::Proxy(proxy) = &door.action else {
             continue;
         };
-        let picked = proxy.picks.iter().map(|pick| &pick.target);
+        let picked = proxy.header_routes.iter().map(|pick| &pick.target);
         for target in proxy.split.iter().chain(&proxy.mirrors).chain(picked) {
-            match members(held, service, &target.path) {
+            match members(held, service, &target.failover) {
                 Some(members) => routed.extend(members.into_iter().cloned()),
                 None => dangling.push(Dangling {
                     service,
-                    path: Some(&target.path),
+                    path: Some(&target.failover),
                 }),
             }
         }
@@ -173,7 +176,7 @@ pub fn routed(held: &Published) -> (Vec<InstanceId>, Vec<Dangling<'_>>) {
                 .clusters_of(service)
                 .and_then(|clusters| clusters.tcp.as_ref())
             {
-                Some(split) => routed.extend(split.members.keys().cloned()),
+                Some(split) => routed.extend(split.endpoints.keys().cloned()),
                 None => dangling.push(Dangling {
                     service,
                     path: None,

@@ -8,11 +8,11 @@ use super::{
     world::World,
 };
 use crate::{
-    base::{RevisionId, Share},
+    base::{RevisionId, Weight},
     manifest::{Protocol, Service, Version},
     state::{
-        observed::{ContainerJob, ContainerState, Ended, JobKey},
-        stored::ServiceMemory,
+        observed::{ContainerRole, ContainerState, JobKey, JobResult},
+        stored::ServiceState,
     },
 };
 
@@ -91,7 +91,7 @@ impl World {
             if standby == Some(&identity.revision) && (!is_asked_for || has_successor()) {
                 continue;
             }
-            if !is_asked_for || !is_well || identity.job == ContainerJob::PreStart {
+            if !is_asked_for || !is_well || identity.role == ContainerJob::PreStart {
                 return Some(format!("{} should not be there", seen.id));
             }
             *found.entry(&identity.version).or_default() += 1;
@@ -118,9 +118,9 @@ impl World {
             service
                 .canary
                 .values()
-                .fold(Share::ALL, |left, share| left.minus(*share)),
+                .fold(Weight::ALL, |left, share| left.minus(*share)),
         );
-        asked.retain(|_, share| *share > Share::NONE);
+        asked.retain(|_, share| *share > Weight::NONE);
         let branches = branches(&self.host.envoy.held, entrance);
         let own = branches
             .iter()
@@ -141,7 +141,7 @@ impl World {
         }
         let remembered = &self.controller.remembered;
         self.ledger.is_quiet |= self.controller.plan.is_converged()
-            && self.desired.is_whole
+            && self.desired.is_complete
             && self.saved == *remembered
             && remembered
                 .services
@@ -152,7 +152,7 @@ impl World {
         if jobs.any(|(key, job)| {
             matches!(
                 (key, &job.last),
-                (JobKey::Reach(_), Some(Ended::Failed { .. }))
+                (JobKey::ProbeViaEnvoy(_), Some(Ended::Failed { .. }))
             )
         }) {
             return;
@@ -167,7 +167,7 @@ impl World {
     }
 
     /// The stored state says which revisions are meant to take traffic.
-    fn wrong_fallback(&self, memory: &ServiceMemory) -> Option<String> {
+    fn wrong_fallback(&self, memory: &ServiceState) -> Option<String> {
         let service = memory
             .definition
             .as_ref()
@@ -187,14 +187,14 @@ impl World {
         let canaries = service
             .canary
             .iter()
-            .filter(|(_, share)| **share > Share::NONE && memory.pin.is_none());
+            .filter(|(_, share)| **share > Weight::NONE && memory.pin.is_none());
         let holders = canaries
             .clone()
-            .filter_map(|(name, _)| memory.lanes.get(name))
+            .filter_map(|(name, _)| memory.version_slots.get(name))
             .flatten();
         let standby = memory.standby.iter().map(|standby| &standby.revision);
         let meant: Vec<_> = memory
-            .default_lane
+            .default_slot
             .iter()
             .chain(holders)
             .chain(standby)
@@ -203,7 +203,7 @@ impl World {
         let default =
             Some(&service.default).filter(|_| memory.failure.is_none() && memory.pin.is_none());
         let asked = canaries.map(|(name, _)| name).chain(default);
-        let incoming = asked.filter_map(|name| memory.asks.get(name)?.revision.as_ref());
+        let incoming = asked.filter_map(|name| memory.desired.get(name)?.revision.as_ref());
         let incoming: Vec<_> = incoming
             .chain(memory.pin.iter().map(|pin| &pin.to))
             .collect();
@@ -232,7 +232,7 @@ impl World {
             .any(|listener| listener.address() == service.listen);
         let healthy = self.host.containers.values().find(|seen| {
             meant.contains(&&seen.identity.revision)
-                && seen.identity.job != ContainerJob::PreStart
+                && seen.identity.role != ContainerJob::PreStart
                 && self.is_healthy(&seen.id)
         })?;
         (is_open && !self.serves(&entrance)).then(|| {

@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 
 use crate::{
-    base::{ServiceName, Share, VersionName},
+    base::{ServiceName, VersionName, Weight},
     manifest::{
         Analysis, Container, Endpoint, Hook, Maintenance, Object, ObjectName, Protocol, Rollout,
         Service, Step, Strategy, Version, services_from,
@@ -82,7 +82,7 @@ impl Source {
         Desired {
             services,
             objects: self.objects.clone(),
-            is_whole: true,
+            is_complete: true,
             remove_after: Duration::from_secs(3),
         }
     }
@@ -99,7 +99,7 @@ impl Source {
             return;
         };
         let name = VersionName::from(["v1", "v2", "v3"][rng.usize(..3)]);
-        let share = Share::from_hundredths(rng.u32(..5) * 1000);
+        let share = Weight::from_hundredths(rng.u32(..5) * 1000);
         match rng.u8(..24) {
             0..=2 => drop(service.versions.insert(name, version(may_be_flawed, rng))),
             3..=5 => drop(
@@ -313,7 +313,7 @@ fn version(may_be_flawed: bool, rng: &mut Rng) -> Version {
 
 fn rollout(rng: &mut Rng) -> Rollout {
     let step = |weight| Step {
-        weight: Share::from_hundredths(weight),
+        weight: Weight::from_hundredths(weight),
         hold: Duration::from_secs(rng.u64(..3)),
         approve: rng.u8(..5) == 0,
     };

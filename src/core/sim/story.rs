@@ -8,11 +8,11 @@ use super::{
     world::{Outages, World},
 };
 use crate::{
-    base::Share,
+    base::Weight,
     manifest::{Protocol, Service, Strategy, Version},
     plan::Command,
     state::{
-        observed::{Condition, ContainerJob, ContainerState, SeenContainer},
+        observed::{ContainerRole, ContainerState, ObservedContainer, ProbeState},
         status::{Phase, RolloutState},
     },
     xds::FileId,
@@ -85,7 +85,7 @@ impl World {
         self.note(format_args!("CALM"));
         (self.crashes, self.outages) = (0, Outages::default());
         // A container that has served and is sick for good is the controller's to replace.
-        let conditions = &self.controller.observed.conditions;
+        let conditions = &self.controller.observed.probes;
         self.sick.retain(|id| {
             self.ledger.created.contains(id)
                 && matches!(conditions.get(id), Some(Condition::Failing { .. }))
@@ -148,7 +148,7 @@ impl World {
             .collect();
         Err(format!(
             "9: it does not converge: {:?} {messages:?}",
-            plan.waits
+            plan.conditions
         ))
     }
 
@@ -182,7 +182,7 @@ impl World {
             } else {
                 service
                     .canary
-                    .insert(other.clone(), Share::from_hundredths(1234));
+                    .insert(other.clone(), Weight::from_hundredths(1234));
             }
         });
         let is_called = source
@@ -242,10 +242,10 @@ impl World {
         let created = self.ledger.created.len();
         let is_routed = service.protocol != Protocol::None && service.maintenance.is_none();
         self.converge(0, |world| {
-            let is_running = |seen: &&SeenContainer| {
+            let is_running = |seen: &&ObservedContainer| {
                 (&seen.identity.service, &seen.identity.version)
                     == (&service.name, &service.default)
-                    && seen.identity.job != ContainerJob::PreStart
+                    && seen.identity.role != ContainerJob::PreStart
                     && seen.state == ContainerState::Running
             };
             let running = world.host.containers.values().filter(is_running);

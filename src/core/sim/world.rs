@@ -16,22 +16,22 @@ use super::{
     source::{DRAIN, Source, TAGS},
 };
 use crate::{
-    base::{InstanceId, Moment, RevisionId},
+    base::{InstanceId, RevisionId, Timestamp},
     dry_run::{envoy::Envoy, host::Host},
     manifest::ContainerSpec,
     plan::{Desired, Job},
     state::{
-        observed::{ContainerJob, ContainerState, EnvoyProcess},
-        stored::Remembered,
+        observed::{ContainerRole, ContainerState, EnvoyProcess},
+        stored::StoredState,
     },
     xds::{FileId, Published},
 };
 
-const BEGINNING: Moment = Moment(1 << 40);
+const BEGINNING: Timestamp = Timestamp(1 << 40);
 
 pub struct World {
     pub rng: Rng,
-    pub now: Moment,
+    pub now: Timestamp,
     pub host: Host,
     pub source: Source,
     /// What the controller can read of `source`.
@@ -39,7 +39,7 @@ pub struct World {
     pub controller: Controller,
     pub blindfold: Option<Blindfold>,
     /// The state directory.
-    pub saved: Remembered,
+    pub saved: StoredState,
     pub records: Published,
     /// The files whose change Envoy has yet to act on.
     pub unread: BTreeSet<FileId>,
@@ -62,8 +62,8 @@ pub struct World {
 
 pub struct Request {
     pub instance: InstanceId,
-    pub began: Moment,
-    pub ends: Moment,
+    pub began: Timestamp,
+    pub ends: Timestamp,
 }
 
 /// How much has happened.
@@ -95,13 +95,13 @@ impl Tally {
 /// When each ends.
 #[derive(Default)]
 pub struct Outages {
-    pub docker: Moment,
-    pub events: Moment,
-    pub disk: Moment,
-    pub admin: Moment,
-    pub rejection: Moment,
-    pub deafness: Moment,
-    pub ports: Moment,
+    pub docker: Timestamp,
+    pub events: Timestamp,
+    pub disk: Timestamp,
+    pub admin: Timestamp,
+    pub rejection: Timestamp,
+    pub deafness: Timestamp,
+    pub ports: Timestamp,
 }
 
 impl World {
@@ -122,7 +122,7 @@ impl World {
             source,
             controller: Controller::default(),
             blindfold,
-            saved: Remembered::default(),
+            saved: StoredState::default(),
             records: Published::default(),
             unread: BTreeSet::new(),
             requests: Vec::new(),
@@ -213,11 +213,11 @@ impl World {
             return;
         };
         let mut mixed = new.as_ref().clone();
-        mixed.serial = old.serial;
+        mixed.config_version = old.config_version;
         if let Some((name, part)) = self.rng.choice(&mut mixed.parts)
             && let Some(before) = old.part(name)
-            && let Some((id, pool)) = self.rng.choice(&before.pools)
-            && let Some(at_fault) = Arc::make_mut(&mut part.content).pools.get_mut(id)
+            && let Some((id, pool)) = self.rng.choice(&before.revisions)
+            && let Some(at_fault) = Arc::make_mut(&mut part.content).revisions.get_mut(id)
         {
             at_fault.clone_from(pool);
         }
@@ -246,12 +246,12 @@ impl World {
             .values()
             .filter(|seen| seen.state == ContainerState::Running);
         let mortal = running.filter(|seen| {
-            seen.identity.job == ContainerJob::PreStart
+            seen.identity.role == ContainerJob::PreStart
                 || self.is_of_kind(&seen.identity.revision, "crashing")
         });
         for seen in mortal.cloned().collect::<Vec<_>>() {
             let revision = &seen.identity.revision;
-            match seen.identity.job {
+            match seen.identity.role {
                 ContainerJob::PreStart
                     if self.now.since(seen.since) < DRAIN / 2 && self.rng.bool() => {}
                 ContainerJob::PreStart if self.is_of_kind(revision, "unmigrated") => {

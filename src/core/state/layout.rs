@@ -58,7 +58,7 @@ impl Layout {
         self.root.join("probe.sock")
     }
 
-    pub fn relay_socket(&self, table: TableId) -> PathBuf {
+    pub fn internal_socket(&self, table: TableId) -> PathBuf {
         self.root.join(format!("relay-{}.sock", table.0))
     }
 

@@ -16,13 +16,15 @@ pub enum Listener {
     Http {
         address: SocketAddr,
         #[serde(default)]
-        edge: Edge,
+        #[serde(rename = "edge")]
+        options: ListenerOptions,
     },
     Tcp {
         address: SocketAddr,
         service: ServiceName,
         #[serde(default)]
-        edge: Edge,
+        #[serde(rename = "edge")]
+        options: ListenerOptions,
     },
     /// The socket through which one version of a service calls others.
     Egress {
@@ -30,24 +32,25 @@ pub enum Listener {
         version: VersionName,
     },
     /// The socket behind which a table has its [`Relay`](super::Relay)s.
-    Relay { table: TableId },
+    #[serde(rename = "relay")]
+    Internal { table: TableId },
 }
 
 /// What a port does before any route. The default is that of a Service's `listen`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Edge {
+pub struct ListenerOptions {
     pub guard: Guard,
     /// It has the filters that a gateway's rules can turn on.
     pub has_rules: bool,
-    pub tls: Option<Slots>,
+    pub tls: Option<TlsSlots>,
     pub tracing: Option<Tracing>,
 }
 
 /// The secrets that a listener names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Slots {
+pub struct TlsSlots {
     pub certificates: u8,
     pub client_ca: bool,
 }
@@ -56,7 +59,7 @@ impl Listener {
     pub fn http(address: SocketAddr) -> Self {
         Self::Http {
             address,
-            edge: Edge::default(),
+            edge: ListenerOptions::default(),
         }
     }
 
@@ -68,17 +71,17 @@ impl Listener {
         Self::Tcp {
             address,
             service,
-            edge: Edge {
+            edge: ListenerOptions {
                 guard,
-                ..Edge::default()
+                ..ListenerOptions::default()
             },
         }
     }
 
-    pub fn edge(&self) -> Option<&Edge> {
+    pub fn options(&self) -> Option<&ListenerOptions> {
         match self {
-            Self::Http { edge, .. } | Self::Tcp { edge, .. } => Some(edge),
-            Self::Egress { .. } | Self::Relay { .. } => None,
+            Self::Http { options: edge, .. } | Self::Tcp { options: edge, .. } => Some(edge),
+            Self::Egress { .. } | Self::Internal { .. } => None,
         }
     }
 
@@ -92,11 +95,12 @@ impl Listener {
 
     /// The files that Envoy reads for as long as it has this listener.
     pub fn files(&self) -> Vec<FileId> {
-        let mut files = Vec::from_iter(self.gate().map(|gate| FileId::Routes(gate.table())));
+        let mut files = Vec::from_iter(self.key().map(|gate| FileId::Routes(gate.table())));
         files.extend(
-            matches!(self, Self::Http { edge, .. } if edge.has_rules).then_some(FileId::Pipelines),
+            matches!(self, Self::Http { options: edge, .. } if edge.has_rules)
+                .then_some(FileId::Pipelines),
         );
-        if let Some((address, tls)) = self.address().zip(self.edge().and_then(|edge| edge.tls)) {
+        if let Some((address, tls)) = self.address().zip(self.options().and_then(|edge| edge.tls)) {
             let slots = (0..tls.certificates)
                 .map(Some)
                 .chain(tls.client_ca.then_some(None));
@@ -113,7 +117,7 @@ impl Listener {
     pub fn name(&self) -> String {
         match self {
             Self::Http { address, .. } | Self::Tcp { address, .. } => address.to_string(),
-            Self::Relay { table } => format!("relay-{}", table.0),
+            Self::Internal { table } => format!("relay-{}", table.0),
             Self::Egress { service, version } => format!("egress-{}", egress_key(service, version)),
         }
     }
@@ -121,14 +125,14 @@ impl Listener {
     pub fn address(&self) -> Option<SocketAddr> {
         match self {
             Self::Http { address, .. } | Self::Tcp { address, .. } => Some(*address),
-            Self::Egress { .. } | Self::Relay { .. } => None,
+            Self::Egress { .. } | Self::Internal { .. } => None,
         }
     }
 
-    pub fn gate(&self) -> Option<Gate> {
+    pub fn key(&self) -> Option<ListenerKey> {
         match self {
             Self::Http { address, .. } => Some(Gate::Public(*address)),
-            Self::Relay { table } => Some(Gate::Relay(*table)),
+            Self::Internal { table } => Some(Gate::Internal(*table)),
             Self::Tcp { .. } => None,
             Self::Egress { service, .. } => Some(Gate::Egress(service.clone())),
         }
@@ -143,20 +147,21 @@ pub fn egress_key(service: &ServiceName, version: &VersionName) -> String {
 /// Where HTTP requests come in.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Gate {
+pub enum ListenerKey {
     Public(SocketAddr),
     /// From the instances of this service.
     Egress(ServiceName),
-    Relay(TableId),
+    #[serde(rename = "relay")]
+    Internal(TableId),
 }
 
-impl Gate {
+impl ListenerKey {
     /// What the listener puts before the host, to tell apart the gates that share a table.
-    pub fn key(&self) -> String {
+    pub fn host_prefix(&self) -> String {
         match self {
             Self::Public(address) => address.to_string().replace(':', "-"),
             Self::Egress(caller) => format!("egress-{}", digest(caller.as_str(), 12)),
-            Self::Relay(_) => "relay".to_owned(),
+            Self::Internal(_) => "relay".to_owned(),
         }
     }
 
@@ -164,7 +169,7 @@ impl Gate {
         match self {
             Self::Public(address) => TableId(address.port() % TableId::PUBLIC),
             Self::Egress(_) => TableId(TableId::PUBLIC),
-            Self::Relay(table) => *table,
+            Self::Internal(table) => *table,
         }
     }
 }

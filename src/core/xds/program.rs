@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Part, RelayKey, Serial, TableId};
+use super::{ConfigVersion, InternalRouteKey, Part, TableId};
 use crate::{
     base::Secret,
     manifest::{Authorize, HeaderEdits, Pattern, RateLimit},
@@ -17,18 +17,20 @@ use crate::{
 
 /// A digest of all that a program does, so that an edited pipeline runs beside its old self until
 /// the routes have moved.
-pub type ProgramId = String;
+pub type FilterChainId = String;
 pub type Label = String;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PipelinesFile {
-    pub serial: Serial,
-    pub programs: BTreeMap<ProgramId, Part<Program>>,
+    #[serde(rename = "serial")]
+    pub config_version: ConfigVersion,
+    #[serde(rename = "programs")]
+    pub filter_chains: BTreeMap<FilterChainId, Part<FilterChain>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Program {
+pub struct FilterChain {
     /// It is a gateway's `before`, whose stages stand ahead of all others.
     pub is_before: bool,
     pub stages: Vec<Stage>,
@@ -87,7 +89,7 @@ pub enum Filter {
     /// Puts the stage's label in [`LIMITED_HEADER`] when the bucket is empty.
     Limit(RateLimit),
     Ask {
-        relay: RelayKey,
+        relay: InternalRouteKey,
         table: TableId,
         question: Authorize,
     },

@@ -10,20 +10,21 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Door, Gate, Listener, PipelinesFile, SecretFile, SecretId, ServiceClusters, Site, TableId,
+    GatewayListener, Listener, ListenerKey, PipelinesFile, SecretFile, SecretId, ServiceClusters,
+    ServiceRoute, TableId,
 };
-use crate::base::{Moment, ServiceName};
+use crate::base::{ServiceName, Timestamp};
 
 /// A file's `version_info`. It rises with each write, so Envoy's word for one write confirms all
 /// before it, and a file that returns to earlier content is not mistaken for confirmed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Serial(pub u64);
+pub struct ConfigVersion(pub u64);
 
-impl Serial {
+impl ConfigVersion {
     /// About when the write was made.
-    pub fn moment(self) -> Moment {
-        Moment(self.0)
+    pub fn timestamp(self) -> Timestamp {
+        Timestamp(self.0)
     }
 }
 
@@ -52,71 +53,74 @@ impl fmt::Display for FileId {
 /// A file with a part for each service, so that no service waits for another's change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Shared<T> {
-    pub serial: Serial,
+pub struct PartitionedFile<T> {
+    #[serde(rename = "serial")]
+    pub config_version: ConfigVersion,
     pub parts: BTreeMap<ServiceName, Part<T>>,
     /// The last write that took a part out.
-    pub last_removal: Serial,
+    pub last_removal: ConfigVersion,
     /// In a route table, the gateways' parts.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub sites: BTreeMap<SocketAddr, Part<Site>>,
+    #[serde(rename = "sites")]
+    pub gateways: BTreeMap<SocketAddr, Part<GatewayListener>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part<T> {
     pub content: Arc<T>,
     /// The write that last changed it.
-    pub serial: Serial,
+    #[serde(rename = "serial")]
+    pub config_version: ConfigVersion,
 }
 
-impl<T> Default for Shared<T> {
+impl<T> Default for PartitionedFile<T> {
     fn default() -> Self {
         Self {
-            serial: Serial::default(),
+            config_version: ConfigVersion::default(),
             parts: BTreeMap::new(),
-            last_removal: Serial::default(),
-            sites: BTreeMap::new(),
+            last_removal: ConfigVersion::default(),
+            gateways: BTreeMap::new(),
         }
     }
 }
 
-impl<T: PartialEq> Shared<T> {
+impl<T: PartialEq> PartitionedFile<T> {
     pub fn part(&self, service: &ServiceName) -> Option<&Arc<T>> {
         self.parts.get(service).map(|part| &part.content)
     }
 
     /// The write that Envoy must hold for this service's part, or its absence, to be in force.
-    pub fn settles_at(&self, service: &ServiceName) -> Serial {
+    pub fn last_change(&self, service: &ServiceName) -> ConfigVersion {
         self.parts
             .get(service)
-            .map_or(self.last_removal, |part| part.serial)
+            .map_or(self.last_removal, |part| part.config_version)
     }
 
-    pub fn holds(&self, wanted: &BTreeMap<ServiceName, Arc<T>>, sites: &Sites) -> bool {
+    pub fn holds(&self, wanted: &BTreeMap<ServiceName, Arc<T>>, sites: &GatewayListeners) -> bool {
         self.parts
             .iter()
             .map(|(name, part)| (name, &part.content))
             .eq(wanted)
             && self
-                .sites
+                .gateways
                 .iter()
                 .map(|(address, part)| (address, &part.content))
                 .eq(sites)
     }
 
-    pub fn with_part(&self, service: ServiceName, content: T, serial: Serial) -> Self
+    pub fn with_part(&self, service: ServiceName, content: T, serial: ConfigVersion) -> Self
     where
         T: Clone,
     {
         let mut file = Self {
-            serial,
+            config_version: serial,
             ..self.clone()
         };
         file.parts.insert(
             service,
             Part {
                 content: Arc::new(content),
-                serial,
+                config_version: serial,
             },
         );
         file
@@ -125,14 +129,14 @@ impl<T: PartialEq> Shared<T> {
     pub fn rewritten(
         &self,
         wanted: BTreeMap<ServiceName, Arc<T>>,
-        sites: Sites,
-        serial: Serial,
+        sites: GatewayListeners,
+        serial: ConfigVersion,
     ) -> Self {
         let removes = self.parts.keys().any(|name| !wanted.contains_key(name));
         Self {
-            serial,
+            config_version: serial,
             parts: revised(&self.parts, wanted, serial),
-            sites: revised(&self.sites, sites, serial),
+            gateways: revised(&self.gateways, sites, serial),
             last_removal: if removes { serial } else { self.last_removal },
         }
     }
@@ -141,23 +145,30 @@ impl<T: PartialEq> Shared<T> {
 fn revised<K: Ord, T: PartialEq>(
     old: &BTreeMap<K, Part<T>>,
     wanted: BTreeMap<K, Arc<T>>,
-    serial: Serial,
+    serial: ConfigVersion,
 ) -> BTreeMap<K, Part<T>> {
     let parts = wanted.into_iter().map(|(key, content)| {
         let unchanged = old.get(&key).filter(|part| part.content == content);
-        let serial = unchanged.map_or(serial, |part| part.serial);
-        (key, Part { content, serial })
+        let serial = unchanged.map_or(serial, |part| part.config_version);
+        (
+            key,
+            Part {
+                content,
+                config_version: serial,
+            },
+        )
     });
     parts.collect()
 }
 
-pub type Sites = BTreeMap<SocketAddr, Arc<Site>>;
-pub type ClustersFile = Shared<ServiceClusters>;
-pub type RoutesFile = Shared<Vec<Door>>;
+pub type GatewayListeners = BTreeMap<SocketAddr, Arc<GatewayListener>>;
+pub type ClustersFile = PartitionedFile<ServiceClusters>;
+pub type RoutesFile = PartitionedFile<Vec<ServiceRoute>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ListenersFile {
-    pub serial: Serial,
+    #[serde(rename = "serial")]
+    pub config_version: ConfigVersion,
     pub listeners: BTreeSet<Listener>,
 }
 
@@ -183,13 +194,13 @@ impl File {
         }
     }
 
-    pub fn serial(&self) -> Serial {
+    pub fn config_version(&self) -> ConfigVersion {
         match self {
-            Self::Clusters(file) => file.serial,
-            Self::Secret(_, file) => file.serial,
-            Self::Pipelines(file) => file.serial,
-            Self::Routes(_, file) => file.serial,
-            Self::Listeners(file) => file.serial,
+            Self::Clusters(file) => file.config_version,
+            Self::Secret(_, file) => file.config_version,
+            Self::Pipelines(file) => file.config_version,
+            Self::Routes(_, file) => file.config_version,
+            Self::Listeners(file) => file.config_version,
         }
     }
 
@@ -198,13 +209,13 @@ impl File {
     }
 
     /// The same content as a new write.
-    pub fn reissued(mut self, serial: Serial) -> Self {
+    pub fn reissued(mut self, serial: ConfigVersion) -> Self {
         match &mut self {
-            Self::Clusters(file) => Arc::make_mut(file).serial = serial,
-            Self::Secret(_, file) => Arc::make_mut(file).serial = serial,
-            Self::Pipelines(file) => Arc::make_mut(file).serial = serial,
-            Self::Routes(_, file) => Arc::make_mut(file).serial = serial,
-            Self::Listeners(file) => Arc::make_mut(file).serial = serial,
+            Self::Clusters(file) => Arc::make_mut(file).config_version = serial,
+            Self::Secret(_, file) => Arc::make_mut(file).config_version = serial,
+            Self::Pipelines(file) => Arc::make_mut(file).config_version = serial,
+            Self::Routes(_, file) => Arc::make_mut(file).config_version = serial,
+            Self::Listeners(file) => Arc::make_mut(file).config_version = serial,
         }
         self
     }
@@ -253,10 +264,10 @@ impl Published {
     }
 
     /// Taken from the clock, so that it also passes what a lost record held.
-    pub fn next_serial(&self, now: Moment) -> Serial {
-        Serial(
+    pub fn next_config_version(&self, now: Timestamp) -> ConfigVersion {
+        ConfigVersion(
             self.files()
-                .map(|file| file.serial().0.saturating_add(1))
+                .map(|file| file.config_version().0.saturating_add(1))
                 .fold(now.0, u64::max),
         )
     }
@@ -265,22 +276,22 @@ impl Published {
         self.clusters.as_ref()?.part(service)
     }
 
-    pub fn doors_of(&self, service: &ServiceName) -> impl Iterator<Item = &Door> {
+    pub fn routes_of(&self, service: &ServiceName) -> impl Iterator<Item = &ServiceRoute> {
         self.tables
             .values()
             .filter_map(|table| table.part(service))
             .flat_map(|doors| doors.iter())
     }
 
-    pub fn site(&self, address: SocketAddr) -> Option<&Part<Site>> {
+    pub fn gateway_listener(&self, address: SocketAddr) -> Option<&Part<GatewayListener>> {
         self.tables
             .get(&Gate::Public(address).table())?
-            .sites
+            .gateways
             .get(&address)
     }
 
-    pub fn sites(&self) -> impl Iterator<Item = (&SocketAddr, &Part<Site>)> {
-        self.tables.values().flat_map(|table| &table.sites)
+    pub fn gateway_listeners(&self) -> impl Iterator<Item = (&SocketAddr, &Part<GatewayListener>)> {
+        self.tables.values().flat_map(|table| &table.gateways)
     }
 
     pub fn has_listener(&self, listener: &Listener) -> bool {

@@ -4,27 +4,29 @@ use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gate, Path, TableId};
+use super::{Failover, ListenerKey, TableId};
 use crate::{
-    base::{RevisionId, Share, VersionName},
+    base::{RevisionId, VersionName, Weight},
     manifest::{Maintenance, Retry, Sticky, VersionHeader},
 };
 
 /// The requests that reach a service through some gates of one table, and what becomes of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Door {
-    pub gates: Vec<Gate>,
+pub struct ServiceRoute {
+    #[serde(rename = "gates")]
+    pub listener_keys: Vec<ListenerKey>,
     /// Each is short for a [`Rule`](super::Rule) that leads here. With none, a gateway's rules do.
     pub hosts: Vec<HostMatch>,
-    pub answer: Answer,
+    #[serde(rename = "answer")]
+    pub action: RouteAction,
 }
 
-impl Door {
+impl ServiceRoute {
     /// `None` for the door of callers inside the host.
     pub fn address(&self) -> Option<SocketAddr> {
-        match self.gates.first() {
+        match self.listener_keys.first() {
             Some(Gate::Public(address)) => Some(*address),
-            Some(Gate::Egress(_) | Gate::Relay(_)) | None => None,
+            Some(Gate::Egress(_) | Gate::Internal(_)) | None => None,
         }
     }
 
@@ -33,7 +35,7 @@ impl Door {
     }
 
     pub fn table(&self) -> Option<TableId> {
-        self.gates.first().map(Gate::table)
+        self.listener_keys.first().map(ListenerKey::table)
     }
 
     /// The door that stands for a service's traffic: a public one, if it has any.
@@ -41,13 +43,13 @@ impl Door {
         doors.min_by_key(|door| door.is_egress())
     }
 
-    pub fn split(door: Option<&Self>) -> Vec<(RevisionId, Share)> {
+    pub fn split(door: Option<&Self>) -> Vec<(RevisionId, Weight)> {
         let targets = door
-            .and_then(|door| door.answer.proxy())
+            .and_then(|door| door.action.proxy())
             .into_iter()
             .flat_map(|proxy| &proxy.split);
         targets
-            .map(|target| (target.path.first.clone(), target.share))
+            .map(|target| (target.failover.primary.clone(), target.weight))
             .collect()
     }
 }
@@ -77,14 +79,14 @@ impl HostMatch {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Answer {
+pub enum RouteAction {
     /// No instance can take the request.
     Unavailable,
     Maintenance(Maintenance),
     Proxy(Box<Proxy>),
 }
 
-impl Answer {
+impl RouteAction {
     pub fn proxy(&self) -> Option<&Proxy> {
         match self {
             Self::Proxy(proxy) => Some(proxy),
@@ -98,10 +100,11 @@ impl Answer {
 pub struct Proxy {
     /// Shares that sum to 100%, with the default last: a sticky user then only moves toward a
     /// canary whose share grows.
-    pub split: Vec<Target>,
+    pub split: Vec<WeightedTarget>,
     /// For a request that names a version, by header or by coming from a version of that name.
-    pub picks: Vec<Pick>,
-    pub mirrors: Vec<Target>,
+    #[serde(rename = "picks")]
+    pub header_routes: Vec<HeaderRoute>,
+    pub mirrors: Vec<WeightedTarget>,
     pub version_header: Option<VersionHeader>,
     pub sticky: Option<Sticky>,
     pub timeout: Option<Duration>,
@@ -109,25 +112,28 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        let picked = self.picks.iter().map(|pick| &pick.target);
+    pub fn failovers(&self) -> impl Iterator<Item = &Failover> {
+        let picked = self.header_routes.iter().map(|pick| &pick.target);
         self.split
             .iter()
             .chain(picked)
             .chain(&self.mirrors)
-            .map(|target| &target.path)
+            .map(|target| &target.failover)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Target {
-    pub path: Path,
+pub struct WeightedTarget {
+    #[serde(rename = "path")]
+    pub failover: Failover,
     pub version: VersionName,
-    pub share: Share,
+    #[serde(rename = "share")]
+    pub weight: Weight,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pick {
-    pub asked: VersionName,
-    pub target: Target,
+pub struct HeaderRoute {
+    #[serde(rename = "asked")]
+    pub requested_version: VersionName,
+    pub target: WeightedTarget,
 }

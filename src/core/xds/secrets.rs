@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::Serial;
+use super::ConfigVersion;
 use crate::base::Secret;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,7 +44,8 @@ impl FromStr for SecretId {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SecretFile {
-    pub serial: Serial,
+    #[serde(rename = "serial")]
+    pub config_version: ConfigVersion,
     /// `None` deletes the file.
     pub content: Option<Pem>,
 }

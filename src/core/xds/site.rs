@@ -10,23 +10,24 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Label, Listener, ProgramId};
+use super::{FilterChainId, Label, Listener};
 use crate::{
-    base::{Moment, ServiceName, Share},
+    base::{ServiceName, Timestamp, Weight},
     manifest::{Fields, Match, ObjectName, Redirect, Response, Retry},
 };
 
 /// One port of a gateway.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Site {
+pub struct GatewayListener {
     pub gateway: ObjectName,
     pub listener: Listener,
     pub rules: Vec<Rule>,
-    pub relays: BTreeMap<RelayKey, Relay>,
+    #[serde(rename = "relays")]
+    pub internal_routes: BTreeMap<InternalRouteKey, InternalRoute>,
 }
 
-impl Site {
-    pub fn programs(&self) -> impl Iterator<Item = &ProgramId> {
+impl GatewayListener {
+    pub fn filter_chains(&self) -> impl Iterator<Item = &FilterChainId> {
         self.rules
             .iter()
             .filter_map(Rule::passage)
@@ -44,7 +45,7 @@ impl Site {
             }
         });
         let relayed = self
-            .relays
+            .internal_routes
             .values()
             .filter(|relay| relay.retired.is_none())
             .flat_map(|relay| &relay.attempts);
@@ -56,9 +57,9 @@ impl Site {
     }
 
     /// Those, and the ones that a request from before the last edits may yet reach.
-    pub fn services_in_reach(&self) -> BTreeSet<&ServiceName> {
+    pub fn reachable_services(&self) -> BTreeSet<&ServiceName> {
         let relayed = self
-            .relays
+            .internal_routes
             .values()
             .flat_map(|relay| &relay.attempts)
             .flat_map(Forward::services);
@@ -76,7 +77,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn new(matches: Match, ending: Ending) -> Self {
+    pub fn new(matches: Match, ending: RuleAction) -> Self {
         Self {
             matches,
             rewrite: None,
@@ -85,14 +86,14 @@ impl Rule {
         }
     }
 
-    pub fn passage(&self) -> Option<&Passage> {
+    pub fn passage(&self) -> Option<&PipelineRoute> {
         match &self.handling {
             Handling::Piped(passage) => Some(passage),
             Handling::Direct(_) => None,
         }
     }
 
-    fn endings(&self) -> Vec<&Ending> {
+    fn endings(&self) -> Vec<&RuleAction> {
         match &self.handling {
             Handling::Direct(ending) => vec![ending],
             Handling::Piped(passage) => passage.exits.iter().map(|exit| &exit.ending).collect(),
@@ -103,18 +104,18 @@ impl Rule {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Handling {
-    Direct(Ending),
-    Piped(Passage),
+    Direct(RuleAction),
+    Piped(PipelineRoute),
 }
 
 /// A rule's way through pipelines. A request that reaches none of the exits gets 500.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Passage {
-    pub programs: Vec<ProgramId>,
+pub struct PipelineRoute {
+    pub programs: Vec<FilterChainId>,
     pub start: Label,
     /// Where the gateway's `before` leaves a request that it has not answered.
     pub onward: Label,
-    pub exits: Vec<Exit>,
+    pub exits: Vec<TerminalRoute>,
     /// For a request that a step has answered by itself, or has failed on.
     pub stopped: Outcome,
 }
@@ -123,18 +124,18 @@ pub struct Passage {
 pub type Outcome = String;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Exit {
+pub struct TerminalRoute {
     pub label: Label,
     /// Unless it depends on a service's answer.
     pub outcome: Option<Outcome>,
-    pub ending: Ending,
+    pub ending: RuleAction,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Ending {
+pub enum RuleAction {
     Forward(Box<Forward>),
-    Hop(Hop),
+    Hop(InternalForward),
     Answer(Response),
     Redirect(Redirect),
     /// To the controller, which knows the answers to ACME's challenges.
@@ -145,7 +146,7 @@ pub enum Ending {
 pub struct Forward {
     /// The first that matches takes the request, and the last matches all.
     pub choices: Vec<Choice>,
-    pub mirror: Option<(RelayKey, Share)>,
+    pub mirror: Option<(InternalRouteKey, Weight)>,
     /// These two replace the service's own.
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
@@ -192,24 +193,24 @@ pub struct ResultRule {
     pub answers: BTreeMap<Outcome, (Outcome, Response)>,
 }
 
-pub type RelayKey = String;
+pub type InternalRouteKey = String;
 
 /// A second pass through Envoy, by way of a private listener.
 ///
 /// A filter can name only a cluster, which would not follow a release, and a route cannot retry
 /// at another route. Both can name a relay, behind which a service has its ordinary routes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Relay {
+pub struct InternalRoute {
     /// One or two.
     pub attempts: Vec<Forward>,
     /// Since when no rule leads here. A request that one had taken by then may still come.
-    pub retired: Option<Moment>,
+    pub retired: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Hop {
-    pub relay: RelayKey,
+pub struct InternalForward {
+    pub relay: InternalRouteKey,
     /// The outcomes of the first attempt that lead to the second.
     pub again_on: Vec<Outcome>,
     /// Even for a request that is not idempotent.

@@ -11,7 +11,7 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 
-use super::Supply;
+use super::FleetSnapshot;
 use crate::{
     adapters::{
         os::causes::causes,
@@ -27,7 +27,7 @@ const RELEASE: &str = "release.json";
 const GOOD: &str = "good.json";
 const IDENTITY: &str = "identity.json";
 
-impl Supply {
+impl FleetSnapshot {
     /// The release that the host took last, so that a restart needs no store. If it is lost, the
     /// controller still has the last good definitions.
     pub fn cached(folder: &Path) -> Self {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use cutover_core::state::observed::Turns;
+use cutover_core::state::observed::HookClaims;
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::timeout,
@@ -13,7 +13,7 @@ use crate::fleet::{Error, Fleet, Head, Release, Stage};
 const REFRESH_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Supply {
+pub struct FleetSnapshot {
     /// What this host is to run. Once it has had one, it never has none.
     pub release: Option<Arc<Release>>,
     /// As last seen, with this host's wave in the latest release.
@@ -21,10 +21,10 @@ pub struct Supply {
     pub wave: Option<u32>,
     /// Why the release may be out of date, or why the fleet may not know of this host.
     pub trouble: Option<String>,
-    pub turns: Arc<Turns>,
+    pub turns: Arc<HookClaims>,
 }
 
-impl Supply {
+impl FleetSnapshot {
     /// What the store has now for the host of this name, or with none, the latest release.
     pub async fn fetch(fleet: &Fleet, host: Option<&str>) -> Result<Self, Error> {
         let head = fleet
@@ -79,17 +79,17 @@ impl Supply {
 
 /// The controller's end.
 #[derive(Clone)]
-pub struct Feed {
-    supply: watch::Sender<Supply>,
+pub struct FleetWatch {
+    supply: watch::Sender<FleetSnapshot>,
     refresh: mpsc::Sender<oneshot::Sender<()>>,
 }
 
-impl Feed {
+impl FleetWatch {
     pub(super) fn open(
-        first: Supply,
+        first: FleetSnapshot,
     ) -> (
         Self,
-        watch::Sender<Supply>,
+        watch::Sender<FleetSnapshot>,
         mpsc::Receiver<oneshot::Sender<()>>,
     ) {
         let (supply, (refresh, refreshes)) = (watch::Sender::new(first), mpsc::channel(64));
@@ -104,15 +104,15 @@ impl Feed {
     }
 
     /// One that never changes.
-    pub fn fixed(supply: Supply) -> Self {
+    pub fn fixed(supply: FleetSnapshot) -> Self {
         Self::open(supply).0
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Supply> {
+    pub fn subscribe(&self) -> watch::Receiver<FleetSnapshot> {
         self.supply.subscribe()
     }
 
-    pub fn supply(&self) -> Supply {
+    pub fn supply(&self) -> FleetSnapshot {
         self.supply.borrow().clone()
     }
 

@@ -7,7 +7,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{Settings, Statuses, Supply, cache, membership::Standing};
+use super::{FleetSnapshot, Settings, Statuses, cache, membership::Standing};
 use crate::{
     adapters::{
         kv::{Backoff, Seen, Version, Write},
@@ -25,7 +25,7 @@ const REPORT_AT_LEAST_EVERY: Duration = Duration::from_secs(3600);
 
 struct Follower<'a> {
     settings: &'a Settings,
-    supply: &'a watch::Sender<Supply>,
+    supply: &'a watch::Sender<FleetSnapshot>,
     standing: watch::Receiver<Standing>,
     /// `None` until the store has answered.
     known: Option<(Option<Head>, Version)>,
@@ -51,7 +51,7 @@ pub async fn follow(
     mut top: watch::Receiver<Seen>,
     standing: watch::Receiver<Standing>,
     mut statuses: Statuses,
-    supply: &watch::Sender<Supply>,
+    supply: &watch::Sender<FleetSnapshot>,
     mut refreshes: mpsc::Receiver<oneshot::Sender<()>>,
 ) {
     let first = supply.borrow().release.clone();
@@ -142,7 +142,7 @@ impl Follower<'_> {
             .clone()
             .filter(|release| head.good().is_some_and(|good| good.id == release.id));
         self.supply.send_if_modified(|supply| {
-            let new = Supply {
+            let new = FleetSnapshot {
                 release,
                 head: Some(head),
                 wave,

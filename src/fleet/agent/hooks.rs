@@ -6,7 +6,7 @@ use cutover_core::{
     base::{RevisionId, digest},
     manifest::View,
     state::{
-        observed::{FleetHook, Turn},
+        observed::{FleetHook, HookClaim},
         status::Status,
     },
 };
@@ -14,7 +14,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Settings, Statuses, Supply, membership::Standing};
+use super::{FleetSnapshot, Settings, Statuses, membership::Standing};
 use crate::{
     adapters::kv::{Backoff, Lease, Listing, Version, Write},
     fleet::{
@@ -39,7 +39,7 @@ pub struct HookResult {
 /// One hook, for as long as this host waits for it or runs it.
 struct Errand<'a> {
     settings: &'a Settings,
-    supply: &'a watch::Sender<Supply>,
+    supply: &'a watch::Sender<FleetSnapshot>,
     revision: RevisionId,
     release: u64,
     recipe: String,
@@ -53,7 +53,7 @@ pub async fn take_turns(
     settings: &Settings,
     standing: watch::Receiver<Standing>,
     mut statuses: Statuses,
-    supply: &watch::Sender<Supply>,
+    supply: &watch::Sender<FleetSnapshot>,
 ) {
     let (mut begun, mut errands) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
@@ -91,7 +91,7 @@ impl<'a> Errand<'a> {
     /// common is the image, and the text of the version.
     fn new(
         settings: &'a Settings,
-        supply: &'a watch::Sender<Supply>,
+        supply: &'a watch::Sender<FleetSnapshot>,
         hook: &FleetHook,
         release: &Release,
     ) -> Self {
@@ -175,7 +175,7 @@ impl<'a> Errand<'a> {
     }
 
     /// `None` after losing a race, whose winner the watch will bring.
-    async fn turn(&mut self, listing: &Listing, lease: Lease) -> Result<Option<Turn>, Error> {
+    async fn turn(&mut self, listing: &Listing, lease: Lease) -> Result<Option<HookClaim>, Error> {
         let name = &self.settings.host.name;
         if let Some(entry) = listing.get(RESULT) {
             let HookResult {
@@ -249,7 +249,7 @@ impl<'a> Errand<'a> {
         format!("{}{name}", self.folder)
     }
 
-    fn tell(&self, turn: Option<Turn>) {
+    fn tell(&self, turn: Option<HookClaim>) {
         self.supply.send_if_modified(|supply| {
             let turns = Arc::make_mut(&mut supply.turns);
             let before = match turn.clone() {

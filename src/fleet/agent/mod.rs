@@ -15,7 +15,7 @@ use std::{
 
 pub use cache::refuse_newer;
 use cutover_core::manifest::HostFacts;
-pub use feed::{Feed, Supply};
+pub use feed::{FleetSnapshot, FleetWatch};
 pub(super) use hooks::HookResult;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -39,14 +39,14 @@ pub struct Settings {
 
 pub struct Agent {
     settings: Settings,
-    supply: watch::Sender<Supply>,
+    supply: watch::Sender<FleetSnapshot>,
     refreshes: mpsc::Receiver<oneshot::Sender<()>>,
 }
 
 impl Agent {
     /// The feed has `first` until the agent runs.
-    pub fn new(settings: Settings, first: Supply) -> (Self, Feed) {
-        let (feed, supply, refreshes) = Feed::open(first);
+    pub fn new(settings: Settings, first: FleetSnapshot) -> (Self, FleetWatch) {
+        let (feed, supply, refreshes) = FleetWatch::open(first);
         (
             Self {
                 settings,

@@ -9,7 +9,7 @@ use cutover_core::{
     state::status::{Phase, RolloutState, ServiceStatus, Status},
 };
 
-use super::Supply;
+use super::FleetSnapshot;
 use crate::fleet::{Stage, head::Pace};
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Steering {
 
 impl Steering {
     /// Ask again after each command.
-    pub fn next(&mut self, supply: &Supply, status: &Status) -> Option<Command> {
+    pub fn next(&mut self, supply: &FleetSnapshot, status: &Status) -> Option<Command> {
         if let Some(service) = self.inherited_failure(status) {
             return Some(Command::Retry(service));
         }
@@ -51,7 +51,7 @@ impl Steering {
         let release = &status.fleet.as_ref()?.release_id;
         // One that still has its old definition would repeat what the new release is meant to mend.
         let failed = (status.services.iter()).filter(|service| {
-            service.phase == Phase::Failed && service.asked.is_some() && !service.stale
+            service.phase == Phase::Failed && service.desired.is_some() && !service.stale
         });
         let failed: BTreeSet<_> = failed.map(|service| service.name.clone()).collect();
         if *release != self.failed_under {

@@ -6,11 +6,11 @@ use std::{
 };
 
 use cutover_core::{
-    base::Moment,
+    base::Timestamp,
     dry_run::Forecast,
     manifest::HostFacts,
     state::{
-        observed::{EnvoyProcess, Observed, SeenEnvoy},
+        observed::{EnvoyProcess, Observed, ObservedEnvoy},
         status::Status,
     },
 };
@@ -22,7 +22,7 @@ use crate::{adapters::statuses::Statuses, controller::Manifests};
 
 /// To drop it is to kill it.
 pub struct ModelHost {
-    pub feed: Feed,
+    pub feed: FleetWatch,
     statuses: Statuses,
     is_stuck: Arc<AtomicBool>,
     _tasks: JoinSet<()>,
@@ -55,7 +55,7 @@ impl ModelHost {
             folder: folder.path().into(),
             is_visitor: false,
         };
-        let (agent, feed) = Agent::new(settings, Supply::default());
+        let (agent, feed) = Agent::new(settings, FleetSnapshot::default());
         manifests.feed_from(feed.clone());
         let ((status, statuses), is_stuck, mut tasks) = (
             watch::channel(None),
@@ -117,13 +117,13 @@ impl ModelHost {
 
 async fn converge(
     mut manifests: Manifests,
-    mut supply: watch::Receiver<Supply>,
+    mut supply: watch::Receiver<FleetSnapshot>,
     statuses: watch::Sender<Option<Arc<Status>>>,
     is_stuck: Arc<AtomicBool>,
 ) {
-    let envoy = SeenEnvoy {
+    let envoy = ObservedEnvoy {
         process: EnvoyProcess::Absent,
-        ..SeenEnvoy::default()
+        ..ObservedEnvoy::default()
     };
     let observed = Observed {
         containers: Some(Arc::default()),
@@ -135,7 +135,7 @@ async fn converge(
         Default::default(),
         &Default::default(),
         Path::new("/sock"),
-        Moment(1),
+        Timestamp(1),
     );
     let mut current = None;
     while supply.changed().await.is_ok() {

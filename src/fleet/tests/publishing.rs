@@ -34,7 +34,7 @@ async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
     assert!(record.chunks > 6);
     assert!(fleet.release(&record).await.unwrap().texts["desired.yaml"] == text);
     let again = fleet
-        .publish(&proposal(&text, "1"), &Census::default())
+        .publish(&proposal(&text, "1"), &HostReports::default())
         .await;
     assert!(matches!(again, Ok(Publication::Already(_))));
 
@@ -59,7 +59,7 @@ async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
 }
 
 async fn racing_publishers_do_not_interleave(fleet: &Fleet) {
-    let census = Census::default();
+    let census = HostReports::default();
     let texts: Vec<_> = (0..4)
         .map(|index| {
             web(&format!("v{index}")) + &format!("# {}\n", index.to_string().repeat(300_000))

@@ -14,7 +14,12 @@ fn record(number: u64, stage: Stage) -> Record {
 }
 
 /// A host of `wave` whose rollout is in `state` at `step`, after these orders were given in wave 1.
-fn situation(orders: &[Instruction], wave: u32, step: usize, state: &str) -> (Supply, Status) {
+fn situation(
+    orders: &[Instruction],
+    wave: u32,
+    step: usize,
+    state: &str,
+) -> (FleetSnapshot, Status) {
     let mut stage = Stage::Rolling(Rolling {
         wave: 1,
         waves: 2,
@@ -43,11 +48,11 @@ fn situation(orders: &[Instruction], wave: u32, step: usize, state: &str) -> (Su
         texts: Arc::default(),
     }));
     (
-        Supply {
+        FleetSnapshot {
             release,
             head: Some(head),
             wave: Some(wave),
-            ..Supply::default()
+            ..FleetSnapshot::default()
         },
         Status {
             services: vec![serde_json::from_value(service).unwrap()],

@@ -42,7 +42,7 @@ fn verdict(hosts: [&str; 4]) -> String {
         .into_iter()
         .zip(hosts)
         .chain([("stranger", "failed")]);
-    let census = Census {
+    let census = HostReports {
         hosts: members
             .map(|(name, words)| (name.into(), member(words)))
             .collect(),

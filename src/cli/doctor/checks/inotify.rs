@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, net::SocketAddr, os::unix::fs::MetadataExt,
 
 use cutover_core::{
     manifest::{Gateway, Tls},
-    xds::Gate,
+    xds::ListenerKey,
 };
 use rustix::process::geteuid;
 

@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, net::SocketAddr, path::Path, sync::Arc};
 use cutover_core::{
     manifest::Service,
     plan::Desired,
-    state::{layout::Layout, stored::Remembered},
+    state::{layout::Layout, stored::StoredState},
 };
 use serde::Serialize;
 
@@ -166,7 +166,7 @@ pub async fn examine(
 async fn unopened_apis(
     layout: &Layout,
     desired: &Desired,
-    remembered: &Remembered,
+    remembered: &StoredState,
 ) -> BTreeSet<SocketAddr> {
     let address = |service: &Arc<Service>| Some(service.backend_api.as_ref()?.listen);
     let wanted: BTreeSet<_> = desired.services.values().filter_map(address).collect();

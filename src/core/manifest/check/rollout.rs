@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{Checker, traffic::switched, value};
 use crate::{
-    base::Share,
+    base::Weight,
     manifest::{Analysis, Check, CheckKind, Notify, NotifyFormat, Rollout, Step, written},
     yaml::{finding::Span, text::quote},
 };
@@ -36,7 +36,7 @@ impl Checker<'_> {
             let Some(&written::Percent(weight)) = self.need(&step.weight, at, "weight: 5") else {
                 continue;
             };
-            if weight == Share::NONE {
+            if weight == Weight::NONE {
                 self.findings.add(
                     step.weight.at(),
                     "a step's weight must be above zero",

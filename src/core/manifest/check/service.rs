@@ -7,7 +7,7 @@ use std::{
 
 use super::{Checker, Draft, Places, container::command, value};
 use crate::{
-    base::{ServiceName, Share, VersionName},
+    base::{ServiceName, VersionName, Weight},
     manifest::{
         Hook, Service, Strategy, Version, VolumeSource,
         written::{self, Amount, Name, OneOrMore, Percent},
@@ -42,7 +42,7 @@ impl Checker<'_> {
             .values()
             .map(|share| u64::from(share.hundredths()))
             .sum();
-        if total > Share::ALL.hundredths().into() {
+        if total > Weight::ALL.hundredths().into() {
             let message = format!("the canaries' shares add up to {}%", total as f64 / 100.0);
             self.findings
                 .add(written.canary.at(), message, "they may take 100% at most");
@@ -185,7 +185,7 @@ impl Checker<'_> {
         key: &str,
         versions: &Versions,
         default: Option<&VersionName>,
-    ) -> BTreeMap<VersionName, Share> {
+    ) -> BTreeMap<VersionName, Weight> {
         let mut shares = BTreeMap::new();
         for (name, share) in field.get().iter().flat_map(|entries| &entries.0) {
             let Some(version) = name
@@ -350,7 +350,7 @@ impl Checker<'_> {
         let max = value!(written.max_surge).map(|amount| match amount {
             Amount::Instances(count) => count,
             Amount::OfReplicas(share) => (replicas * share.hundredths())
-                .div_ceil(Share::ALL.hundredths())
+                .div_ceil(Weight::ALL.hundredths())
                 .max(1),
         });
         Strategy::Surge { max }

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use super::Numeric;
 use crate::{
-    base::Share,
+    base::Weight,
     manifest::Retry,
     yaml::{
         finding::Refusal,
@@ -60,14 +60,14 @@ fn duration(text: &str, least_millis: u64) -> Result<Duration, Refusal> {
     Ok(duration)
 }
 
-fn share(text: &str) -> Result<Share, Refusal> {
+fn share(text: &str) -> Result<Weight, Refusal> {
     let percent = yaml::float(text.strip_suffix('%').unwrap_or(text).trim_end());
     let hundredths = percent
         .filter(|percent| (0.0..=100.0).contains(percent))
         .map(|percent| percent * 100.0);
     match hundredths {
         Some(exact) if (exact - exact.round()).abs() < 1e-9 => {
-            Ok(Share::from_hundredths(exact.round() as u32))
+            Ok(Weight::from_hundredths(exact.round() as u32))
         }
         _ => Err(Refusal::not(
             text,
@@ -127,7 +127,7 @@ fn statuses(text: &str) -> Option<(u16, u16)> {
 #[derive(Clone, Copy)]
 pub enum Amount {
     Instances(u32),
-    OfReplicas(Share),
+    OfReplicas(Weight),
 }
 
 scalar!(Flag(bool) from String as bool, |text| {
@@ -147,7 +147,7 @@ scalar!(UlimitValue(i64) from String as Numeric, |text| {
 scalar!(Delay(Duration) from String as Numeric, |text| duration(&text, 0));
 scalar!(Timeout(Duration) from String as String, |text| duration(&text, 1));
 scalar!(Interval(Duration) from String as String, |text| duration(&text, 10));
-scalar!(Percent(Share) from String as Numeric, |text| share(&text));
+scalar!(Percent(Weight) from String as Numeric, |text| share(&text));
 scalar!(Memory(i64) from String as Numeric, |text| memory(&text));
 scalar!(Bound(f64) from String as f64, |text| number(&text, |_| true, "a number", "0.05"));
 scalar!(Ratio(f64) from String as f64, |text| number(&text, |n| n >= 1.0, "a ratio of at least 1", "1.5"));
@@ -166,7 +166,7 @@ scalar!(Surge(Amount) from String as Numeric, |text| {
         return whole(&text, 1..=256).map(Amount::Instances);
     }
     match share(&text)? {
-        Share::NONE => Err(Refusal::not(&text, "above zero", "use `strategy: recreate` to never run more")),
+        Weight::NONE => Err(Refusal::not(&text, "above zero", "use `strategy: recreate` to never run more")),
         share => Ok(Amount::OfReplicas(share)),
     }
 });

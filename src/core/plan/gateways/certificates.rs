@@ -7,9 +7,9 @@ use std::{
 
 use crate::{
     manifest::{Acme, Gateway, Object},
-    plan::{Action, Wait, pass::Pass},
-    state::observed::Order,
-    xds::{File, FileId, Gate, KeyPair, Listener, Pem, SecretFile, SecretId, Slots},
+    plan::{Action, Condition, pass::Pass},
+    state::observed::CertificateOrder,
+    xds::{File, FileId, KeyPair, Listener, ListenerKey, Pem, SecretFile, SecretId, TlsSlots},
 };
 
 /// A listener names its slots, so it has some to spare: a certificate can then be added with no drain.
@@ -24,9 +24,9 @@ impl Secrets {
         &mut self,
         object: &Object,
         gateway: &Gateway,
-        waits: &mut Vec<Wait>,
+        waits: &mut Vec<Condition>,
         pass: &mut Pass<'_>,
-    ) -> Option<Slots> {
+    ) -> Option<TlsSlots> {
         let (tls, port) = (gateway.tls.as_ref()?, gateway.listen.port());
         let own = tls.certificates.iter();
         let own = own.map(|(chain, key)| {
@@ -45,8 +45,8 @@ impl Secrets {
         let old = pass
             .observed
             .published
-            .site(gateway.listen)
-            .and_then(|site| site.content.listener.edge()?.tls);
+            .gateway_listener(gateway.listen)
+            .and_then(|site| site.content.listener.options()?.tls);
         let needed = u8::try_from(pairs.len().next_multiple_of(SLOTS_AT_A_TIME)).ok()?;
         let certificates = old.map_or(needed, |old| old.certificates.max(needed));
         for slot in 0..certificates {
@@ -65,7 +65,7 @@ impl Secrets {
                 Pem::Authorities(object.file(path)),
             );
         }
-        Some(Slots {
+        Some(TlsSlots {
             certificates,
             client_ca: tls.client_ca.is_some(),
         })
@@ -93,9 +93,11 @@ impl Secrets {
         if published
             .listeners
             .as_ref()
-            .is_some_and(|file| pass.is_confirmed(FileId::Listeners, file.serial))
+            .is_some_and(|file| pass.is_confirmed(FileId::Listeners, file.config_version))
         {
-            let sites = published.sites().map(|(_, site)| &site.content.listener);
+            let sites = published
+                .gateway_listeners()
+                .map(|(_, site)| &site.content.listener);
             let named: BTreeSet<_> = listeners
                 .iter()
                 .chain(published.all_listeners())
@@ -116,7 +118,7 @@ impl Secrets {
             File::Secret(
                 id,
                 Arc::new(SecretFile {
-                    serial: pass.serial,
+                    config_version: pass.serial,
                     content,
                 }),
             )
@@ -130,11 +132,11 @@ fn issued(
     object: &Object,
     acme: &Acme,
     port: u16,
-    waits: &mut Vec<Wait>,
+    waits: &mut Vec<Condition>,
     pass: &mut Pass<'_>,
 ) -> Option<Pem> {
     let published = &pass.observed.published;
-    let order = Order {
+    let order = CertificateOrder {
         acme: acme.clone(),
         ca: acme.ca.as_ref().map(|path| object.file(path)),
     };
@@ -144,14 +146,18 @@ fn issued(
         let hosts = Vec::from_iter(acme.hosts.iter().map(String::as_str)).join(", ");
         waits.push(Wait::Certificate {
             hosts,
-            error: seen.and_then(|seen| seen.trouble.clone()),
+            error: seen.and_then(|seen| seen.error.clone()),
         });
     }
     // An authority counts a challenge that it could not reach against the account.
     let table = FileId::Routes(Gate::Public(acme.http_listen).table());
-    if published.site(acme.http_listen).is_some_and(|site| {
-        pass.is_listening(&site.content.listener) && pass.is_confirmed(table, site.serial)
-    }) {
+    if published
+        .gateway_listener(acme.http_listen)
+        .is_some_and(|site| {
+            pass.is_listening(&site.content.listener)
+                && pass.is_confirmed(table, site.config_version)
+        })
+    {
         pass.plan.orders.push(order);
     }
     let mut at_port = published.secrets.iter().filter(|(id, _)| id.port == port);

@@ -15,24 +15,24 @@ use std::{
 };
 
 use self::certificates::Secrets;
-use super::{Wait, objects::Objects, pass::Pass, service::ServicePass};
+use super::{Condition, objects::Objects, pass::Pass, service::ServicePass};
 use crate::{
     base::ServiceName,
     manifest::{Gateway, Object, ObjectName},
     xds::{
-        Answer, Edge, File, FileId, Gate, Listener, Programs, Site, Sites, challenge_site,
-        compile_site,
+        File, FileId, FilterChains, GatewayListener, GatewayListeners, Listener, ListenerKey,
+        ListenerOptions, RouteAction, acme_challenge_listener, compile_gateway,
     },
 };
 
 /// What the gateways ask of Envoy.
 #[derive(Default)]
 pub struct Fronts {
-    pub sites: Sites,
+    pub sites: GatewayListeners,
     /// Addresses on which a gateway is about to open.
     pub coming: BTreeSet<SocketAddr>,
     relays: BTreeSet<Listener>,
-    programs: Programs,
+    programs: FilterChains,
     secrets: Secrets,
 }
 
@@ -61,7 +61,12 @@ impl Fronts {
             }
         }
         // The record of these is lost, and the source may yet turn out to have them.
-        for (address, site) in pass.observed.published.sites().filter(|_| !source_is_whole) {
+        for (address, site) in pass
+            .observed
+            .published
+            .gateway_listeners()
+            .filter(|_| !source_is_whole)
+        {
             if !objects.contains_key(&site.content.gateway) && !fronts.holds(address.port()) {
                 fronts.sites.insert(*address, site.content.clone());
             }
@@ -90,7 +95,7 @@ impl Fronts {
                 || doors.any(|door| {
                     is_there(door.address())
                         && !door.hosts.is_empty()
-                        && door.answer != Answer::Unavailable
+                        && door.action != Answer::Unavailable
                 })
                 || tcp.any(|listener| {
                     listener.tcp_service().is_some() && is_there(listener.address())
@@ -106,18 +111,20 @@ impl Fronts {
         objects: &Objects,
         services: &mut [ServicePass<'a>],
         pass: &mut Pass<'a>,
-    ) -> Vec<Wait> {
+    ) -> Vec<Condition> {
         let (name, address, published) = (&object.name, gateway.listen, &pass.observed.published);
-        let old = published.site(address).map(|site| &site.content);
+        let old = published
+            .gateway_listener(address)
+            .map(|site| &site.content);
         let mut waits = Vec::from_iter(pass.envoy_wait());
         if let Some(acme) = gateway.acme() {
             self.sites.insert(
                 acme.http_listen,
-                Arc::new(challenge_site(name, acme, address)),
+                Arc::new(acme_challenge_listener(name, acme, address)),
             );
         }
         let tls = self.secrets.provide(object, gateway, &mut waits, pass);
-        let edge = Edge {
+        let edge = ListenerOptions {
             guard: gateway.guard.clone(),
             has_rules: true,
             tls,
@@ -125,12 +132,14 @@ impl Fronts {
         };
 
         let find = |name: &ObjectName| objects.get(name).map(|pipeline| &*pipeline.definition);
-        let ready = match compile_site(name, gateway, edge, find) {
+        let ready = match compile_gateway(name, gateway, edge, find) {
             Ok((site, programs)) => {
                 let obstacles = self.prepare(&site, programs, old.map(Arc::as_ref), services, pass);
                 let is_ready = obstacles.is_empty() && tls.is_some() == gateway.tls.is_some();
                 waits.extend(obstacles);
-                is_ready.then(|| relays::advance(site, published.site(address), &mut waits, pass))
+                is_ready.then(|| {
+                    relays::advance(site, published.gateway_listener(address), &mut waits, pass)
+                })
             }
             Err(pipeline) => {
                 waits.push(Wait::MissingPipeline(pipeline.clone()));
@@ -146,7 +155,7 @@ impl Fronts {
         }
         // An old address serves until the new one does, unless the two cannot be bound together.
         for (earlier, site) in published
-            .sites()
+            .gateway_listeners()
             .filter(|(_, site)| !is_open && site.content.gateway == *name)
         {
             if !self.holds(earlier.port()) {
@@ -159,12 +168,12 @@ impl Fronts {
     /// Asks for all that `site` needs, and says what is still missing.
     fn prepare<'a>(
         &mut self,
-        site: &Site,
-        programs: Programs,
-        old: Option<&Site>,
+        site: &GatewayListener,
+        programs: FilterChains,
+        old: Option<&GatewayListener>,
         services: &mut [ServicePass<'a>],
         pass: &Pass<'a>,
-    ) -> Vec<Wait> {
+    ) -> Vec<Condition> {
         let mut waits = Vec::new();
         if !programs.keys().all(|id| programs::is_loaded(id, pass)) {
             waits.push(Wait::Confirmation);
@@ -174,7 +183,10 @@ impl Fronts {
             waits.extend((!pass.is_listening(&relay)).then_some(Wait::Confirmation));
             self.relays.insert(relay);
         }
-        let (needed, known) = (site.services(), old.map(Site::services).unwrap_or_default());
+        let (needed, known) = (
+            site.services(),
+            old.map(GatewayListener::services).unwrap_or_default(),
+        );
         let is_tcp = site.listener.tcp_service().is_some();
         for service in services
             .iter_mut()
@@ -197,10 +209,10 @@ impl Fronts {
     }
 
     /// The sites that lead to each service.
-    pub fn by_service(&self) -> BTreeMap<&ServiceName, Vec<&Site>> {
+    pub fn by_service(&self) -> BTreeMap<&ServiceName, Vec<&GatewayListener>> {
         let mut sites = BTreeMap::<_, Vec<_>>::new();
         for site in self.sites.values() {
-            site.services_in_reach()
+            site.reachable_services()
                 .into_iter()
                 .for_each(|service| sites.entry(service).or_default().push(&**site));
         }
@@ -230,9 +242,9 @@ impl Fronts {
                 continue;
             };
             let table = FileId::Routes(Gate::Public(*address).table());
-            let is_routed = published
-                .site(*address)
-                .is_some_and(|old| old.content == *site && pass.is_confirmed(table, old.serial));
+            let is_routed = published.gateway_listener(*address).is_some_and(|old| {
+                old.content == *site && pass.is_confirmed(table, old.config_version)
+            });
             let mut others = site
                 .listener
                 .files()
@@ -241,9 +253,9 @@ impl Fronts {
                 .chain([FileId::Listeners]);
             let is_settled = |file: FileId| {
                 pass.plan.files.iter().all(|written| written.id() != file)
-                    && published
-                        .files()
-                        .all(|held| held.id() != file || pass.is_confirmed(file, held.serial()))
+                    && published.files().all(|held| {
+                        held.id() != file || pass.is_confirmed(file, held.config_version())
+                    })
             };
             if !pass.is_listening(&site.listener) {
                 gateway.waits.push(Wait::Listener(site.listener.name()));
@@ -252,7 +264,7 @@ impl Fronts {
             }
         }
         // A pipeline is in force once each gateway that uses it has taken it up.
-        let holds_back = |wait: &&Wait| {
+        let holds_back = |wait: &&Condition| {
             matches!(
                 wait,
                 Wait::Confirmation
@@ -280,9 +292,12 @@ impl Fronts {
     }
 }
 
-fn relay_of(site: &Site) -> Option<Listener> {
-    let gate = site.listener.gate().filter(|_| !site.relays.is_empty())?;
-    Some(Listener::Relay {
+fn relay_of(site: &GatewayListener) -> Option<Listener> {
+    let gate = site
+        .listener
+        .key()
+        .filter(|_| !site.internal_routes.is_empty())?;
+    Some(Listener::Internal {
         table: gate.table(),
     })
 }

@@ -8,17 +8,17 @@ use std::{
 use super::Fronts;
 use crate::{
     plan::{Action, pass::Pass},
-    xds::{File, FileId, Listener, Part, PipelinesFile, ProgramId},
+    xds::{File, FileId, FilterChainId, Listener, Part, PipelinesFile},
 };
 
-pub fn is_loaded(id: &ProgramId, pass: &Pass<'_>) -> bool {
+pub fn is_loaded(id: &FilterChainId, pass: &Pass<'_>) -> bool {
     let published = pass
         .observed
         .published
         .pipelines
         .as_ref()
-        .and_then(|file| file.programs.get(id));
-    published.is_some_and(|program| pass.is_confirmed(FileId::Pipelines, program.serial))
+        .and_then(|file| file.filter_chains.get(id));
+    published.is_some_and(|program| pass.is_confirmed(FileId::Pipelines, program.config_version))
 }
 
 pub fn file(fronts: &Fronts, listeners: &BTreeSet<Listener>, pass: &mut Pass<'_>) -> Option<File> {
@@ -33,18 +33,18 @@ pub fn file(fronts: &Fronts, listeners: &BTreeSet<Listener>, pass: &mut Pass<'_>
     let sites = fronts
         .sites
         .values()
-        .chain(published.sites().map(|(_, site)| &site.content));
+        .chain(published.gateway_listeners().map(|(_, site)| &site.content));
     let named: BTreeSet<_> = sites
-        .flat_map(|site| site.programs())
+        .flat_map(|site| site.filter_chains())
         .chain(fronts.programs.keys())
         .collect();
     let routes_are_known = published
         .tables
         .iter()
-        .all(|(table, file)| pass.is_confirmed(FileId::Routes(*table), file.serial));
+        .all(|(table, file)| pass.is_confirmed(FileId::Routes(*table), file.config_version));
     let kept = old
         .iter()
-        .flat_map(|file| &file.programs)
+        .flat_map(|file| &file.filter_chains)
         .filter(|(id, _)| !routes_are_known || named.contains(id));
     let mut programs: BTreeMap<_, _> = kept.map(|(id, part)| (id.clone(), part.clone())).collect();
     for (id, content) in &fronts.programs {
@@ -54,15 +54,18 @@ pub fn file(fronts: &Fronts, listeners: &BTreeSet<Listener>, pass: &mut Pass<'_>
                 id.clone(),
                 Part {
                     content: content.clone(),
-                    serial: pass.serial,
+                    config_version: pass.serial,
                 },
             );
         }
     }
-    if old.is_some_and(|file| file.programs == programs) {
+    if old.is_some_and(|file| file.filter_chains == programs) {
         return None;
     }
-    if programs.values().any(|part| part.serial == pass.serial) {
+    if programs
+        .values()
+        .any(|part| part.config_version == pass.serial)
+    {
         pass.step(
             None,
             Action::Configure,
@@ -71,7 +74,7 @@ pub fn file(fronts: &Fronts, listeners: &BTreeSet<Listener>, pass: &mut Pass<'_>
         );
     }
     Some(File::Pipelines(Arc::new(PipelinesFile {
-        serial: pass.serial,
-        programs,
+        config_version: pass.serial,
+        filter_chains: programs,
     })))
 }

@@ -6,43 +6,43 @@
 use std::sync::Arc;
 
 use crate::{
-    base::Moment,
-    plan::{Wait, pass::Pass, retention},
-    xds::{FileId, Part, Relay, RelayKey, Site},
+    base::Timestamp,
+    plan::{Condition, pass::Pass, retention},
+    xds::{FileId, GatewayListener, InternalRoute, InternalRouteKey, Part},
 };
 
 const MOST_RETIRED_RELAYS: usize = 128;
 
 /// The next step from the site that is published toward `wanted`.
 pub fn advance(
-    wanted: Site,
-    published: Option<&Part<Site>>,
-    waits: &mut Vec<Wait>,
+    wanted: GatewayListener,
+    published: Option<&Part<GatewayListener>>,
+    waits: &mut Vec<Condition>,
     pass: &Pass<'_>,
-) -> Arc<Site> {
+) -> Arc<GatewayListener> {
     let Some(Part {
         content: old,
-        serial,
+        config_version: serial,
     }) = published
     else {
         return Arc::new(wanted);
     };
     let is_confirmed = old
         .listener
-        .gate()
+        .key()
         .is_none_or(|gate| pass.is_confirmed(FileId::Routes(gate.table()), *serial));
-    let is_loaded = |key: &RelayKey| {
-        old.relays
+    let is_loaded = |key: &InternalRouteKey| {
+        old.internal_routes
             .get(key)
             .is_some_and(|relay| relay.retired.is_none() || is_confirmed)
     };
-    if wanted.relays.keys().all(is_loaded) {
+    if wanted.internal_routes.keys().all(is_loaded) {
         return with_retired_relays(wanted, old, pass.now);
     }
     waits.push(Wait::Confirmation);
-    let mut site = Site::clone(old);
-    for (key, relay) in wanted.relays {
-        site.relays.entry(key).or_insert(Relay {
+    let mut site = GatewayListener::clone(old);
+    for (key, relay) in wanted.internal_routes {
+        site.internal_routes.entry(key).or_insert(InternalRoute {
             retired: Some(pass.now),
             ..relay
         });
@@ -50,23 +50,29 @@ pub fn advance(
     Arc::new(site)
 }
 
-fn with_retired_relays(mut site: Site, old: &Arc<Site>, now: Moment) -> Arc<Site> {
-    for (key, relay) in &old.relays {
-        site.relays.entry(key.clone()).or_insert_with(|| Relay {
-            retired: relay.retired.or(Some(now)),
-            ..relay.clone()
-        });
+fn with_retired_relays(
+    mut site: GatewayListener,
+    old: &Arc<GatewayListener>,
+    now: Timestamp,
+) -> Arc<GatewayListener> {
+    for (key, relay) in &old.internal_routes {
+        site.internal_routes
+            .entry(key.clone())
+            .or_insert_with(|| InternalRoute {
+                retired: relay.retired.or(Some(now)),
+                ..relay.clone()
+            });
     }
     if site == **old {
         return old.clone();
     }
     // Only when the table is written anyway, so that a converged host writes nothing.
     let retired = site
-        .relays
+        .internal_routes
         .values()
         .filter_map(|relay| relay.retired)
         .collect();
     let keeps = retention::keeps(retired, MOST_RETIRED_RELAYS, now);
-    site.relays.retain(|_, relay| keeps(relay.retired));
+    site.internal_routes.retain(|_, relay| keeps(relay.retired));
     Arc::new(site)
 }

@@ -7,11 +7,11 @@ use std::{
 
 use super::{Instance, ServicePass, instances::State};
 use crate::{
-    base::{InstanceId, Moment, RevisionId},
+    base::{InstanceId, RevisionId, Timestamp},
     manifest::{Protocol, Retry},
     plan::{Action, pass::Pass, retention},
     state::{status::Role, stored::Backing},
-    xds::{Entry, FileId, Member, Path, Pool, ServiceClusters},
+    xds::{ClusterEndpoint, Failover, FailoverCluster, FileId, RevisionCluster, ServiceClusters},
 };
 
 /// Up to this many pools get an entry for every pair ahead of need, so that any change of weights
@@ -34,7 +34,7 @@ impl<'a> ServicePass<'a> {
             .memory
             .revisions
             .keys()
-            .chain(self.published.pools.keys())
+            .chain(self.published.revisions.keys())
             .collect();
         let pools = ids
             .into_iter()
@@ -44,8 +44,8 @@ impl<'a> ServicePass<'a> {
             .stopgap_split(&pools, pass)
             .or_else(|| self.tcp_split(pass));
         let mut clusters = ServiceClusters {
-            entries: self.entries(&pools, pass),
-            pools,
+            failovers: self.entries(&pools, pass),
+            revisions: pools,
             tcp,
         };
         if clusters == *self.published {
@@ -53,14 +53,14 @@ impl<'a> ServicePass<'a> {
         }
         // Only when the file is written anyway, so that a converged host writes nothing.
         if self.routes_confirmed {
-            drop_old_names(&mut clusters.entries, pass.now);
+            drop_old_names(&mut clusters.failovers, pass.now);
         }
         self.describe_clusters(&clusters, pass);
         self.clusters = Arc::new(clusters);
     }
 
-    fn pool(&self, id: &RevisionId, pass: &mut Pass<'a>) -> Option<Pool> {
-        let published = self.published.pools.get(id);
+    fn pool(&self, id: &RevisionId, pass: &mut Pass<'a>) -> Option<RevisionCluster> {
+        let published = self.published.revisions.get(id);
         let mut members = BTreeMap::new();
         for instance in self
             .instances_of(id)
@@ -73,7 +73,7 @@ impl<'a> ServicePass<'a> {
             else {
                 continue;
             };
-            let known = published.and_then(|pool| pool.members.get(&instance.id));
+            let known = published.and_then(|pool| pool.endpoints.get(&instance.id));
             // An instance leaves its pool only once the routes have made way for that.
             let must_stay =
                 (known.is_some() && !self.routes_are_in_force) || pass.routes_are_unknown();
@@ -84,7 +84,7 @@ impl<'a> ServicePass<'a> {
                 let weight = self.warmth(&instance.id, pass.now);
                 members.insert(
                     instance.id.clone(),
-                    Member {
+                    ClusterEndpoint {
                         address: address.clone(),
                         weight,
                         since,
@@ -103,7 +103,7 @@ impl<'a> ServicePass<'a> {
                 .cloned();
         };
         let service = self.choice.definition.as_ref();
-        Some(Pool {
+        Some(RevisionCluster {
             version: revision.version.clone(),
             protocol: revision.protocol,
             upstream: service.map(|service| service.upstream).unwrap_or_default(),
@@ -112,7 +112,7 @@ impl<'a> ServicePass<'a> {
                 .unwrap_or_default(),
             version_header: service
                 .and_then(|service| Some(service.version_header.as_ref()?.name.clone())),
-            endpoints: match &revision.backing {
+            external_servers: match &revision.backing {
                 Backing::Endpoints(endpoints) => endpoints.clone(),
                 Backing::Discovered(servers) => (servers.listed.union(&servers.unlisted))
                     .filter(|endpoint| members.contains_key(&InstanceId::of_endpoint(id, endpoint)))
@@ -120,17 +120,17 @@ impl<'a> ServicePass<'a> {
                     .collect(),
                 Backing::Container { .. } | Backing::Adopted { .. } => BTreeSet::new(),
             },
-            members,
+            endpoints: members,
             since: published.map_or(pass.serial, |pool| pool.since),
         })
     }
 
     /// Whether a pool with no instance worth keeping must stay as it is.
-    fn must_keep(&self, id: &RevisionId, pool: &Pool, pass: &mut Pass<'a>) -> bool {
+    fn must_keep(&self, id: &RevisionId, pool: &RevisionCluster, pass: &mut Pass<'a>) -> bool {
         let is_retiring = |instance: &&Instance<'a>| {
             instance.is_live()
                 && !self.kept.contains(&instance.id)
-                && pool.members.contains_key(&instance.id)
+                && pool.endpoints.contains_key(&instance.id)
         };
         !self.routes_are_in_force
             || self.routed.contains(id)
@@ -141,15 +141,20 @@ impl<'a> ServicePass<'a> {
                 .any(|instance| !self.is_drained(&instance.id, pass))
     }
 
-    fn entries(&self, pools: &BTreeMap<RevisionId, Pool>, pass: &Pass<'a>) -> Vec<Entry> {
+    fn entries(
+        &self,
+        pools: &BTreeMap<RevisionId, RevisionCluster>,
+        pass: &Pass<'a>,
+    ) -> Vec<FailoverCluster> {
         let service = self.choice.definition.as_deref();
-        let is_live =
-            |path: &Path| pools.contains_key(&path.first) && pools.contains_key(&path.fallback);
-        let mut paths: BTreeSet<Path> = self
+        let is_live = |path: &Failover| {
+            pools.contains_key(&path.primary) && pools.contains_key(&path.fallback)
+        };
+        let mut paths: BTreeSet<Failover> = self
             .published
-            .entries
+            .failovers
             .iter()
-            .map(|entry| entry.path.clone())
+            .map(|entry| entry.failover.clone())
             .collect();
         // Lost routes may be from before a change of protocol.
         let was_http = || pools.values().any(|pool| pool.protocol != Protocol::Tcp);
@@ -166,8 +171,8 @@ impl<'a> ServicePass<'a> {
                     .iter()
                     .copied()
                     .filter(|fallback| named.len() <= most || *fallback == first);
-                paths.extend(fallbacks.map(|fallback| Path {
-                    first: first.clone(),
+                paths.extend(fallbacks.map(|fallback| Failover {
+                    primary: first.clone(),
                     fallback: fallback.clone(),
                 }));
                 paths.extend(Some(self.traffic.path(first)).filter(is_live));
@@ -185,15 +190,15 @@ impl<'a> ServicePass<'a> {
             self.likeliest_default(pools)
                 .filter(|_| pass.routes_are_unknown())
         });
-        let entry = |path: Path| {
-            let before = self.published.entry(&path);
+        let entry = |path: Failover| {
+            let before = self.published.failover_cluster(&path);
             if is_live(&path) {
                 let since = before
                     .filter(|entry| entry.retired.is_none())
                     .map_or(pass.serial, |entry| entry.since);
-                return Some(Entry {
+                return Some(FailoverCluster {
                     attempts: attempts(&path, &retry),
-                    path,
+                    failover: path,
                     retired: None,
                     since,
                 });
@@ -201,15 +206,15 @@ impl<'a> ServicePass<'a> {
             let attempts =
                 before.map_or_else(|| attempts(&path, &retry), |before| before.attempts.clone());
             let pooled = |id| pools.get_key_value::<RevisionId>(id).map(|(id, _)| id);
-            let stand_in = default.or(pooled(&path.first)).or(pooled(&path.fallback));
+            let stand_in = default.or(pooled(&path.primary)).or(pooled(&path.fallback));
             let attempts: Option<_> = attempts
                 .iter()
                 .map(|id| pooled(id).or(stand_in).cloned())
                 .collect();
             let retired = before.and_then(|before| before.retired).or(Some(pass.now));
             let since = before.map_or(pass.serial, |before| before.since);
-            Some(Entry {
-                path,
+            Some(FailoverCluster {
+                failover: path,
                 attempts: attempts?,
                 retired,
                 since,
@@ -221,7 +226,7 @@ impl<'a> ServicePass<'a> {
     /// The pool that is best to take the default's requests, before any has been tried through Envoy.
     pub(super) fn likeliest_default<'p>(
         &self,
-        pools: &'p BTreeMap<RevisionId, Pool>,
+        pools: &'p BTreeMap<RevisionId, RevisionCluster>,
     ) -> Option<&'p RevisionId> {
         let role = |id: &RevisionId| self.wanted.get(id).map_or(Role::Retiring, |want| want.role);
         let meant = pools.keys().filter(|id| role(id) <= Role::Standby);
@@ -231,11 +236,11 @@ impl<'a> ServicePass<'a> {
     fn describe_clusters(&self, clusters: &ServiceClusters, pass: &mut Pass<'a>) {
         let mut step =
             |action, text| pass.step(Some(&self.name), action, text, Some(FileId::Clusters));
-        for (id, pool) in &clusters.pools {
-            let is_updated = |before: &Pool| {
+        for (id, pool) in &clusters.revisions {
+            let is_updated = |before: &RevisionCluster| {
                 (before.upstream, before.circuit_breaker) != (pool.upstream, pool.circuit_breaker)
             };
-            match self.published.pools.get(id) {
+            match self.published.revisions.get(id) {
                 None => step(
                     Action::AddCluster,
                     format!("add the cluster of {}", self.label(id)),
@@ -250,8 +255,8 @@ impl<'a> ServicePass<'a> {
         match (&self.published.tcp, &clusters.tcp) {
             (_, None) => {}
             (Some(before), Some(after))
-                if before.shares == after.shares && before.sticky == after.sticky => {}
-            (_, Some(after)) if after.shares.is_empty() => step(
+                if before.weights == after.weights && before.sticky == after.sticky => {}
+            (_, Some(after)) if after.weights.is_empty() => step(
                 Action::Route,
                 format!("refuse connections: {}", crate::plan::GAP),
             ),
@@ -260,9 +265,9 @@ impl<'a> ServicePass<'a> {
         }
         for id in self
             .published
-            .pools
+            .revisions
             .keys()
-            .filter(|id| !clusters.pools.contains_key(id))
+            .filter(|id| !clusters.revisions.contains_key(id))
         {
             step(
                 Action::RemoveCluster,
@@ -274,12 +279,12 @@ impl<'a> ServicePass<'a> {
 
 /// The first half of the tries stay with the revision, as one reset need not mean that it is dead.
 /// The list is always of full length, so that routes and clusters need not change together.
-fn attempts(path: &Path, retry: &Retry) -> Vec<RevisionId> {
+fn attempts(path: &Failover, retry: &Retry) -> Vec<RevisionId> {
     let own = retry.attempts.div_ceil(2).max(1);
     (0..=Retry::MOST_ATTEMPTS)
         .map(|attempt| {
             if attempt < own {
-                &path.first
+                &path.primary
             } else {
                 &path.fallback
             }
@@ -288,7 +293,7 @@ fn attempts(path: &Path, retry: &Retry) -> Vec<RevisionId> {
         .collect()
 }
 
-fn drop_old_names(entries: &mut Vec<Entry>, now: Moment) {
+fn drop_old_names(entries: &mut Vec<FailoverCluster>, now: Timestamp) {
     let keeps = retention::keeps(
         entries.iter().filter_map(|entry| entry.retired).collect(),
         MOST_RETIRED_NAMES,

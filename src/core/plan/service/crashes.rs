@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::{Instance, ServicePass, instances::State};
 use crate::{
-    base::{InstanceId, Moment, RevisionId, doubled},
+    base::{InstanceId, RevisionId, Timestamp, exponential_backoff},
     manifest::Service,
     plan::{Job, NoticeKind, last_words::last_words, pass::Pass},
     state::{
-        observed::{Outcome, SeenContainer},
+        observed::{JobOutput, ObservedContainer},
         stored::Crash,
     },
 };
@@ -70,9 +70,9 @@ impl<'a> ServicePass<'a> {
     pub(super) fn record_loss(
         &mut self,
         id: &RevisionId,
-        seen: &SeenContainer,
+        seen: &ObservedContainer,
         account: String,
-        now: Moment,
+        now: Timestamp,
     ) {
         let Some(revision) = self.memory.revisions.get_mut(id) else {
             return;
@@ -88,7 +88,7 @@ impl<'a> ServicePass<'a> {
             instance: seen.id.clone(),
             at: now,
             streak,
-            account,
+            description: account,
         });
     }
 
@@ -99,7 +99,7 @@ impl<'a> ServicePass<'a> {
         instance: &InstanceId,
         pass: &mut Pass<'a>,
     ) -> Option<String> {
-        let asked = pass.ask(Job::ReadLog(instance.clone()), Moment::default(), None);
+        let asked = pass.ask(Job::ReadLog(instance.clone()), Timestamp::default(), None);
         let lines = match (asked.outcome, asked.error) {
             (Some(Outcome::Lines(lines)), _) if !lines.is_empty() => lines,
             (None, None) => return None,
@@ -138,7 +138,7 @@ impl<'a> ServicePass<'a> {
         let Some(doublings) = crash.streak.checked_sub(2) else {
             return true;
         };
-        let pause = doubled(FIRST_BACKOFF, doublings, LONGEST_BACKOFF);
+        let pause = exponential_backoff(FIRST_BACKOFF, doublings, LONGEST_BACKOFF);
         // A container's id is as good as a random number, and keeps the planner pure.
         let jitter = crash.instance.as_str().bytes().map(u32::from).sum::<u32>() % 32;
         pass.has_come(crash.at + pause * (96 + jitter) / 128)

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     base::RevisionId,
     manifest::Endpoint,
-    plan::{Action, Wait, pass::Pass},
+    plan::{Action, Condition, pass::Pass},
     state::stored::{Backing, Servers},
     xds::FileId,
 };
@@ -102,11 +102,11 @@ impl<'a> ServicePass<'a> {
             .map(|endpoint| self.endpoint_instance(id, endpoint, pass))
             .collect();
         let serves = |instance: &Instance<'a>| {
-            let member = self.published.member(&instance.id);
+            let member = self.published.endpoint(&instance.id);
             instance.is_ready()
                 && member.is_some_and(|member| pass.is_confirmed(FileId::Clusters, member.since))
         };
-        let is_needed = self.memory.default_lane.contains(id) && !instances.iter().any(serves);
+        let is_needed = self.memory.default_slot.contains(id) && !instances.iter().any(serves);
         instances.extend(servers.unlisted.iter().map(|endpoint| {
             let instance = self.endpoint_instance(id, endpoint, pass);
             if is_needed && self.member_address(&instance.id).is_some() {
@@ -131,7 +131,7 @@ impl<'a> ServicePass<'a> {
                 servers.source.clone(),
                 self.count(id, Instance::is_live),
             );
-            let is_asked_for = self.memory.asks_for(id);
+            let is_asked_for = self.memory.is_desired(id);
             waits.push(match pass.observed.lookups.get(&source) {
                 None => Wait::Lookup { what, source },
                 Some(Err(error)) => Wait::LookupFailed {

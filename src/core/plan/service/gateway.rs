@@ -1,7 +1,7 @@
 //! What a gateway needs to know of a service.
 
 use super::{Instance, ServicePass};
-use crate::{plan::pass::Pass, state::status::Phase, xds::Answer};
+use crate::{plan::pass::Pass, state::status::Phase, xds::RouteAction};
 
 impl<'a> ServicePass<'a> {
     /// Whether a new route would get the service's own answer, or else the best there will be.

@@ -7,9 +7,9 @@ use super::{ServicePass, crashes::exit_account};
 use crate::{
     base::RevisionId,
     manifest::{Hook, Service},
-    plan::{Action, Job, Wait, pass::Pass},
+    plan::{Action, Condition, Job, pass::Pass},
     state::{
-        observed::{ContainerJob, ContainerState, FleetHook, SeenContainer, Turn},
+        observed::{ContainerRole, ContainerState, FleetHook, HookClaim, ObservedContainer},
         stored::PreStart,
     },
 };
@@ -83,7 +83,7 @@ impl<'a> ServicePass<'a> {
             .any(|hook| hook.identity.revision == *id && hook.state != ContainerState::Created);
         let Some(turns) = pass
             .observed
-            .turns
+            .hook_claims
             .as_ref()
             .filter(|_| is_shared && !has_begun)
         else {
@@ -147,7 +147,7 @@ impl<'a> ServicePass<'a> {
 
     /// One hook runs at a time, as two migrations at once could each undo the other.
     fn may_start_hook(&self, id: &RevisionId, pass: &Pass<'a>) -> bool {
-        let is_own = |hook: &&SeenContainer| {
+        let is_own = |hook: &&ObservedContainer| {
             hook.identity.revision == *id
                 && hook.state == ContainerState::Created
                 && !self.memory.stopping.contains(&hook.id)
@@ -176,7 +176,7 @@ impl<'a> ServicePass<'a> {
             return;
         };
         let since = *revision.run.starting_since.get_or_insert(pass.now);
-        if pass.observed.docker_trouble.is_none()
+        if pass.observed.docker_error.is_none()
             && pass.has_come(since + service.health.start_timeout)
         {
             self.give_up(
@@ -200,7 +200,7 @@ impl<'a> ServicePass<'a> {
 
     /// A hook whose revision is no longer asked for still runs to its end, as half a migration is
     /// worse than a whole one.
-    fn watch_hook(&mut self, seen: &'a SeenContainer, service: &Service, pass: &mut Pass<'a>) {
+    fn watch_hook(&mut self, seen: &'a ObservedContainer, service: &Service, pass: &mut Pass<'a>) {
         let id = &seen.identity.revision;
         let timeout = service
             .pre_start
@@ -270,7 +270,7 @@ impl<'a> ServicePass<'a> {
                 revision.pre_start = PreStart::Due;
                 self.memory
                     .failure
-                    .take_if(|failure| failure.ask.revision.as_ref() == Some(id));
+                    .take_if(|failure| failure.desired.revision.as_ref() == Some(id));
             }
         }
     }

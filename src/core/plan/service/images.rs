@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::ServicePass;
 use crate::{
-    base::{ImageId, Moment},
+    base::{ImageId, Timestamp},
     manifest::{Container, Health, Pull},
-    plan::{Action, Job, Wait, pass::Pass},
+    plan::{Action, Condition, Job, pass::Pass},
     state::{
-        observed::{Ended, JobKey, Outcome},
-        stored::{PulledImage, ServiceMemory},
+        observed::{JobKey, JobOutput, JobResult},
+        stored::{PulledImage, ServiceState},
     },
 };
 
@@ -23,7 +23,7 @@ impl<'a> ServicePass<'a> {
     pub(super) fn fetch_image(
         &mut self,
         container: &Container,
-        since: Moment,
+        since: Timestamp,
         health: &Health,
         pass: &mut Pass<'a>,
     ) -> Option<ImageId> {
@@ -53,7 +53,7 @@ impl<'a> ServicePass<'a> {
         }
         if must_pull {
             let since = if container.pull == Pull::Missing {
-                Moment::default()
+                Timestamp::default()
             } else {
                 since
             };
@@ -95,7 +95,7 @@ impl<'a> ServicePass<'a> {
         let reference = container.spec.image.clone();
         let asked = pass.ask(
             Job::Pull(reference.clone()),
-            Moment::default(),
+            Timestamp::default(),
             Some(interval),
         );
         let id = self.take_pulled(&reference, asked.outcome);
@@ -109,7 +109,7 @@ impl<'a> ServicePass<'a> {
         id
     }
 
-    fn take_pulled(&mut self, reference: &str, outcome: Option<&Outcome>) -> Option<ImageId> {
+    fn take_pulled(&mut self, reference: &str, outcome: Option<&JobOutput>) -> Option<ImageId> {
         let Some(Outcome::Pulled { id, is_new }) = outcome else {
             return None;
         };
@@ -142,7 +142,7 @@ impl<'a> ServicePass<'a> {
                 continue;
             }
             if pass
-                .ask(Job::RemoveImage(image.clone()), Moment::default(), None)
+                .ask(Job::RemoveImage(image.clone()), Timestamp::default(), None)
                 .outcome
                 .is_some()
             {
@@ -154,11 +154,11 @@ impl<'a> ServicePass<'a> {
 }
 
 /// The images that a service runs, may soon go back to, or has lately pulled.
-fn kept_images(memory: &ServiceMemory) -> impl Iterator<Item = &ImageId> {
+fn kept_images(memory: &ServiceState) -> impl Iterator<Item = &ImageId> {
     let distant = memory.history.len().saturating_sub(IMAGES_KEPT - 1);
     let is_distant = move |id| {
         memory.history.iter().take(distant).any(|past| past == id)
-            && !memory.holders().any(|holder| holder == id)
+            && !memory.active_revisions().any(|holder| holder == id)
     };
     let revisions = memory
         .revisions

@@ -2,14 +2,14 @@
 
 use super::ServicePass;
 use crate::{
-    base::{Address, InstanceId, Moment, RevisionId},
+    base::{Address, InstanceId, RevisionId, Timestamp},
     manifest::{Endpoint, Health, Protocol},
-    plan::{Place, Probe, Wait, pass::Pass},
+    plan::{Condition, Probe, ProbeTarget, pass::Pass},
     state::{
-        observed::{Condition, ContainerJob, ContainerState, OwnHealth, SeenContainer},
+        observed::{ContainerRole, ContainerState, DockerHealth, ObservedContainer, ProbeState},
         stored::Backing,
     },
-    xds::{FileId, Path},
+    xds::{Failover, FileId},
 };
 
 #[derive(Clone)]
@@ -23,7 +23,10 @@ pub struct Instance<'a> {
 
 #[derive(Clone)]
 pub enum Origin<'a> {
-    Container { seen: &'a SeenContainer, slot: u32 },
+    Container {
+        seen: &'a ObservedContainer,
+        slot: u32,
+    },
     Endpoint(Endpoint),
 }
 
@@ -40,7 +43,7 @@ pub enum State<'a> {
     },
     Failing {
         finding: &'a str,
-        since: Moment,
+        since: Timestamp,
         refused: bool,
     },
     Exited {
@@ -50,7 +53,7 @@ pub enum State<'a> {
 }
 
 impl<'a> Instance<'a> {
-    pub fn container(&self) -> Option<&'a SeenContainer> {
+    pub fn container(&self) -> Option<&'a ObservedContainer> {
         match self.origin {
             Origin::Container { seen, .. } => Some(seen),
             Origin::Endpoint(_) => None,
@@ -112,7 +115,7 @@ impl<'a> ServicePass<'a> {
         self.hooks = containers
             .iter()
             .copied()
-            .filter(|seen| seen.identity.job == ContainerJob::PreStart)
+            .filter(|seen| seen.identity.role == ContainerJob::PreStart)
             .collect();
         let mut found = Vec::new();
         for (id, revision) in self
@@ -127,7 +130,7 @@ impl<'a> ServicePass<'a> {
                 .copied()
                 .filter(|seen| seen.identity.revision == *id)
             {
-                let ContainerJob::Instance { slot } = seen.identity.job else {
+                let ContainerJob::Instance { slot } = seen.identity.role else {
                     continue;
                 };
                 instances.push(Instance {
@@ -172,7 +175,7 @@ impl<'a> ServicePass<'a> {
 
     fn container_state(
         &self,
-        seen: &'a SeenContainer,
+        seen: &'a ObservedContainer,
         health: &Health,
         pass: &mut Pass<'a>,
     ) -> State<'a> {
@@ -191,7 +194,7 @@ impl<'a> ServicePass<'a> {
                 };
             }
             (_, Protocol::None) => worker_state(seen, health, pass),
-            _ if seen.inlet.is_none() => State::Starting {
+            _ if seen.app_address.is_none() => State::Starting {
                 finding: Some("the container has no address"),
             },
             _ => self.probed_state(&seen.id, pass),
@@ -210,7 +213,7 @@ impl<'a> ServicePass<'a> {
     }
 
     fn probed_state(&self, id: &InstanceId, pass: &Pass<'a>) -> State<'a> {
-        match pass.observed.conditions.get(id) {
+        match pass.observed.probes.get(id) {
             None if self.member_address(id).is_some() => State::Unknown,
             None => State::Starting { finding: None },
             Some(Condition::Starting { finding }) => State::Starting {
@@ -234,7 +237,7 @@ impl<'a> ServicePass<'a> {
 
     /// Where the published clusters lead to the instance, if they do.
     pub(super) fn member_address(&self, id: &InstanceId) -> Option<&Address> {
-        self.published.member(id).map(|member| &member.address)
+        self.published.endpoint(id).map(|member| &member.address)
     }
 
     /// The ready instances of a revision that Envoy can already send requests to.
@@ -249,7 +252,7 @@ impl<'a> ServicePass<'a> {
         if revision.protocol == Protocol::None {
             return ready.collect();
         }
-        let Some(pool) = self.published.pools.get(id) else {
+        let Some(pool) = self.published.revisions.get(id) else {
             return Vec::new();
         };
         let is_routed = self.routed.contains(id);
@@ -264,7 +267,7 @@ impl<'a> ServicePass<'a> {
             .is_some_and(|service| service.protocol == Protocol::Tcp);
         let entry = self
             .published
-            .entry(&Path::only(id))
+            .failover_cluster(&Failover::only(id))
             .filter(|entry| entry.retired.is_none());
         let has_entry = is_tcp || entry.is_some_and(|entry| is_warm(entry.since));
         if !has_entry || !(is_routed || revision.run.reached) {
@@ -272,7 +275,7 @@ impl<'a> ServicePass<'a> {
         }
         ready
             .filter(|instance| {
-                pool.members
+                pool.endpoints
                     .get(&instance.id)
                     .is_some_and(|member| is_warm(member.since))
             })
@@ -295,7 +298,7 @@ impl<'a> ServicePass<'a> {
             .iter()
             .any(|wait| matches!(wait, Wait::Reach { .. }));
         (is_trying || self.wanted.keys().any(is_pending))
-            && !self.waits.iter().any(Wait::is_unreachable)
+            && !self.waits.iter().any(Condition::is_unreachable)
     }
 
     /// Whether an instance that runs has yet to pass or fail its probe.
@@ -333,7 +336,9 @@ impl<'a> ServicePass<'a> {
                     Origin::Container { seen, .. } if seen.state == ContainerState::Created => {
                         continue;
                     }
-                    Origin::Container { seen, .. } => seen.inlet.clone().map(Place::Container),
+                    Origin::Container { seen, .. } => {
+                        seen.app_address.clone().map(Place::Container)
+                    }
                     Origin::Endpoint(endpoint) => (serving.is_some() || self.is_in_play(id))
                         .then(|| Place::Endpoint(endpoint.clone())),
                 };
@@ -344,7 +349,7 @@ impl<'a> ServicePass<'a> {
                 );
                 pass.plan.probes.extend(place.map(|place| Probe {
                     instance,
-                    place,
+                    target: place,
                     protocol,
                     health,
                     serving,
@@ -355,8 +360,12 @@ impl<'a> ServicePass<'a> {
 }
 
 /// A worker is ready by its image's own check, or by staying up.
-fn worker_state<'a>(seen: &'a SeenContainer, health: &Health, pass: &mut Pass<'a>) -> State<'a> {
-    match &seen.own_health {
+fn worker_state<'a>(
+    seen: &'a ObservedContainer,
+    health: &Health,
+    pass: &mut Pass<'a>,
+) -> State<'a> {
+    match &seen.docker_health {
         Some(OwnHealth::Healthy) => State::Ready { address: None },
         Some(OwnHealth::Starting) => State::Starting {
             finding: Some("its HEALTHCHECK has yet to pass"),

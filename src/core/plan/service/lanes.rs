@@ -5,22 +5,22 @@ use std::slice;
 
 use super::{Instance, ServicePass, Want, warming::WARM};
 use crate::{
-    base::{RevisionId, Share},
+    base::{RevisionId, Weight},
     manifest::{Service, Strategy},
-    plan::{Wait, pass::Pass},
-    state::{status::Role, stored::Lane},
+    plan::{Condition, pass::Pass},
+    state::{status::Role, stored::VersionSlot},
 };
 
 /// How a lane's share is divided, the holder last. What is left over, none of the lane can take.
-pub type Division = Vec<(RevisionId, Share)>;
+pub type Division = Vec<(RevisionId, Weight)>;
 
 /// One lane, and the revision that is to hold it.
 pub struct Handover<'h> {
-    pub lane: &'h mut Lane,
+    pub lane: &'h mut VersionSlot,
     pub incoming: Option<&'h RevisionId>,
     pub role: Role,
     /// The weight of the rollout's step, while there are steps to go.
-    pub step: Option<Share>,
+    pub step: Option<Weight>,
 }
 
 impl<'a> ServicePass<'a> {
@@ -40,7 +40,7 @@ impl<'a> ServicePass<'a> {
         let Some(incoming) = incoming else {
             lane.iter()
                 .for_each(|id| self.want(id, self.replicas(id), role));
-            return self.divide(lane, Share::ALL, pass);
+            return self.divide(lane, Weight::ALL, pass);
         };
         let mut outgoing: Vec<_> = lane.iter().filter(|id| *id != incoming).cloned().collect();
         let (capacity, full) = (
@@ -58,7 +58,7 @@ impl<'a> ServicePass<'a> {
         if outgoing.is_empty() {
             self.want(incoming, self.replicas(incoming), role);
             let share = if role == Role::Default {
-                Share::ALL
+                Weight::ALL
             } else {
                 self.warmed_share(incoming, pass.now)
             };
@@ -70,11 +70,11 @@ impl<'a> ServicePass<'a> {
         let earned = if role == Role::Default {
             self.last_step_weight(service)
         } else {
-            Share::NONE
+            Weight::NONE
         };
         let share = match step {
             Some(weight) => self.step_share(incoming, weight, service, pass),
-            None if is_gradual => Share::ratio(capacity, full).max(earned),
+            None if is_gradual => Weight::ratio(capacity, full).max(earned),
             None => earned,
         };
         if step.is_none() && is_gradual && capacity > 0 && !lane.contains(incoming) {
@@ -86,8 +86,8 @@ impl<'a> ServicePass<'a> {
             });
         }
         let mut division = self.divide(slice::from_ref(incoming), share, pass);
-        let taken = division.first().map_or(Share::NONE, |(_, share)| *share);
-        division.extend(self.divide(&outgoing, Share::ALL.minus(taken), pass));
+        let taken = division.first().map_or(Weight::NONE, |(_, share)| *share);
+        division.extend(self.divide(&outgoing, Weight::ALL.minus(taken), pass));
         division
     }
 
@@ -106,7 +106,7 @@ impl<'a> ServicePass<'a> {
         &mut self,
         incoming: &RevisionId,
         outgoing: &[RevisionId],
-        (role, step): (Role, Option<Share>),
+        (role, step): (Role, Option<Weight>),
         service: &Service,
         pass: &Pass<'a>,
     ) -> bool {
@@ -187,7 +187,7 @@ impl<'a> ServicePass<'a> {
     }
 
     /// `share` among those of `revisions` that can take it, by their number of instances.
-    fn divide(&self, revisions: &[RevisionId], share: Share, pass: &Pass<'a>) -> Division {
+    fn divide(&self, revisions: &[RevisionId], share: Weight, pass: &Pass<'a>) -> Division {
         let capacities = revisions
             .iter()
             .rev()
@@ -198,7 +198,7 @@ impl<'a> ServicePass<'a> {
             able.iter().map(|(_, capacity)| capacity).sum::<u32>(),
         );
         let parts = able.into_iter().map(|(id, capacity)| {
-            let part = Share::ratio(capacity, whole).of(left);
+            let part = Weight::ratio(capacity, whole).of(left);
             (left, whole) = (left.minus(part), whole - capacity);
             (id.clone(), part)
         });

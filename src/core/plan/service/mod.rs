@@ -27,7 +27,7 @@ use std::{
 
 use self::{instances::Instance, traffic::Traffic};
 use super::{
-    Action, Notice, NoticeKind, Wait,
+    Action, Condition, Notice, NoticeKind,
     changes::{changed_fields, quiet_fields},
     definitions::{Choice, Readiness},
     pass::Pass,
@@ -37,23 +37,23 @@ use crate::{
     base::{InstanceId, RevisionId, ServiceName},
     manifest::{Protocol, Service, Version},
     state::{
-        observed::SeenContainer,
+        observed::ObservedContainer,
         status::{Phase, Role, RolloutStatus},
-        stored::ServiceMemory,
+        stored::ServiceState,
     },
-    xds::{Door, Listener, Proxy, ServiceClusters},
+    xds::{Listener, Proxy, ServiceClusters, ServiceRoute},
 };
 
 pub struct ServicePass<'a> {
     pub name: ServiceName,
     choice: Choice,
-    memory: ServiceMemory,
+    memory: ServiceState,
     /// Too little is known to change anything, so all stays as it was published.
     pub is_frozen: bool,
     instances: BTreeMap<RevisionId, Vec<Instance<'a>>>,
-    hooks: Vec<&'a SeenContainer>,
+    hooks: Vec<&'a ObservedContainer>,
     published: Arc<ServiceClusters>,
-    pub published_doors: Vec<&'a Door>,
+    pub published_doors: Vec<&'a ServiceRoute>,
     /// Whether Envoy holds the service's part of what is published.
     routes_confirmed: bool,
     clusters_confirmed: bool,
@@ -64,14 +64,14 @@ pub struct ServicePass<'a> {
     /// The instances that make up `wanted`. All others retire.
     kept: BTreeSet<InstanceId>,
     traffic: Traffic,
-    pub doors: Vec<Door>,
+    pub doors: Vec<ServiceRoute>,
     pub listeners: Vec<Listener>,
     /// A tcp gateway leads to it, or is about to.
     pub has_tcp_gateway: bool,
     pub clusters: Arc<ServiceClusters>,
     /// Envoy has confirmed the very routes that this pass asks for.
     routes_are_in_force: bool,
-    waits: Vec<Wait>,
+    waits: Vec<Condition>,
     rollout: Option<RolloutStatus>,
     counts: Option<&'a BTreeMap<RevisionId, Reading>>,
 }
@@ -130,19 +130,19 @@ impl<'a> ServicePass<'a> {
             .remembered
             .services
             .get(&name)
-            .map(|memory| ServiceMemory::clone(memory));
+            .map(|memory| ServiceState::clone(memory));
         let published = pass
             .observed
             .published
             .clusters_of(&name)
             .cloned()
             .unwrap_or_default();
-        let published_doors: Vec<_> = pass.observed.published.doors_of(&name).collect();
+        let published_doors: Vec<_> = pass.observed.published.routes_of(&name).collect();
         let paths = published_doors
             .iter()
-            .filter_map(|door| door.answer.proxy())
-            .flat_map(Proxy::paths);
-        let by_route = paths.flat_map(|path| [&path.first, &path.fallback]);
+            .filter_map(|door| door.action.proxy())
+            .flat_map(Proxy::failovers);
+        let by_route = paths.flat_map(|path| [&path.primary, &path.fallback]);
         let routed = by_route
             .chain(published.tcp.iter().flat_map(|tcp| tcp.revisions()))
             .cloned()
@@ -234,14 +234,14 @@ impl<'a> ServicePass<'a> {
             .iter()
             .flat_map(|service| service.versions.values());
         let mut active = self.memory.revisions.iter().filter(|(id, _)| {
-            !self.memory.history.contains(id) || self.published.pools.contains_key(id)
+            !self.memory.history.contains(id) || self.published.revisions.contains_key(id)
         });
         versions.any(|version| matches!(version, Version::Container(_)))
             || self
                 .published
-                .pools
+                .revisions
                 .values()
-                .any(|pool| pool.endpoints.is_empty())
+                .any(|pool| pool.external_servers.is_empty())
             || active.any(|(_, revision)| revision.image_id().is_some())
     }
 
@@ -251,7 +251,7 @@ impl<'a> ServicePass<'a> {
             .waits
             .iter()
             .filter(|wait| **wait != Wait::Source)
-            .map(Wait::phase)
+            .map(Condition::phase)
             .max();
         let is_worker = self
             .in_force()
@@ -283,7 +283,7 @@ impl<'a> ServicePass<'a> {
         let Some(revision) = self.memory.revisions.get(id) else {
             return id.to_string();
         };
-        match self.memory.asks.get(&revision.version) {
+        match self.memory.desired.get(&revision.version) {
             Some(ask) if ask.revision.as_ref() != Some(id) => format!("{} (old)", revision.version),
             _ => revision.version.to_string(),
         }
@@ -293,7 +293,7 @@ impl<'a> ServicePass<'a> {
         pass.step(Some(&self.name), action, text, None);
     }
 
-    pub fn wait(&mut self, wait: Wait) {
+    pub fn wait(&mut self, wait: Condition) {
         if !self.waits.contains(&wait) {
             self.waits.push(wait);
         }

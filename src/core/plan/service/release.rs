@@ -7,9 +7,9 @@ use super::{
     lanes::{Division, Handover},
 };
 use crate::{
-    base::{RevisionId, Share, VersionName},
+    base::{RevisionId, VersionName, Weight},
     manifest::{Protocol, Service, Strategy, Version},
-    plan::{NoticeKind, Wait, pass::Pass},
+    plan::{Condition, NoticeKind, pass::Pass},
     state::{
         status::Role,
         stored::{Backing, Revision, Standby},
@@ -48,7 +48,7 @@ impl<'a> ServicePass<'a> {
             });
         }
         let mut shares = Shares::default();
-        let mut lanes = self.memory.lanes.clone();
+        let mut lanes = self.memory.version_slots.clone();
         lanes.retain(|name, _| service.versions.contains_key(name) && *name != service.default);
         for name in service
             .versions
@@ -57,11 +57,11 @@ impl<'a> ServicePass<'a> {
         {
             let incoming = self
                 .memory
-                .asks
+                .desired
                 .get(name)
                 .and_then(|ask| ask.revision.clone());
-            let has = |shares: &BTreeMap<VersionName, Share>| {
-                shares.get(name).is_some_and(|share| *share > Share::NONE)
+            let has = |shares: &BTreeMap<VersionName, Weight>| {
+                shares.get(name).is_some_and(|share| *share > Weight::NONE)
             };
             let role = match (
                 has(&service.canary) && self.memory.pin.is_none(),
@@ -81,11 +81,11 @@ impl<'a> ServicePass<'a> {
                 .others
                 .insert(name.clone(), self.advance(handover, service, pass));
         }
-        self.memory.lanes = lanes;
+        self.memory.version_slots = lanes;
 
         let step = self.rollout_step(target.as_ref(), service, pass);
         let former = self.memory.stable().cloned();
-        let mut lane = self.memory.default_lane.clone();
+        let mut lane = self.memory.default_slot.clone();
         shares.default = self.advance(
             Handover {
                 lane: &mut lane,
@@ -96,7 +96,7 @@ impl<'a> ServicePass<'a> {
             service,
             pass,
         );
-        self.memory.default_lane = lane;
+        self.memory.default_slot = lane;
         if self.memory.stable() != former.as_ref() {
             self.complete_release(former, service, pass);
         }
@@ -135,7 +135,7 @@ impl<'a> ServicePass<'a> {
 
     /// The manifest's default, unless a pin or a failure says otherwise.
     fn default_target(&mut self, pass: &mut Pass<'a>) -> Option<RevisionId> {
-        let ask = self.memory.default_ask()?.clone();
+        let ask = self.memory.desired_default()?.clone();
         if let Some(pin) = self
             .memory
             .pin
@@ -151,7 +151,7 @@ impl<'a> ServicePass<'a> {
         }
         self.memory
             .failure
-            .take_if(|failure| !failure.ask.is_same_as(&ask));
+            .take_if(|failure| !failure.desired.is_same_as(&ask));
         if let Some(pin) = &mut self.memory.pin {
             pin.instead_of.revision = ask.revision;
             // What the manifest asks for no longer matters, so neither does its image.
@@ -163,7 +163,7 @@ impl<'a> ServicePass<'a> {
             return ask.revision;
         };
         // After an abort in mid-pull, the failure would otherwise stand for every image of the tag.
-        failure.ask.revision = ask.revision.or(failure.ask.revision.take());
+        failure.desired.revision = ask.revision.or(failure.desired.revision.take());
         self.waits.push(Wait::TurnedBack(failure.message.clone()));
         self.memory.stable().cloned()
     }
@@ -175,8 +175,8 @@ impl<'a> ServicePass<'a> {
             .remembered
             .services
             .get(&self.name)
-            .is_none_or(|memory| memory.asks.is_empty());
-        if !(is_fresh || pass.routes_are_unknown()) || !self.memory.default_lane.is_empty() {
+            .is_none_or(|memory| memory.desired.is_empty());
+        if !(is_fresh || pass.routes_are_unknown()) || !self.memory.default_slot.is_empty() {
             return;
         }
         let published = self.published_split();
@@ -186,7 +186,7 @@ impl<'a> ServicePass<'a> {
             .max_by_key(|(_, share)| *share);
         let asked = self
             .memory
-            .default_ask()
+            .desired_default()
             .and_then(|ask| ask.revision.as_ref());
         let running = self.instances.iter().filter_map(|(id, instances)| {
             let live = instances.iter().filter(|instance| instance.is_live());
@@ -199,12 +199,12 @@ impl<'a> ServicePass<'a> {
         });
         // Of two that are both asked for, the manifest's default is the likelier to have served.
         let oldest = running
-            .min_by_key(|(since, id)| (self.memory.asks_for(id) && Some(*id) != asked, *since));
+            .min_by_key(|(since, id)| (self.memory.is_desired(id) && Some(*id) != asked, *since));
         let found = favoured
             .map(|(id, _)| id)
             .or(oldest.map(|(_, id)| id))
             .cloned();
-        self.memory.default_lane.extend(found);
+        self.memory.default_slot.extend(found);
     }
 
     /// Routes are written before the memory is saved, so after a crash they may have left the lane
@@ -217,10 +217,10 @@ impl<'a> ServicePass<'a> {
             .services
             .get(&self.name)
             .is_some_and(|stored| stored.resolved.is_none());
-        let may_be_behind = is_restart || memory.default_lane.is_empty();
+        let may_be_behind = is_restart || memory.default_slot.is_empty();
         if !may_be_behind
             || memory
-                .default_lane
+                .default_slot
                 .iter()
                 .any(|id| self.routed.contains(id))
         {
@@ -229,23 +229,23 @@ impl<'a> ServicePass<'a> {
         let canaries = service
             .canary
             .iter()
-            .filter(|(_, share)| **share > Share::NONE && memory.pin.is_none());
+            .filter(|(_, share)| **share > Weight::NONE && memory.pin.is_none());
         let mut accounted_for = (canaries
-            .filter_map(|(name, _)| memory.lanes.get(name))
+            .filter_map(|(name, _)| memory.version_slots.get(name))
             .flatten())
         .chain(memory.rollout.iter().map(|progress| &progress.candidate))
         .chain(
             memory
                 .failure
                 .iter()
-                .filter_map(|failure| failure.ask.revision.as_ref()),
+                .filter_map(|failure| failure.desired.revision.as_ref()),
         );
         let favoured = self
             .published_split()
             .into_iter()
             .max_by_key(|(_, share)| *share);
         if let Some((id, _)) = favoured.filter(|(id, _)| !accounted_for.any(|other| other == id)) {
-            self.memory.default_lane.push(id);
+            self.memory.default_slot.push(id);
         }
     }
 

@@ -5,15 +5,15 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 use super::{Instance, ServicePass, instances::State, lanes::Division};
 use crate::{
     analysis::Reading,
-    base::{RevisionId, Share},
-    plan::{NoticeKind, Wait, pass::Pass},
+    base::{RevisionId, Weight},
+    plan::{Condition, NoticeKind, pass::Pass},
     state::{
         observed::EnvoyProcess,
         status::{
-            Asked, InstanceState, InstanceStatus, Percent, Phase, RevisionStatus, Role,
+            DesiredDefault, InstanceState, InstanceStatus, Percent, Phase, RevisionStatus, Role,
             RolloutState, RolloutStatus, ServiceStatus,
         },
-        stored::{Revision, ServiceMemory, Update},
+        stored::{Revision, ServiceState, Update},
     },
 };
 
@@ -38,11 +38,11 @@ impl<'a> ServicePass<'a> {
         }
         let status = self.status(pass);
         pass.plan.services.push(status);
-        let address = |memory: &ServiceMemory| memory.resolved.as_ref().map(Arc::as_ptr);
+        let address = |memory: &ServiceState| memory.resolved.as_ref().map(Arc::as_ptr);
         match before {
             Some(before) if self.memory == **before && address(&self.memory) == address(before) => {
             }
-            None if self.memory == ServiceMemory::default() => {}
+            None if self.memory == ServiceState::default() => {}
             _ => pass
                 .plan
                 .updates
@@ -53,7 +53,7 @@ impl<'a> ServicePass<'a> {
     fn add_host_waits(&mut self, pass: &Pass<'a>) {
         if let Some(trouble) = pass
             .observed
-            .docker_trouble
+            .docker_error
             .clone()
             .filter(|_| self.uses_docker())
         {
@@ -104,7 +104,7 @@ impl<'a> ServicePass<'a> {
         let mut traffic = BTreeMap::<_, Percent>::new();
         for (pool, share) in split
             .iter()
-            .filter_map(|(id, share)| Some((self.published.pools.get(id)?, share)))
+            .filter_map(|(id, share)| Some((self.published.revisions.get(id)?, share)))
         {
             let sum = traffic.entry(pool.version.clone()).or_default();
             sum.0 = sum.0.plus(*share);
@@ -120,12 +120,15 @@ impl<'a> ServicePass<'a> {
         revisions.sort_by_key(|revision| revision.role);
 
         self.waits.sort_by_key(|wait| Reverse(wait.phase()));
-        let phase = self.waits.first().map_or(Phase::Converged, Wait::phase);
+        let phase = self
+            .waits
+            .first()
+            .map_or(Phase::Converged, Condition::phase);
         // A failure is reported once the traffic has left what failed.
         let is_turning_back = self.memory.failure.is_some()
             && !self.routes_are_in_force
             && pass.envoy_wait().is_none();
-        let ask = self.memory.default_ask();
+        let ask = self.memory.desired_default();
         let restored = ask
             .and_then(|ask| ask.revision.as_ref())
             .filter(|_| self.choice.is_restored);
@@ -138,7 +141,7 @@ impl<'a> ServicePass<'a> {
             .as_ref()
             .zip(ask)
             .filter(|_| is_current)
-            .map(|(service, ask)| Asked {
+            .map(|(service, ask)| DesiredDefault {
                 version: service.default.clone(),
                 settings: ask.settings.short(),
                 serves: ask.revision.is_some() && ask.revision.as_ref() == self.memory.stable(),
@@ -151,7 +154,7 @@ impl<'a> ServicePass<'a> {
         let messages: Vec<_> = self
             .waits
             .iter()
-            .map(Wait::to_string)
+            .map(Condition::to_string)
             .chain(self.ejections())
             .chain(pin)
             .chain(maintenance)
@@ -166,7 +169,7 @@ impl<'a> ServicePass<'a> {
             },
             message: messages.join("; "),
             traffic,
-            asked,
+            desired: asked,
             pinned: pinned.cloned(),
             rollout: self.rollout.take().or_else(|| self.failed_rollout()),
             revisions,
@@ -192,7 +195,7 @@ impl<'a> ServicePass<'a> {
     fn failed_rollout(&self) -> Option<RolloutStatus> {
         let failure = self.memory.failure.as_ref()?;
         Some(RolloutStatus {
-            revision: failure.ask.revision.clone(),
+            revision: failure.desired.revision.clone(),
             step: 0,
             steps: self
                 .choice
@@ -249,7 +252,7 @@ impl<'a> ServicePass<'a> {
                 split
                     .iter()
                     .find(|(other, _)| other == id)
-                    .map_or(Share::NONE, |(_, share)| *share),
+                    .map_or(Weight::NONE, |(_, share)| *share),
             ),
             image: revision
                 .container()

@@ -8,7 +8,7 @@ use super::{Instance, ServicePass};
 use crate::{
     base::{InstanceId, RevisionId},
     manifest::{Container, Protocol, Service},
-    plan::{Action, Job, Wait, pass::Pass},
+    plan::{Action, Condition, Job, pass::Pass},
 };
 
 impl<'a> ServicePass<'a> {
@@ -54,7 +54,7 @@ impl<'a> ServicePass<'a> {
                     let is_unrouted = self.routes_are_in_force && !is_routed;
                     let gets_nothing_new = is_unrouted || self.has_left_envoy(&instance.id, pass);
                     let since = earlier.or(gets_nothing_new.then_some(pass.now));
-                    let leaves_pool = self.clusters.member(&instance.id).is_none();
+                    let leaves_pool = self.clusters.endpoint(&instance.id).is_none();
                     has_begun |= earlier.is_none() && is_member && (is_unrouted || leaves_pool);
                     draining.extend(since.map(|since| (instance.id.clone(), since)));
                 }
@@ -105,7 +105,7 @@ impl<'a> ServicePass<'a> {
             .get(id)
             .is_some_and(|revision| revision.protocol == Protocol::None);
         let has_left_envoy = self.has_left_envoy(&instance.id, pass);
-        let may_stop = instance.container().is_none() || pass.observed.docker_trouble.is_none();
+        let may_stop = instance.container().is_none() || pass.observed.docker_error.is_none();
         if may_stop && (is_worker || (has_left_envoy && self.is_drained(&instance.id, pass))) {
             if instance.container().is_some() {
                 self.stop(id, instance, pass);
@@ -124,8 +124,8 @@ impl<'a> ServicePass<'a> {
 
     /// Envoy has confirmed clusters that lack the instance.
     fn has_left_envoy(&self, instance: &InstanceId, pass: &Pass<'a>) -> bool {
-        self.published.member(instance).is_none()
-            && self.clusters.member(instance).is_none()
+        self.published.endpoint(instance).is_none()
+            && self.clusters.endpoint(instance).is_none()
             && !pass.routes_are_unknown()
             && self.clusters_confirmed
             && pass.envoy_wait().is_none()

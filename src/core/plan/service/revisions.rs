@@ -8,8 +8,8 @@ use crate::{
     manifest::{Protocol, Pull, Service, Version},
     plan::pass::Pass,
     state::{
-        observed::ContainerJob,
-        stored::{Ask, Backing, PreStart, Revision, Run, Servers, Settings},
+        observed::ContainerRole,
+        stored::{Backing, DesiredRevision, PreStart, Revision, RunState, Servers, Settings},
     },
 };
 
@@ -29,7 +29,7 @@ impl<'a> ServicePass<'a> {
                     };
                     adopted(&identity.version, identity.protocol, backing, definition)
                 });
-            if identity.job != ContainerJob::PreStart {
+            if identity.role != ContainerJob::PreStart {
                 revision.pre_start = PreStart::Done;
             }
         }
@@ -39,12 +39,12 @@ impl<'a> ServicePass<'a> {
     pub(super) fn adopt_endpoints(&mut self) {
         for (id, pool) in self
             .published
-            .pools
+            .revisions
             .iter()
-            .filter(|(_, pool)| !pool.endpoints.is_empty())
+            .filter(|(_, pool)| !pool.external_servers.is_empty())
         {
             self.memory.revisions.entry(id.clone()).or_insert_with(|| {
-                let backing = Backing::Endpoints(pool.endpoints.clone());
+                let backing = Backing::Endpoints(pool.external_servers.clone());
                 let revision = adopted(
                     &pool.version,
                     pool.protocol,
@@ -66,13 +66,13 @@ impl<'a> ServicePass<'a> {
             .as_ref()
             .is_some_and(|resolved| Arc::ptr_eq(resolved, service));
         self.memory.resolved = Some(service.clone());
-        let mut earlier = std::mem::take(&mut self.memory.asks);
+        let mut earlier = std::mem::take(&mut self.memory.desired);
         for (name, version) in &service.versions {
             let settings = || Settings::of(service, name, version);
             let kept = earlier
                 .remove(name)
                 .filter(|ask| is_unchanged || ask.settings == settings());
-            let mut ask = kept.unwrap_or_else(|| Ask {
+            let mut ask = kept.unwrap_or_else(|| DesiredRevision {
                 settings: settings(),
                 since: pass.now,
                 revision: None,
@@ -86,7 +86,7 @@ impl<'a> ServicePass<'a> {
             {
                 self.refresh(id, service, version);
             }
-            self.memory.asks.insert(name.clone(), ask);
+            self.memory.desired.insert(name.clone(), ask);
         }
     }
 
@@ -94,7 +94,7 @@ impl<'a> ServicePass<'a> {
         &mut self,
         service: &Service,
         (name, version): (&VersionName, &Version),
-        ask: &mut Ask,
+        ask: &mut DesiredRevision,
         pass: &mut Pass<'a>,
     ) {
         let known = ask
@@ -144,7 +144,7 @@ impl<'a> ServicePass<'a> {
                 } else {
                     PreStart::Done
                 },
-                run: Run::default(),
+                run: RunState::default(),
             });
         ask.revision = Some(id);
     }
@@ -168,7 +168,7 @@ impl<'a> ServicePass<'a> {
                 .get(*id)
                 .is_some_and(|revision| settings.revision(name, revision.image_id()) == **id)
         };
-        past.chain(memory.holders())
+        past.chain(memory.active_revisions())
             .chain(adopted)
             .find(has_settings)
             .cloned()
@@ -204,12 +204,12 @@ impl<'a> ServicePass<'a> {
     pub(super) fn is_in_play(&self, id: &RevisionId) -> bool {
         let asked = self
             .memory
-            .asks
+            .desired
             .values()
             .filter_map(|ask| ask.revision.as_ref());
         let mut all = self
             .memory
-            .holders()
+            .active_revisions()
             .chain(asked)
             .chain(self.memory.pin.iter().map(|pin| &pin.to));
         !self.choice.is_leaving && all.any(|other| other == id)
@@ -221,8 +221,8 @@ impl<'a> ServicePass<'a> {
             instance.container().is_some() || self.memory.draining.contains_key(&instance.id)
         };
         self.instances_of(id).iter().any(lingers)
-            || self.published.pools.contains_key(id)
-            || self.clusters.pools.contains_key(id)
+            || self.published.revisions.contains_key(id)
+            || self.clusters.revisions.contains_key(id)
             || self.hooks.iter().any(|hook| hook.identity.revision == *id)
             || pass
                 .starts_of(&self.name)
@@ -235,7 +235,7 @@ impl<'a> ServicePass<'a> {
         let may_be_asked_for = |id: &RevisionId| {
             let mut unresolved = self
                 .memory
-                .asks
+                .desired
                 .iter()
                 .filter(|(_, ask)| ask.revision.is_none());
             unresolved.any(|(name, ask)| ask.settings.revision(name, self.image_of(id)) == *id)
@@ -266,12 +266,12 @@ impl<'a> ServicePass<'a> {
         self.memory.revisions.retain(|id, _| needed.contains(id));
         for (id, revision) in &mut self.memory.revisions {
             if !self.wanted.contains_key(id) {
-                revision.run = Run {
+                revision.run = RunState {
                     reached: revision.run.reached,
-                    ..Run::default()
+                    ..RunState::default()
                 };
             }
-            revision.run.reached &= self.clusters.pools.contains_key(id);
+            revision.run.reached &= self.clusters.revisions.contains_key(id);
         }
     }
 
@@ -317,6 +317,6 @@ fn adopted(
             .map(|service| service.egress.clone())
             .unwrap_or_default(),
         pre_start: PreStart::Due,
-        run: Run::default(),
+        run: RunState::default(),
     }
 }

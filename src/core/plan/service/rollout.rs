@@ -7,20 +7,20 @@ use humantime::format_duration;
 use super::{Instance, ServicePass, warming::WARM};
 use crate::{
     analysis::{Counts, Evidence, Verdict, crashes, judge},
-    base::{Moment, RevisionId, Share},
+    base::{RevisionId, Timestamp, Weight},
     manifest::{Analysis, Protocol, Rollout, Service, Step, Strategy},
-    plan::{Action, CheckSubject, Job, NoticeKind, Ruling, Wait, pass::Pass, rule},
+    plan::{Action, CheckSubject, Condition, Job, NoticeKind, Ruling, pass::Pass, rule},
     state::{
-        observed::Outcome,
+        observed::JobOutput,
         status::{Role, RolloutState, RolloutStatus},
-        stored::{Failure, Hold, Progress},
+        stored::{Failure, Hold, RolloutProgress},
     },
 };
 
 const JUDGE_EVERY: Duration = Duration::from_millis(250);
 const COUNT_MIRRORS_EVERY: Duration = Duration::from_secs(1);
 /// Above this weight, the serving revision has too little traffic in the step to compare with.
-const LOPSIDED: Share = Share::from_hundredths(9_000);
+const LOPSIDED: Weight = Weight::from_hundredths(9_000);
 
 impl<'a> ServicePass<'a> {
     /// The weight of the step that `incoming` is at, or `None` if it may take over.
@@ -29,7 +29,7 @@ impl<'a> ServicePass<'a> {
         incoming: Option<&RevisionId>,
         service: &Service,
         pass: &mut Pass<'a>,
-    ) -> Option<Share> {
+    ) -> Option<Weight> {
         let memory = &self.memory;
         let is_return = self.is_pinned()
             || memory
@@ -55,7 +55,7 @@ impl<'a> ServicePass<'a> {
             .as_ref()
             .is_none_or(|progress| progress.candidate != *candidate)
         {
-            self.memory.rollout = Some(Progress::new(candidate.clone()));
+            self.memory.rollout = Some(RolloutProgress::new(candidate.clone()));
             let weights: Vec<_> = steps.iter().map(|step| step.weight.to_string()).collect();
             let message = format!("rolling out {candidate} by way of {}", weights.join(", "));
             self.notice(pass, NoticeKind::RolloutStarted, Some(candidate), message);
@@ -69,13 +69,13 @@ impl<'a> ServicePass<'a> {
     pub(super) fn step_size(
         &self,
         candidate: &RevisionId,
-        weight: Share,
+        weight: Weight,
         service: &Service,
     ) -> u32 {
         let replicas = self.replicas(candidate);
         match service.strategy {
             Strategy::Surge { max: Some(max) } => (replicas * weight.hundredths())
-                .div_ceil(Share::ALL.hundredths())
+                .div_ceil(Weight::ALL.hundredths())
                 .max(max)
                 .min(replicas),
             _ => replicas,
@@ -86,10 +86,10 @@ impl<'a> ServicePass<'a> {
     pub(super) fn step_share(
         &self,
         candidate: &RevisionId,
-        weight: Share,
+        weight: Weight,
         service: &Service,
         pass: &Pass<'a>,
-    ) -> Share {
+    ) -> Weight {
         let needed = WARM
             * self
                 .step_size(candidate, weight, service)
@@ -107,12 +107,12 @@ impl<'a> ServicePass<'a> {
         }
         let warmed = service
             .warmup
-            .map_or(Share::NONE, |_| Share::ratio(capacity, needed).of(weight));
+            .map_or(Weight::NONE, |_| Weight::ratio(capacity, needed).of(weight));
         warmed.max(self.last_step_weight(service))
     }
 
     /// The weight of the last step that the candidate has passed.
-    pub(super) fn last_step_weight(&self, service: &Service) -> Share {
+    pub(super) fn last_step_weight(&self, service: &Service) -> Weight {
         let passed = self
             .memory
             .rollout
@@ -122,13 +122,13 @@ impl<'a> ServicePass<'a> {
             .rollout
             .iter()
             .flat_map(|rollout| rollout.steps.iter().take(passed));
-        steps.last().map_or(Share::NONE, |step| step.weight)
+        steps.last().map_or(Weight::NONE, |step| step.weight)
     }
 
     /// A crash counts against a candidate that has had traffic, unless all fell together.
     pub(super) fn count_restart(&mut self, id: &RevisionId, service: &Service) {
         let has_had_traffic =
-            self.routed.contains(id) || self.last_step_weight(service) > Share::NONE;
+            self.routed.contains(id) || self.last_step_weight(service) > Weight::NONE;
         let stable_runs = self
             .memory
             .stable()
@@ -150,7 +150,7 @@ impl<'a> ServicePass<'a> {
     pub(super) fn give_up(
         &mut self,
         id: &RevisionId,
-        reason: Wait,
+        reason: Condition,
         service: &Service,
         pass: &mut Pass<'a>,
     ) {
@@ -160,7 +160,7 @@ impl<'a> ServicePass<'a> {
             .is_some_and(|want| want.role == Role::Candidate);
         let is_asked = self
             .memory
-            .default_ask()
+            .desired_default()
             .is_some_and(|ask| ask.revision.as_ref() == Some(id));
         let must_turn_back = service.rollout.is_some() || service.strategy == Strategy::Recreate;
         if is_candidate && is_asked && must_turn_back && self.memory.pin.is_none() {
@@ -171,7 +171,7 @@ impl<'a> ServicePass<'a> {
     }
 
     fn turn_back(&mut self, id: &RevisionId, cause: &str, pass: &mut Pass<'a>) {
-        let Some(ask) = self.memory.default_ask().cloned() else {
+        let Some(ask) = self.memory.desired_default().cloned() else {
             return;
         };
         let message = format!("{id} was turned back: {cause}");
@@ -183,7 +183,10 @@ impl<'a> ServicePass<'a> {
                 .map(|id| self.label(id))
                 .unwrap_or_default(),
         });
-        self.memory.failure = Some(Failure { ask, message });
+        self.memory.failure = Some(Failure {
+            desired: ask,
+            message,
+        });
         self.memory.rollout = None;
     }
 
@@ -201,9 +204,9 @@ impl<'a> ServicePass<'a> {
         let (since, every) = match hold {
             Some(hold) => (hold.since, JUDGE_EVERY),
             None if self.traffic.mirrors.is_empty() => return,
-            None => (Moment::default(), COUNT_MIRRORS_EVERY),
+            None => (Timestamp::default(), COUNT_MIRRORS_EVERY),
         };
-        let job = Job::Count {
+        let job = Job::ReadStats {
             service: self.name.clone(),
             revisions: self.wanted.keys().cloned().collect(),
         };
@@ -332,7 +335,7 @@ impl<'a> ServicePass<'a> {
     fn weigh(
         &self,
         analysis: &Analysis,
-        progress: &mut Progress,
+        progress: &mut RolloutProgress,
         step: &Step,
         service: &Service,
         pass: &mut Pass<'a>,

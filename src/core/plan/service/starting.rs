@@ -6,9 +6,9 @@ use super::{Instance, ServicePass, Want, instances::State};
 use crate::{
     base::{InstanceId, RevisionId},
     manifest::{Service, Strategy},
-    plan::{Action, Job, Start, Wait, changes::replacement_causes, pass::Pass},
+    plan::{Action, Condition, Job, Start, changes::replacement_causes, pass::Pass},
     state::{
-        observed::{ContainerJob, ContainerState, Identity},
+        observed::{ContainerRole, ContainerState, Identity},
         status::Role,
         stored::{PreStart, Revision},
     },
@@ -51,7 +51,7 @@ impl<'a> ServicePass<'a> {
         pass: &mut Pass<'a>,
     ) -> Vec<InstanceId> {
         let mut stuck = Vec::new();
-        if self.count(id, Instance::is_ready) >= revision.run.proven
+        if self.count(id, Instance::is_ready) >= revision.run.peak_ready
             || revision.is_adopted()
             || pass.routes_are_unknown()
         {
@@ -99,7 +99,7 @@ impl<'a> ServicePass<'a> {
                 _ if stuck.contains(&instance.id) => {}
                 State::Ready { .. } => placed.push(((0, is_outside), instance.id.clone())),
                 State::Failing { since, refused, .. } if revision.container().is_some() => {
-                    let grace = match (is_recreate || revision.run.proven == 0, refused) {
+                    let grace = match (is_recreate || revision.run.peak_ready == 0, refused) {
                         (true, _) => revision.health.start_timeout,
                         (false, true) => REFUSAL_GRACE,
                         (false, false) => SICKNESS_GRACE,
@@ -146,7 +146,7 @@ impl<'a> ServicePass<'a> {
                 );
             }
             if seen.state == ContainerState::Created
-                && let Some(job) = self.start_job(id, seen.identity.job, service, pass)
+                && let Some(job) = self.start_job(id, seen.identity.role, service, pass)
             {
                 error = error.or(pass.ensure(job).error);
             }
@@ -197,7 +197,7 @@ impl<'a> ServicePass<'a> {
     pub(super) fn start_job(
         &self,
         id: &RevisionId,
-        job: ContainerJob,
+        job: ContainerRole,
         service: &Service,
         pass: &Pass<'a>,
     ) -> Option<Job> {
@@ -221,7 +221,7 @@ impl<'a> ServicePass<'a> {
             version: revision.version.clone(),
             revision: id.clone(),
             protocol: revision.protocol,
-            job,
+            role: job,
         };
         let hook = service
             .pre_start
@@ -237,7 +237,7 @@ impl<'a> ServicePass<'a> {
         })))
     }
 
-    fn would_run_twice(&self, id: &RevisionId, job: ContainerJob, pass: &Pass<'a>) -> bool {
+    fn would_run_twice(&self, id: &RevisionId, job: ContainerRole, pass: &Pass<'a>) -> bool {
         let containers = self
             .all_instances()
             .filter_map(Instance::container)
@@ -250,11 +250,11 @@ impl<'a> ServicePass<'a> {
             .filter(|(.., record)| record.running);
         let planned = pass.plan.jobs.iter().filter_map(|job| match job {
             Job::Start(start) if start.identity.service == self.name => {
-                Some((&start.identity.revision, start.identity.job))
+                Some((&start.identity.revision, start.identity.role))
             }
             _ => None,
         });
-        let mut others = (present.map(|seen| (&seen.identity.revision, seen.identity.job)))
+        let mut others = (present.map(|seen| (&seen.identity.revision, seen.identity.role)))
             .chain(planned)
             .chain(starts.map(|(revision, job, _)| (revision, job)));
         others.any(|other| other != (id, job))
@@ -271,7 +271,7 @@ impl<'a> ServicePass<'a> {
         );
         let mut holders = self
             .memory
-            .holders()
+            .active_revisions()
             .filter(|other| *other != id)
             .filter_map(|other| self.memory.revisions.get(other));
         let causes = revision.and_then(|new| {
@@ -303,9 +303,9 @@ impl<'a> ServicePass<'a> {
             .cloned();
         let is_trying = error.is_some() || !self.instances_of(id).is_empty();
         // Time in which Docker does not answer is not held against a container.
-        let is_fair = pass.observed.docker_trouble.is_none() || self.image_of(id).is_none();
+        let is_fair = pass.observed.docker_error.is_none() || self.image_of(id).is_none();
         let (what, wanted, within) = (self.label(id), want.size, service.health.start_timeout);
-        let is_asked_for = self.memory.asks_for(id);
+        let is_asked_for = self.memory.is_desired(id);
         let Some(run) = self
             .memory
             .revisions
@@ -314,24 +314,24 @@ impl<'a> ServicePass<'a> {
         else {
             return;
         };
-        if ready > run.proven || ready == wanted || !is_fair {
+        if ready > run.peak_ready || ready == wanted || !is_fair {
             run.starting_since = None;
         }
-        run.proven = run.proven.max(ready).min(wanted);
+        run.peak_ready = run.peak_ready.max(ready).min(wanted);
         if ready == wanted || (want.role == Role::Standby && !is_asked_for) {
             return;
         }
         let crash = run
             .crash
             .as_ref()
-            .map(|crash| format!("the last instance {}", crash.account));
+            .map(|crash| format!("the last instance {}", crash.description));
         let details: Vec<_> = error
             .into_iter()
             .chain(unready.as_ref().and_then(Instance::finding))
             .chain(crash.as_deref())
             .collect();
         let detail = Some(details.join("; ")).filter(|detail| !detail.is_empty());
-        if ready < run.proven {
+        if ready < run.peak_ready {
             return self.wait(Wait::Repairing {
                 what,
                 ready,

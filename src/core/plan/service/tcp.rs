@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::ServicePass;
 use crate::{
-    base::{InstanceId, RevisionId, Share},
+    base::{InstanceId, RevisionId, Weight},
     manifest::{Protocol, Service, Sticky},
     plan::pass::Pass,
-    xds::{FileId, Listener, Member, Pool, TcpMember, TcpSplit},
+    xds::{ClusterEndpoint, FileId, Listener, RevisionCluster, TcpEndpoint, TcpSplit},
 };
 
 impl<'a> ServicePass<'a> {
@@ -23,7 +23,7 @@ impl<'a> ServicePass<'a> {
             };
             let is_named = |listener: &Listener| matches!(listener, Listener::Tcp { service, .. } if *service == self.name);
             let is_gone = !listeners.listeners.iter().any(is_named)
-                && pass.is_confirmed(FileId::Listeners, listeners.serial);
+                && pass.is_confirmed(FileId::Listeners, listeners.config_version);
             return (!is_gone).then(|| split.clone());
         };
         let shares: BTreeMap<_, _> = self.traffic.split.iter().cloned().collect();
@@ -35,19 +35,19 @@ impl<'a> ServicePass<'a> {
         let tiers = shares
             .iter()
             .map(|(id, share)| (id, *share, false))
-            .chain(fallback.map(|id| (id, Share::ALL, true)));
+            .chain(fallback.map(|id| (id, Weight::ALL, true)));
         let members = tiers
             .flat_map(|(id, share, is_fallback)| self.tcp_members(id, share, is_fallback, pass))
             .collect();
         Some(self.split_of(members, shares, &service, pass))
-            .filter(|split| published.is_some() || !split.members.is_empty())
+            .filter(|split| published.is_some() || !split.endpoints.is_empty())
     }
 
     /// While Envoy's files are not known, a listener may be serving from the split. So it is written
     /// at once, and leads to the likeliest pool until one has been tried through Envoy.
     pub(super) fn stopgap_split(
         &self,
-        pools: &BTreeMap<RevisionId, Pool>,
+        pools: &BTreeMap<RevisionId, RevisionCluster>,
         pass: &Pass<'a>,
     ) -> Option<TcpSplit> {
         let was_tcp = pools.values().any(|pool| pool.protocol == Protocol::Tcp);
@@ -62,14 +62,14 @@ impl<'a> ServicePass<'a> {
         let likeliest = self.likeliest_default(pools);
         let members = likeliest.into_iter().flat_map(|id| {
             let pool = &pools[id];
-            pool.members.iter().map(move |(instance, member)| {
+            pool.endpoints.iter().map(move |(instance, member)| {
                 let (revision, version) = (id.clone(), pool.version.clone());
                 (
                     instance.clone(),
-                    TcpMember {
+                    TcpEndpoint {
                         revision,
                         version,
-                        member: member.clone(),
+                        endpoint: member.clone(),
                         is_fallback: false,
                     },
                 )
@@ -77,22 +77,22 @@ impl<'a> ServicePass<'a> {
         });
         let shares = likeliest
             .into_iter()
-            .map(|id| (id.clone(), Share::ALL))
+            .map(|id| (id.clone(), Weight::ALL))
             .collect();
         Some(self.split_of(members.collect(), shares, service, pass))
     }
 
     fn split_of(
         &self,
-        members: BTreeMap<InstanceId, TcpMember>,
-        shares: BTreeMap<RevisionId, Share>,
+        members: BTreeMap<InstanceId, TcpEndpoint>,
+        shares: BTreeMap<RevisionId, Weight>,
         service: &Service,
         pass: &Pass<'a>,
     ) -> TcpSplit {
         let published = self.published.tcp.as_ref();
         let mut split = TcpSplit {
-            members,
-            shares,
+            endpoints: members,
+            weights: shares,
             sticky: service.sticky == Some(Sticky::SourceIp),
             upstream: service.upstream,
             since: published.map_or(pass.serial, |split| split.since),
@@ -106,11 +106,11 @@ impl<'a> ServicePass<'a> {
     fn tcp_members(
         &self,
         id: &RevisionId,
-        share: Share,
+        share: Weight,
         is_fallback: bool,
         pass: &Pass<'a>,
-    ) -> Vec<(InstanceId, TcpMember)> {
-        let Some(pool) = self.published.pools.get(id) else {
+    ) -> Vec<(InstanceId, TcpEndpoint)> {
+        let Some(pool) = self.published.revisions.get(id) else {
             return Vec::new();
         };
         let serving = self.serving(id, pass);
@@ -118,24 +118,24 @@ impl<'a> ServicePass<'a> {
             |member: &InstanceId| serving.iter().any(|instance| instance.id == *member);
         let is_chosen = |member: &InstanceId| self.kept.contains(member) && is_serving(member);
         // With no better choice, as for a last resort, the whole pool is taken.
-        let has_choice = pool.members.keys().any(is_chosen);
+        let has_choice = pool.endpoints.keys().any(is_chosen);
         let members: Vec<_> = pool
-            .members
+            .endpoints
             .iter()
             .filter(|(member, _)| !has_choice || is_chosen(member))
             .collect();
         let whole: u32 = members.iter().map(|(_, member)| member.weight).sum();
-        let member = |(instance, member): (&InstanceId, &Member)| {
-            let member = Member {
+        let member = |(instance, member): (&InstanceId, &ClusterEndpoint)| {
+            let member = ClusterEndpoint {
                 weight: (share.hundredths() * member.weight / whole.max(1)).max(1),
                 ..member.clone()
             };
             (
                 instance.clone(),
-                TcpMember {
+                TcpEndpoint {
                     revision: id.clone(),
                     version: pool.version.clone(),
-                    member,
+                    endpoint: member,
                     is_fallback,
                 },
             )

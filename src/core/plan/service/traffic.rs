@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use super::{ServicePass, lanes::Division, release::Shares};
 use crate::{
-    base::{RevisionId, Share, VersionName},
+    base::{RevisionId, VersionName, Weight},
     manifest::{Maintenance, Protocol, Service},
     plan::pass::Pass,
     state::status::Role,
-    xds::{Answer, Door, FileId, Path, Pick, Proxy, Target},
+    xds::{Failover, FileId, HeaderRoute, Proxy, RouteAction, ServiceRoute, WeightedTarget},
 };
 
 #[derive(Default)]
@@ -25,14 +25,14 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn path(&self, first: &RevisionId) -> Path {
+    pub fn path(&self, first: &RevisionId) -> Failover {
         let fallback = self
             .stand_ins
             .iter()
             .find(|other| *other != first)
             .unwrap_or(first);
-        Path {
-            first: first.clone(),
+        Failover {
+            primary: first.clone(),
             fallback: fallback.clone(),
         }
     }
@@ -49,7 +49,7 @@ impl<'a> ServicePass<'a> {
             return Traffic::default();
         }
         let is_open = |id: &RevisionId| {
-            self.size(id) > 0 && self.published.pools.contains_key(id) && self.is_able(id, pass)
+            self.size(id) > 0 && self.published.revisions.contains_key(id) && self.is_able(id, pass)
         };
         let open = |division: Division| -> Division {
             division.into_iter().filter(|(id, _)| is_open(id)).collect()
@@ -59,7 +59,7 @@ impl<'a> ServicePass<'a> {
             .into_iter()
             .map(|(name, division)| (name, open(division)))
             .collect();
-        let scaled = |weights: &BTreeMap<VersionName, Share>| -> Division {
+        let scaled = |weights: &BTreeMap<VersionName, Weight>| -> Division {
             let lanes = weights
                 .iter()
                 .filter_map(|(name, weight)| Some((others.get(name)?, *weight)));
@@ -68,7 +68,7 @@ impl<'a> ServicePass<'a> {
                     .iter()
                     .map(move |(id, part)| (id.clone(), part.of(weight)))
             });
-            parts.filter(|(_, share)| *share > Share::NONE).collect()
+            parts.filter(|(_, share)| *share > Weight::NONE).collect()
         };
         let canaries = if self.memory.pin.is_some() {
             Vec::new()
@@ -78,8 +78,8 @@ impl<'a> ServicePass<'a> {
         let lane = open(shares.default);
 
         // A revision that is about to take over is better than nothing, so it comes last.
-        let is_meant = |(id, share): &&(RevisionId, Share)| {
-            *share > Share::NONE || self.memory.default_lane.contains(id)
+        let is_meant = |(id, share): &&(RevisionId, Weight)| {
+            *share > Weight::NONE || self.memory.default_slot.contains(id)
         };
         let standby = self
             .memory
@@ -125,7 +125,7 @@ impl<'a> ServicePass<'a> {
             };
             let asked = self
                 .memory
-                .asks
+                .desired
                 .get(version)
                 .and_then(|ask| ask.revision.as_ref());
             picks.insert(
@@ -136,14 +136,14 @@ impl<'a> ServicePass<'a> {
 
         let left = canaries
             .iter()
-            .fold(Share::ALL, |left, (_, share)| left.minus(*share));
-        let in_lane = |whole: Share| {
+            .fold(Weight::ALL, |left, (_, share)| left.minus(*share));
+        let in_lane = |whole: Weight| {
             lane.iter()
                 .map(move |(id, part)| (id.clone(), part.of(whole)))
         };
         Traffic {
             split: complete(canaries.iter().cloned().chain(in_lane(left)), &default),
-            default: complete(in_lane(Share::ALL), &default),
+            default: complete(in_lane(Weight::ALL), &default),
             picks,
             mirrors: scaled(&service.mirror),
             stand_ins,
@@ -153,38 +153,38 @@ impl<'a> ServicePass<'a> {
     /// With nothing healthy, the default keeps its route: a probe can be wrong, and 503 cannot help.
     fn last_resort(&self) -> Option<RevisionId> {
         let is_held = |id: &&RevisionId| {
-            let Some(pool) = self.published.pools.get(*id) else {
+            let Some(pool) = self.published.revisions.get(*id) else {
                 return false;
             };
             let mut members = self
                 .instances_of(id)
                 .iter()
-                .filter(|instance| pool.members.contains_key(&instance.id));
+                .filter(|instance| pool.endpoints.contains_key(&instance.id));
             // An instance that must stop before its successor can start has to lose its route.
             let is_in_the_way = self.count(id, |instance| self.kept.contains(&instance.id)) == 0
                 && members.any(super::Instance::is_live);
             self.routed.contains(*id) && self.size(id) > 0 && !is_in_the_way
         };
-        self.memory.default_lane.iter().find(is_held).cloned()
+        self.memory.default_slot.iter().find(is_held).cloned()
     }
 
     /// What a door of the service answers. `is_egress` is for callers inside the host.
-    pub fn answer(&self, service: &Service, is_egress: bool, pass: &Pass<'a>) -> Answer {
+    pub fn answer(&self, service: &Service, is_egress: bool, pass: &Pass<'a>) -> RouteAction {
         if let Some(maintenance) = &service.maintenance {
             return Answer::Maintenance(maintenance.clone());
         }
         let traffic = &self.traffic;
-        let target = |path: Path, share: Share| {
-            let version = self.memory.revisions.get(&path.first)?.version.clone();
-            self.is_warm(&path, pass).then_some(Target {
-                path,
+        let target = |path: Failover, share: Weight| {
+            let version = self.memory.revisions.get(&path.primary)?.version.clone();
+            self.is_warm(&path, pass).then_some(WeightedTarget {
+                failover: path,
                 version,
-                share,
+                weight: share,
             })
         };
         // Until Envoy has warmed the pair, a revision goes without a stand-in.
         let guarded = |id: &RevisionId, share| {
-            target(traffic.path(id), share).or_else(|| target(Path::only(id), share))
+            target(traffic.path(id), share).or_else(|| target(Failover::only(id), share))
         };
         let division = if is_egress {
             &traffic.default
@@ -207,24 +207,24 @@ impl<'a> ServicePass<'a> {
         }
         let is_moot = |name: &VersionName, id: &RevisionId| match split.as_slice() {
             _ if !is_egress && service.version_header.is_none() => true,
-            [only] => only.path.first == *id && traffic.mirrors.is_empty(),
+            [only] => only.failover.primary == *id && traffic.mirrors.is_empty(),
             // Two revisions of one name share its callers as they share the rest.
             several => is_egress && several.iter().all(|target| target.version == *name),
         };
         let picks = traffic.picks.iter().filter(|(name, id)| !is_moot(name, id));
         Answer::Proxy(Box::new(Proxy {
-            picks: picks
+            header_routes: picks
                 .filter_map(|(name, id)| {
-                    Some(Pick {
-                        asked: name.clone(),
-                        target: guarded(id, Share::ALL)?,
+                    Some(HeaderRoute {
+                        requested_version: name.clone(),
+                        target: guarded(id, Weight::ALL)?,
                     })
                 })
                 .collect(),
             mirrors: traffic
                 .mirrors
                 .iter()
-                .filter_map(|(id, share)| target(Path::only(id), *share))
+                .filter_map(|(id, share)| target(Failover::only(id), *share))
                 .collect(),
             split,
             version_header: service.version_header.clone(),
@@ -236,10 +236,10 @@ impl<'a> ServicePass<'a> {
 
     /// Whether a route may name `path`. What the published routes name was confirmed before them,
     /// and with it all that was written no later, even if Envoy cannot be asked now.
-    fn is_warm(&self, path: &Path, pass: &Pass<'a>) -> bool {
+    fn is_warm(&self, path: &Failover, pass: &Pass<'a>) -> bool {
         let Some(entry) = self
             .published
-            .entry(path)
+            .failover_cluster(path)
             .filter(|entry| entry.retired.is_none())
         else {
             return false;
@@ -247,10 +247,10 @@ impl<'a> ServicePass<'a> {
         let proxies = self
             .published_doors
             .iter()
-            .filter_map(|door| door.answer.proxy());
+            .filter_map(|door| door.action.proxy());
         let mut named = proxies
-            .flat_map(Proxy::paths)
-            .filter_map(|named| self.published.entry(named));
+            .flat_map(Proxy::failovers)
+            .filter_map(|named| self.published.failover_cluster(named));
         pass.is_confirmed(FileId::Clusters, entry.since)
             || named.any(|named| named.since >= entry.since)
     }
@@ -259,11 +259,11 @@ impl<'a> ServicePass<'a> {
     pub(super) fn published_split(&self) -> Division {
         match &self.published.tcp {
             Some(tcp) => tcp
-                .shares
+                .weights
                 .iter()
                 .map(|(id, share)| (id.clone(), *share))
                 .collect(),
-            None => Door::split(Door::main(self.published_doors.iter().copied())),
+            None => ServiceRoute::split(ServiceRoute::main(self.published_doors.iter().copied())),
         }
     }
 
@@ -284,7 +284,7 @@ impl<'a> ServicePass<'a> {
                     .all(|part| self.traffic.split.contains(part)))
     }
 
-    pub fn describe_split(&self, split: &[(RevisionId, Share)]) -> String {
+    pub fn describe_split(&self, split: &[(RevisionId, Weight)]) -> String {
         let parts: Vec<_> = split
             .iter()
             .rev()
@@ -293,23 +293,23 @@ impl<'a> ServicePass<'a> {
         format!("route {}", parts.join(", "))
     }
 
-    pub fn describe_pick(&self, service: &Service, pick: &Pick) -> String {
+    pub fn describe_pick(&self, service: &Service, pick: &HeaderRoute) -> String {
         let by = service
             .version_header
             .as_ref()
             .map_or("the caller's version", |header| header.name.as_str());
         format!(
             "route `{by}: {}` to {}",
-            pick.asked,
-            self.label(&pick.target.path.first)
+            pick.requested_version,
+            self.label(&pick.target.failover.primary)
         )
     }
 }
 
 /// Merges the parts of each revision, and gives what is left of 100% to `default`, which goes last.
-fn complete(parts: impl Iterator<Item = (RevisionId, Share)>, default: &RevisionId) -> Division {
+fn complete(parts: impl Iterator<Item = (RevisionId, Weight)>, default: &RevisionId) -> Division {
     let mut division: Division = Vec::new();
-    for (id, share) in parts.filter(|(id, share)| id != default && *share > Share::NONE) {
+    for (id, share) in parts.filter(|(id, share)| id != default && *share > Weight::NONE) {
         match division.iter_mut().find(|(other, _)| *other == id) {
             Some((_, sum)) => *sum = sum.plus(share),
             None => division.push((id, share)),
@@ -317,7 +317,7 @@ fn complete(parts: impl Iterator<Item = (RevisionId, Share)>, default: &Revision
     }
     let rest = division
         .iter()
-        .fold(Share::ALL, |rest, (_, share)| rest.minus(*share));
-    division.extend((rest > Share::NONE).then(|| (default.clone(), rest)));
+        .fold(Weight::ALL, |rest, (_, share)| rest.minus(*share));
+    division.extend((rest > Weight::NONE).then(|| (default.clone(), rest)));
     division
 }

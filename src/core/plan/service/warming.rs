@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{Instance, ServicePass};
 use crate::{
-    base::{InstanceId, Moment, RevisionId, Share},
+    base::{InstanceId, RevisionId, Timestamp, Weight},
     manifest::Service,
-    plan::{Wait, pass::Pass},
+    plan::{Condition, pass::Pass},
 };
 
 /// The weight of an instance that has warmed up. A new one begins at 1.
@@ -42,7 +42,7 @@ impl<'a> ServicePass<'a> {
         waits.into_iter().for_each(|wait| self.wait(wait));
     }
 
-    pub(super) fn warmth(&self, id: &InstanceId, now: Moment) -> u32 {
+    pub(super) fn warmth(&self, id: &InstanceId, now: Timestamp) -> u32 {
         let warmup = self
             .choice
             .definition
@@ -64,7 +64,7 @@ impl<'a> ServicePass<'a> {
     }
 
     /// How much of its share a revision can take: all of it, once any of its instances is warm.
-    pub(super) fn warmed_share(&self, id: &RevisionId, now: Moment) -> Share {
+    pub(super) fn warmed_share(&self, id: &RevisionId, now: Timestamp) -> Weight {
         let ready = self
             .instances_of(id)
             .iter()
@@ -73,11 +73,11 @@ impl<'a> ServicePass<'a> {
             .map(|instance| self.warmth(&instance.id, now))
             .max()
             .unwrap_or(WARM);
-        Share::ratio(warmest, WARM)
+        Weight::ratio(warmest, WARM)
     }
 }
 
-fn warmth(since: Moment, warmup: Duration, now: Moment) -> u32 {
+fn warmth(since: Timestamp, warmup: Duration, now: Timestamp) -> u32 {
     let steps = now.since(since).as_millis() * u128::from(WARM - 1) / warmup.as_millis().max(1);
     u32::try_from(steps + 1).map_or(WARM, |steps| steps.min(WARM))
 }

@@ -7,14 +7,14 @@ use crate::{
     base::ServiceName,
     manifest::{Sticky, regex_literal},
     render::{peers, relay_cluster, seconds},
-    xds::{Answer, Door, Forward, TableId, Target, entry_name},
+    xds::{Forward, RouteAction, ServiceRoute, TableId, WeightedTarget, failover_cluster_name},
 };
 
 /// Each is `base` with more tests and an action. With no door, the service has left the host.
 pub fn routes(
     base: &RouteView,
     service: &ServiceName,
-    door: Option<&Door>,
+    door: Option<&ServiceRoute>,
     forward: &Forward,
     table: TableId,
 ) -> Vec<RouteView> {
@@ -28,17 +28,17 @@ pub fn routes(
             ..route()
         }]
     };
-    let proxy = match door.map(|door| &door.answer) {
+    let proxy = match door.map(|door| &door.action) {
         None | Some(Answer::Unavailable) => return fixed(503, "no healthy instance\n"),
         Some(Answer::Maintenance(maintenance)) => {
             return fixed(maintenance.status, &maintenance.body);
         }
         Some(Answer::Proxy(proxy)) => proxy,
     };
-    let proxied = |targets: &[Target], mirrors: &[Target], hash| {
-        let view = |target: &Target| TargetView {
-            cluster: entry_name(service, &target.path),
-            weight: target.share.hundredths(),
+    let proxied = |targets: &[WeightedTarget], mirrors: &[WeightedTarget], hash| {
+        let view = |target: &WeightedTarget| TargetView {
+            cluster: failover_cluster_name(service, &target.failover),
+            weight: target.weight.hundredths(),
             version: target.version.clone(),
         };
         let retry = forward.retry.as_ref().unwrap_or(&proxy.retry);
@@ -66,21 +66,23 @@ pub fn routes(
         }
     };
 
-    let is_egress = door.is_some_and(Door::is_egress);
+    let is_egress = door.is_some_and(ServiceRoute::is_egress);
     let mut routes = Vec::new();
-    for pick in &proxy.picks {
+    for pick in &proxy.header_routes {
         let mut route = proxied(slice::from_ref(&pick.target), &[], None);
         match &proxy.version_header {
-            _ if is_egress => {
-                route
-                    .headers
-                    .push(HeaderTest::new("x-cutover-caller", "exact", &pick.asked))
-            }
+            _ if is_egress => route.headers.push(HeaderTest::new(
+                "x-cutover-caller",
+                "exact",
+                &pick.requested_version,
+            )),
             None => continue,
             Some(header) => {
-                route
-                    .headers
-                    .push(HeaderTest::new(&header.name, "exact", &pick.asked));
+                route.headers.push(HeaderTest::new(
+                    &header.name,
+                    "exact",
+                    &pick.requested_version,
+                ));
                 route.peers = header.from.iter().flat_map(peers).collect();
                 if header.from.is_empty() {
                     route.from_loopback = true;

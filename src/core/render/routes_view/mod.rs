@@ -22,7 +22,7 @@ use self::{route::RouteView, rules::Rules};
 use crate::{
     base::ServiceName,
     manifest::{Maintenance, Match},
-    xds::{Door, Ending, Forward, Gate, HostMatch, RoutesFile, Rule, TableId},
+    xds::{Forward, HostMatch, ListenerKey, RoutesFile, Rule, RuleAction, ServiceRoute, TableId},
 };
 
 #[derive(Serialize)]
@@ -50,7 +50,7 @@ pub enum VirtualHost {
     /// The exact hosts of one of a service's doors.
     Door {
         service: ServiceName,
-        doors: Arc<Vec<Door>>,
+        doors: Arc<Vec<ServiceRoute>>,
         index: usize,
         domains: Vec<String>,
     },
@@ -83,11 +83,11 @@ impl VirtualHost {
     }
 }
 
-type Doors<'a> = BTreeMap<&'a ServiceName, &'a Door>;
+type Doors<'a> = BTreeMap<&'a ServiceName, &'a ServiceRoute>;
 
 pub fn of(table: TableId, file: &RoutesFile, virtual_hosts: String) -> View {
     View {
-        serial: file.serial.0.to_string(),
+        serial: file.config_version.0.to_string(),
         name: table.to_string(),
         largest_body: Maintenance::LARGEST_BODY,
         virtual_hosts,
@@ -97,7 +97,8 @@ pub fn of(table: TableId, file: &RoutesFile, virtual_hosts: String) -> View {
 pub fn hosts(table: TableId, file: &RoutesFile) -> Vec<VirtualHost> {
     let mut hosts = Vec::new();
     let mut taken = BTreeSet::new();
-    let mut catch_alls: BTreeMap<&Gate, Vec<(&str, &ServiceName, &Door)>> = BTreeMap::new();
+    let mut catch_alls: BTreeMap<&ListenerKey, Vec<(&str, &ServiceName, &ServiceRoute)>> =
+        BTreeMap::new();
     let mut behind_rules: BTreeMap<SocketAddr, Doors> = BTreeMap::new();
     for (service, part) in &file.parts {
         for (index, door) in part.content.iter().enumerate() {
@@ -108,10 +109,12 @@ pub fn hosts(table: TableId, file: &RoutesFile) -> Vec<VirtualHost> {
                     .insert(service, door);
             }
             let mut domains = Vec::new();
-            for gate in &door.gates {
+            for gate in &door.listener_keys {
                 for host in &door.hosts {
                     match host {
-                        HostMatch::Exact(host) => domains.push(format!("{}||{host}", gate.key())),
+                        HostMatch::Exact(host) => {
+                            domains.push(format!("{}||{host}", gate.host_prefix()))
+                        }
                         HostMatch::Suffix(end) => catch_alls
                             .entry(gate)
                             .or_default()
@@ -147,9 +150,9 @@ pub fn hosts(table: TableId, file: &RoutesFile) -> Vec<VirtualHost> {
         )));
     }
     for (address, site) in file
-        .sites
+        .gateways
         .iter()
-        .filter(|(_, site)| site.content.listener.gate().is_some())
+        .filter(|(_, site)| site.content.listener.key().is_some())
     {
         let rules = Rules {
             table,
@@ -166,7 +169,12 @@ pub fn hosts(table: TableId, file: &RoutesFile) -> Vec<VirtualHost> {
 }
 
 /// A door with hosts of its own stands for a rule that leads those hosts to it.
-fn shorthand(table: TableId, service: &ServiceName, door: &Door, suffix: &str) -> Vec<RouteView> {
+fn shorthand(
+    table: TableId,
+    service: &ServiceName,
+    door: &ServiceRoute,
+    suffix: &str,
+) -> Vec<RouteView> {
     let hosts = Vec::from_iter((!suffix.is_empty()).then(|| format!("*{suffix}")));
     let rule = Rule::new(
         Match {
@@ -183,10 +191,10 @@ fn shorthand(table: TableId, service: &ServiceName, door: &Door, suffix: &str) -
 }
 
 impl HostView {
-    fn catch_all(gate: &Gate, routes: Vec<RouteView>) -> Self {
+    fn catch_all(gate: &ListenerKey, routes: Vec<RouteView>) -> Self {
         Self {
-            name: gate.key(),
-            domains: vec![format!("{}|*", gate.key())],
+            name: gate.host_prefix(),
+            domains: vec![format!("{}|*", gate.host_prefix())],
             routes,
             ..Self::default()
         }

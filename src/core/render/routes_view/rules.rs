@@ -12,7 +12,10 @@ use crate::{
         regex_literal,
     },
     render::{ACME_CLUSTER, IDEMPOTENT, relay_cluster},
-    xds::{Ending, Forward, Gate, Handling, Hop, Passage, Relay, ResultRule, Rule, Site, TableId},
+    xds::{
+        Forward, GatewayListener, Handling, InternalForward, InternalRoute, ListenerKey,
+        PipelineRoute, ResultRule, Rule, RuleAction, TableId,
+    },
 };
 
 const ATTEMPT_HEADER: &str = "x-envoy-attempt-count";
@@ -35,12 +38,12 @@ pub struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    pub fn site(&self, gate: &Gate, site: &Site) -> Vec<HostView> {
+    pub fn site(&self, gate: &ListenerKey, site: &GatewayListener) -> Vec<HostView> {
         let (mut entries, mut hosts) = (Vec::new(), Vec::new());
-        let programs: BTreeSet<_> = site.programs().collect();
+        let programs: BTreeSet<_> = site.filter_chains().collect();
         for (index, rule) in site.rules.iter().enumerate() {
-            let exits = format!("exits|{}|{index}", gate.key());
-            let others = |passage: &Passage| {
+            let exits = format!("exits|{}|{index}", gate.host_prefix());
+            let others = |passage: &PipelineRoute| {
                 programs
                     .iter()
                     .copied()
@@ -60,7 +63,7 @@ impl Rules<'_> {
             );
         }
         hosts.extend(
-            site.relays
+            site.internal_routes
                 .iter()
                 .map(|(key, relay)| self.relay(key, relay)),
         );
@@ -102,7 +105,7 @@ impl Rules<'_> {
         }
     }
 
-    fn exits(&self, rule: &Rule, passage: &Passage, name: String) -> HostView {
+    fn exits(&self, rule: &Rule, passage: &PipelineRoute, name: String) -> HostView {
         let routes = passage.exits.iter().flat_map(|exit| {
             let base = RouteView {
                 label: Some(exit.label.clone()),
@@ -124,7 +127,7 @@ impl Rules<'_> {
         }
     }
 
-    fn relay(&self, key: &str, relay: &Relay) -> HostView {
+    fn relay(&self, key: &str, relay: &InternalRoute) -> HostView {
         let routes = relay
             .attempts
             .iter()
@@ -148,7 +151,7 @@ impl Rules<'_> {
         }
     }
 
-    fn ending(&self, base: &RouteView, ending: &Ending) -> Vec<RouteView> {
+    fn ending(&self, base: &RouteView, ending: &RuleAction) -> Vec<RouteView> {
         let hop = |cluster, relay, again_on| RouteView {
             hop: Some(HopView {
                 cluster,
@@ -170,7 +173,7 @@ impl Rules<'_> {
                 }]
             }
             Ending::Challenge => vec![hop(ACME_CLUSTER.to_owned(), None, Vec::new())],
-            Ending::Hop(Hop {
+            Ending::Hop(InternalForward {
                 relay,
                 again_on,
                 resend,
@@ -252,7 +255,7 @@ fn common(rule: &Rule) -> RouteView {
 }
 
 /// What a request gets if its pipelines lead it to no exit.
-fn stopped(base: RouteView, passage: &Passage) -> RouteView {
+fn stopped(base: RouteView, passage: &PipelineRoute) -> RouteView {
     RouteView {
         fails: true,
         outcome: Some(passage.stopped.clone()),

@@ -3,20 +3,20 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::{Moment, Secret, digest},
+    base::{Secret, Timestamp, digest},
     manifest::Acme,
     xds::KeyPair,
 };
 
 /// A certificate to get, and to keep renewed.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct CertificateOrder {
     pub acme: Acme,
     /// The content of `acme.ca`.
     pub ca: Option<Secret>,
 }
 
-impl Order {
+impl CertificateOrder {
     /// Tells apart the orders that one certificate cannot fill.
     pub fn key(&self) -> String {
         digest(
@@ -35,16 +35,17 @@ impl Order {
 pub struct OrderState {
     pub certificate: Option<Certificate>,
     /// Why the last try failed.
-    pub trouble: Option<String>,
+    #[serde(rename = "trouble")]
+    pub error: Option<String>,
     /// A digest of the order at that try.
     pub tried: String,
     /// Challenges that have failed in a row.
     pub failures: u32,
-    pub next_try: Moment,
+    pub next_try: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Certificate {
     pub pair: KeyPair,
-    pub expires: Moment,
+    pub expires: Timestamp,
 }

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use crate::{
-    base::{Address, ImageId, InstanceId, Moment, RevisionId, ServiceName, VersionName},
+    base::{Address, ImageId, InstanceId, RevisionId, ServiceName, Timestamp, VersionName},
     manifest::Protocol,
 };
 
@@ -14,11 +14,11 @@ pub struct Identity {
     pub version: VersionName,
     pub revision: RevisionId,
     pub protocol: Protocol,
-    pub job: ContainerJob,
+    pub role: ContainerRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ContainerJob {
+pub enum ContainerRole {
     /// The slot makes the container's name, so that a repeated create collides.
     Instance {
         slot: u32,
@@ -27,17 +27,17 @@ pub enum ContainerJob {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SeenContainer {
+pub struct ObservedContainer {
     pub id: InstanceId,
     pub identity: Identity,
     pub image_id: ImageId,
     pub state: ContainerState,
     /// When it last started, or was created if it never has.
-    pub since: Moment,
+    pub since: Timestamp,
     /// `None` for a worker or a hook, and for a `port` while the container has no address.
-    pub inlet: Option<Inlet>,
+    pub app_address: Option<AppAddress>,
     /// `None` if the image has no HEALTHCHECK.
-    pub own_health: Option<OwnHealth>,
+    pub docker_health: Option<DockerHealth>,
     /// The paths of its image's `VOLUME`s that the manifest does not mount.
     pub unnamed_volumes: Vec<String>,
 }
@@ -57,14 +57,14 @@ pub enum ContainerState {
 
 /// Where the host finds an application.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Inlet {
+pub enum AppAddress {
     /// A path on the host that the application can write, and so is never connected to.
     Socket(PathBuf),
     Port(SocketAddr),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum OwnHealth {
+pub enum DockerHealth {
     Starting,
     Healthy,
     /// With the check's last output.
@@ -73,7 +73,7 @@ pub enum OwnHealth {
 
 /// What probing has found of an instance.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum ProbeState {
     /// It has not passed yet. `finding` is the probe and its last answer, once there is one.
     Starting {
         finding: Option<String>,
@@ -85,7 +85,7 @@ pub enum Condition {
     Failing {
         address: Address,
         finding: String,
-        since: Moment,
+        since: Timestamp,
         refused: bool,
     },
 }

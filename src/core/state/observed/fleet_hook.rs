@@ -17,7 +17,7 @@ pub struct FleetHook {
 
 /// The fleet's word on a hook that is due.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Turn {
+pub enum HookClaim {
     Ours,
     /// The named host is running it.
     Theirs(String),
@@ -25,4 +25,4 @@ pub enum Turn {
 }
 
 /// A revision that is not here has had no answer yet.
-pub type Turns = BTreeMap<RevisionId, Turn>;
+pub type HookClaims = BTreeMap<RevisionId, HookClaim>;

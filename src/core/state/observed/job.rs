@@ -7,10 +7,10 @@ use std::{
     time::Duration,
 };
 
-use super::ContainerJob;
+use super::ContainerRole;
 use crate::{
     analysis::{CheckResult, Reading},
-    base::{ImageId, InstanceId, Moment, RevisionId, ServiceName},
+    base::{ImageId, InstanceId, RevisionId, ServiceName, Timestamp},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -42,8 +42,8 @@ impl Jobs {
     pub fn end(
         &mut self,
         key: JobKey,
-        result: Result<Outcome, String>,
-        (began, now): (Moment, Moment),
+        result: Result<JobOutput, String>,
+        (began, now): (Timestamp, Timestamp),
         jitter: u32,
     ) {
         let longest = key.longest_retry();
@@ -60,7 +60,7 @@ impl Jobs {
                 } else {
                     0
                 };
-                let pause = crate::base::doubled(FIRST_RETRY, earlier, longest);
+                let pause = crate::base::exponential_backoff(FIRST_RETRY, earlier, longest);
                 Ended::Failed {
                     error,
                     failures: earlier.saturating_add(1),
@@ -85,7 +85,7 @@ impl JobKey {
     /// What costs others nothing, and may hold up traffic, is retried sooner.
     fn longest_retry(&self) -> Duration {
         Duration::from_secs(match self {
-            Self::CheckPort(_) | Self::Reach(_) | Self::Count(_) => 1,
+            Self::CheckPort(_) | Self::ProbeViaEnvoy(_) | Self::ReadStats(_) => 1,
             Self::RemoveImage(_) => 600,
             Self::Pull(_) | Self::ReplaceEnvoy => 30,
             _ => 5,
@@ -103,12 +103,12 @@ pub enum JobKey {
     InspectImage(String),
     Pull(String),
     RemoveImage(ImageId),
-    Start(ServiceName, RevisionId, ContainerJob),
+    Start(ServiceName, RevisionId, ContainerRole),
     Unpause(InstanceId),
     Remove(InstanceId),
     ReadLog(InstanceId),
-    Reach(RevisionId),
-    Count(ServiceName),
+    ProbeViaEnvoy(RevisionId),
+    ReadStats(ServiceName),
     Check(RevisionId, usize, String),
 }
 
@@ -117,25 +117,25 @@ pub struct JobRecord {
     pub running: bool,
     pub progress: Option<String>,
     /// How the last run ended.
-    pub last: Option<Ended>,
+    pub last: Option<JobResult>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Ended {
+pub enum JobResult {
     Done {
-        outcome: Outcome,
-        began: Moment,
-        at: Moment,
+        output: JobOutput,
+        began: Timestamp,
+        at: Timestamp,
     },
     Failed {
         error: String,
         failures: u32,
-        retry_at: Moment,
+        retry_at: Timestamp,
     },
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum JobOutput {
     Nothing,
     Image(Option<ImageId>),
     Pulled { id: ImageId, is_new: bool },

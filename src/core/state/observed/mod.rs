@@ -22,17 +22,17 @@ use crate::{base::InstanceId, xds::Published};
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
     /// The last that Docker told, or `None` if it never has.
-    pub containers: Option<Arc<Vec<SeenContainer>>>,
+    pub containers: Option<Arc<Vec<ObservedContainer>>>,
     /// Why Docker does not answer.
-    pub docker_trouble: Option<String>,
+    pub docker_error: Option<String>,
     /// An instance is missing here until its first probe has ended.
-    pub conditions: Arc<HashMap<InstanceId, Condition>>,
+    pub probes: Arc<HashMap<InstanceId, ProbeState>>,
     pub lookups: Lookups,
-    pub envoy: SeenEnvoy,
+    pub envoy: ObservedEnvoy,
     pub published: Published,
     pub jobs: Jobs,
     /// `None` on a host that is in no fleet, and so runs every hook itself.
-    pub turns: Option<Arc<Turns>>,
+    pub hook_claims: Option<Arc<HookClaims>>,
     /// By [`Order::key`].
     pub certificates: Arc<std::collections::BTreeMap<String, OrderState>>,
 }

@@ -13,7 +13,7 @@ pub use table::{summary, table};
 pub use text::{columns, printable, word};
 
 use crate::{
-    base::{ImageId, InstanceId, Owner, RevisionId, ServiceName, Share, VersionName},
+    base::{ImageId, InstanceId, Owner, RevisionId, ServiceName, VersionName, Weight},
     manifest::ObjectName,
     yaml::Problem,
 };
@@ -23,7 +23,7 @@ pub struct Status {
     pub converged: bool,
     /// What the host awaits, apart from its services.
     pub message: String,
-    pub errors: Vec<Trouble>,
+    pub errors: Vec<StatusError>,
     /// `cutover drain` has taken the host out of `/readyz` and discovery.
     pub drained: bool,
     pub owner: Owner,
@@ -105,7 +105,7 @@ impl Status {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trouble {
+pub struct StatusError {
     /// A manifest's path, or one of [`Self::SOURCES`].
     pub source: String,
     /// The only service that it concerns.
@@ -119,7 +119,7 @@ pub struct Trouble {
     pub problem: Option<Problem>,
 }
 
-impl Trouble {
+impl StatusError {
     pub const BACKEND_API: &str = "backendApi";
     pub const DOCKER: &str = "docker";
     pub const ENVOY: &str = "envoy";
@@ -179,7 +179,8 @@ pub struct ServiceStatus {
     /// What Envoy has confirmed, summed by version.
     pub traffic: BTreeMap<VersionName, Percent>,
     /// `None` until the source's definition has been taken up.
-    pub asked: Option<Asked>,
+    #[serde(rename = "asked")]
+    pub desired: Option<DesiredDefault>,
     pub pinned: Option<RevisionId>,
     pub rollout: Option<RolloutStatus>,
     pub revisions: Vec<RevisionStatus>,
@@ -197,13 +198,13 @@ impl ServiceStatus {
     pub fn serves(&self) -> bool {
         self.revisions
             .iter()
-            .any(|revision| revision.ready > 0 && revision.weight.0 > Share::NONE)
+            .any(|revision| revision.ready > 0 && revision.weight.0 > Weight::NONE)
     }
 }
 
 /// The default that the manifest asks for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Asked {
+pub struct DesiredDefault {
     pub version: VersionName,
     /// A digest that changes with the version's settings.
     pub settings: String,
@@ -285,7 +286,7 @@ pub enum RolloutState {
 
 /// A share that is written as a percentage, and without a fraction if it has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Percent(pub Share);
+pub struct Percent(pub Weight);
 
 impl Serialize for Percent {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -298,7 +299,7 @@ impl Serialize for Percent {
 
 impl<'de> Deserialize<'de> for Percent {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(Share::from_hundredths(
+        Ok(Self(Weight::from_hundredths(
             (f64::deserialize(deserializer)? * 100.0).round() as u32,
         )))
     }

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
 use anstyle::{AnsiColor, Style};
 
 use super::{Phase, RevisionStatus, RolloutState, ServiceStatus, Status, columns, printable, word};
-use crate::base::Share;
+use crate::base::Weight;
 
 const HEADINGS: [&str; 7] = [
     "SERVICE", "PHASE", "REVISION", "ROLE", "TRAFFIC", "READY", "IMAGE",
@@ -152,7 +152,7 @@ fn analysis(service: &ServiceStatus) -> Option<String> {
 }
 
 /// A bar of ten cells, in which any share at all shows, and the number.
-fn traffic(share: Share) -> String {
+fn traffic(share: Weight) -> String {
     let halves = share.hundredths().div_ceil(500) as usize;
     format!(
         "{:>4} {}{}",

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Remembered;
+use super::StoredState;
 use crate::{
     base::{ServiceName, VersionName},
     manifest::{Endpoint, Service, Version},
@@ -134,7 +134,7 @@ impl Backends {
     }
 }
 
-impl Remembered {
+impl StoredState {
     /// If the host's record was lost, the service's last good definition still has them.
     pub fn backends(&self, service: &ServiceName) -> Backends {
         let recovered = || Backends::within(self.services.get(service)?.definition.as_ref()?);

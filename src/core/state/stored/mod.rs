@@ -22,19 +22,19 @@ use crate::{
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Remembered {
-    pub host: Arc<HostMemory>,
-    pub services: BTreeMap<ServiceName, Arc<ServiceMemory>>,
+pub struct StoredState {
+    pub host: Arc<HostState>,
+    pub services: BTreeMap<ServiceName, Arc<ServiceState>>,
 }
 
 /// A part of [`Remembered`] that has changed. `None` forgets a service.
 #[derive(Clone, Debug)]
 pub enum Update {
-    Host(Arc<HostMemory>),
-    Service(ServiceName, Option<Arc<ServiceMemory>>),
+    Host(Arc<HostState>),
+    Service(ServiceName, Option<Arc<ServiceState>>),
 }
 
-impl Remembered {
+impl StoredState {
     pub fn apply(&mut self, update: Update) {
         match update {
             Update::Host(host) => self.host = host,
@@ -57,7 +57,7 @@ pub type Definition = Option<Arc<Service>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct HostMemory {
+pub struct HostState {
     /// The source that the last controller watched.
     pub source: Option<std::path::PathBuf>,
     /// The name and the labels with which it read that source.
@@ -69,42 +69,45 @@ pub struct HostMemory {
     /// The host has come to rest since that change, so the next edit begins another.
     pub settled: bool,
     /// The services that came to rest short of that change. What they had before it stays known.
-    pub fell_short: BTreeSet<ServiceName>,
+    #[serde(rename = "fellShort")]
+    pub unconverged: BTreeSet<ServiceName>,
     /// The host has come to rest at some time before that change.
-    pub has_past: bool,
+    #[serde(rename = "hasPast")]
+    pub has_settled_before: bool,
     /// The pins of `rollback --all`.
     pub overrides: BTreeMap<ServiceName, Override>,
     /// What each backend API has been given.
     pub backends: BTreeMap<ServiceName, Backends>,
     /// `cutover drain` has taken the host out.
     pub drained: bool,
-    pub objects: ObjectMemory,
+    pub objects: ObjectState,
 }
 
-impl HostMemory {
+impl HostState {
     /// Notes that the desired state is changing, and says whether what it replaces is worth keeping.
     pub fn begin_change(&mut self) -> bool {
         if std::mem::take(&mut self.settled) {
-            let fell_short = std::mem::take(&mut self.fell_short);
+            let fell_short = std::mem::take(&mut self.unconverged);
             self.before.retain(|name, _| fell_short.contains(name));
             // A gateway's change may have been waiting for one of those.
             self.objects.before.retain(|_, _| !fell_short.is_empty());
-            self.has_past = true;
+            self.has_settled_before = true;
         }
-        self.has_past
+        self.has_settled_before
     }
 }
 
 /// `restored` stands in for `refused`, until the source asks for something else.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Override<T = Service> {
-    pub refused: Option<Arc<T>>,
+    #[serde(rename = "refused")]
+    pub rolled_back: Option<Arc<T>>,
     pub restored: Option<Arc<T>>,
 }
 
 impl<T: PartialEq> Override<T> {
     /// That the source lacks a definition means nothing unless it `is_whole`.
-    pub fn holds(&self, asked: Option<&Arc<T>>, is_whole: bool) -> bool {
-        self.refused.as_ref() == asked || (asked.is_none() && !is_whole)
+    pub fn still_applies(&self, asked: Option<&Arc<T>>, is_whole: bool) -> bool {
+        self.rolled_back.as_ref() == asked || (asked.is_none() && !is_whole)
     }
 }

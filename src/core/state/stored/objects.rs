@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Override;
 use crate::{
-    base::Moment,
+    base::Timestamp,
     manifest::{Object, ObjectName},
 };
 
 /// `before` and `overrides` are as in [`HostMemory`](super::HostMemory).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct ObjectMemory {
+pub struct ObjectState {
     pub kept: BTreeMap<ObjectName, KeptObject>,
     pub before: BTreeMap<ObjectName, Option<Arc<Object>>>,
     pub overrides: BTreeMap<ObjectName, Override<Object>>,
@@ -25,10 +25,10 @@ pub struct KeptObject {
     /// The last good one.
     pub definition: Arc<Object>,
     /// When a source that was whole first lacked it.
-    pub absent_since: Option<Moment>,
+    pub absent_since: Option<Timestamp>,
 }
 
-impl ObjectMemory {
+impl ObjectState {
     pub fn definitions(&self) -> Vec<Arc<Object>> {
         self.kept
             .values()
@@ -46,7 +46,7 @@ impl ObjectMemory {
             let refused = kept.map(|kept| kept.definition.clone());
             if refused != *restored {
                 self.overrides.entry(name.clone()).or_insert(Override {
-                    refused,
+                    rolled_back: refused,
                     restored: restored.clone(),
                 });
             }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    base::{ImageId, InstanceId, Moment, RevisionId, ServiceName, VersionName, digest},
+    base::{ImageId, InstanceId, RevisionId, ServiceName, Timestamp, VersionName, digest},
     manifest::{Container, ContainerSpec, Discover, Endpoint, Health, Protocol, Service, Version},
 };
 
@@ -20,7 +20,7 @@ pub struct Revision {
     pub health: Arc<Health>,
     pub egress: BTreeSet<ServiceName>,
     pub pre_start: PreStart,
-    pub run: Run,
+    pub run: RunState,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,13 +73,14 @@ pub enum PreStart {
 /// How a revision has fared since it was last asked to run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Run {
+pub struct RunState {
     /// A request through Envoy has reached it.
     pub reached: bool,
     /// The most instances that were ready at once. Fewer is a loss, not a start.
-    pub proven: u32,
+    #[serde(rename = "proven")]
+    pub peak_ready: u32,
     /// When it last gained an instance, while it is short of more than ever were ready.
-    pub starting_since: Option<Moment>,
+    pub starting_since: Option<Timestamp>,
     pub crash: Option<Crash>,
 }
 
@@ -87,11 +88,12 @@ pub struct Run {
 #[serde(rename_all = "camelCase")]
 pub struct Crash {
     pub instance: InstanceId,
-    pub at: Moment,
+    pub at: Timestamp,
     /// Losses in quick succession.
     pub streak: u32,
     /// The exit code and the last log lines.
-    pub account: String,
+    #[serde(rename = "account")]
+    pub description: String,
 }
 
 impl Revision {

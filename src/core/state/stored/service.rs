@@ -7,85 +7,88 @@ use serde::{Deserialize, Serialize};
 use super::{Definition, Revision, Settings};
 use crate::{
     analysis::{Counts, Reading},
-    base::{ImageId, InstanceId, Moment, RevisionId, VersionName},
+    base::{ImageId, InstanceId, RevisionId, Timestamp, VersionName},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct ServiceMemory {
+pub struct ServiceState {
     /// The last good definition, in force while the source has none to offer.
     pub definition: Definition,
     /// The definition from which `asks` were last derived, which spares hashing it in every pass.
     #[serde(skip)]
     pub resolved: Definition,
     /// Since when a source with no rejected file has lacked the service.
-    pub absent_since: Option<Moment>,
+    pub absent_since: Option<Timestamp>,
     /// What each version of the definition asks for.
-    pub asks: BTreeMap<VersionName, Ask>,
+    #[serde(rename = "asks")]
+    pub desired: BTreeMap<VersionName, DesiredRevision>,
     pub revisions: BTreeMap<RevisionId, Revision>,
     /// Who carries the default's share.
-    pub default_lane: Lane,
+    #[serde(rename = "defaultLane")]
+    pub default_slot: VersionSlot,
     /// Who carries each other version's share and header.
-    pub lanes: BTreeMap<VersionName, Lane>,
+    #[serde(rename = "lanes")]
+    pub version_slots: BTreeMap<VersionName, VersionSlot>,
     /// Earlier defaults, the latest last.
     pub history: Vec<RevisionId>,
     /// The manifest brought the default back from standby, so the latest in `history` is suspect.
     pub was_reverted: bool,
     pub standby: Option<Standby>,
-    pub rollout: Option<Progress>,
+    pub rollout: Option<RolloutProgress>,
     pub failure: Option<Failure>,
     pub pin: Option<Pin>,
     /// Since when Envoy has sent each retiring instance nothing new. After a restart the time begins
     /// again: one that was stored could be from before the instance last got traffic.
     #[serde(skip)]
-    pub draining: BTreeMap<InstanceId, Moment>,
+    pub draining: BTreeMap<InstanceId, Timestamp>,
     /// When each instance that is warming up began to.
-    pub warming: BTreeMap<InstanceId, Moment>,
+    pub warming: BTreeMap<InstanceId, Timestamp>,
     /// Containers that may have been told to stop. Stored first, so that none is ever revived.
     pub stopping: BTreeSet<InstanceId>,
     /// Images that this controller brought to the host, the latest last.
     pub pulled: Vec<PulledImage>,
 }
 
-impl ServiceMemory {
+impl ServiceState {
     /// The revision that the default last settled on.
     pub fn stable(&self) -> Option<&RevisionId> {
-        self.default_lane.first()
+        self.default_slot.first()
     }
 
     /// The revisions that have a share or stand by.
-    pub fn holders(&self) -> impl Iterator<Item = &RevisionId> {
+    pub fn active_revisions(&self) -> impl Iterator<Item = &RevisionId> {
         let standby = self.standby.iter().map(|standby| &standby.revision);
-        self.default_lane
+        self.default_slot
             .iter()
-            .chain(self.lanes.values().flatten())
+            .chain(self.version_slots.values().flatten())
             .chain(standby)
     }
 
     /// Whether any version asks for it.
-    pub fn asks_for(&self, id: &RevisionId) -> bool {
-        self.asks
+    pub fn is_desired(&self, id: &RevisionId) -> bool {
+        self.desired
             .values()
             .any(|ask| ask.revision.as_ref() == Some(id))
     }
 
-    pub fn default_ask(&self) -> Option<&Ask> {
-        self.asks.get(&self.definition.as_ref()?.default)
+    pub fn desired_default(&self) -> Option<&DesiredRevision> {
+        self.desired.get(&self.definition.as_ref()?.default)
     }
 }
 
 /// The revision that holds a share, then any that have part of it during a gradual handover.
-pub type Lane = Vec<RevisionId>;
+pub type VersionSlot = Vec<RevisionId>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ask {
+pub struct DesiredRevision {
     pub settings: Settings,
-    pub since: Moment,
+    pub since: Timestamp,
     /// Known once the image's id is.
     pub revision: Option<RevisionId>,
 }
 
-impl Ask {
+impl DesiredRevision {
     pub fn is_same_as(&self, other: &Self) -> bool {
         let images_differ =
             matches!((&self.revision, &other.revision), (Some(a), Some(b)) if a != b);
@@ -96,13 +99,14 @@ impl Ask {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standby {
     pub revision: RevisionId,
-    pub until: Moment,
+    pub until: Timestamp,
 }
 
 /// A revision that was turned back, and is not tried again while the manifest asks for it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
-    pub ask: Ask,
+    #[serde(rename = "ask")]
+    pub desired: DesiredRevision,
     pub message: String,
 }
 
@@ -111,13 +115,13 @@ pub struct Failure {
 #[serde(rename_all = "camelCase")]
 pub struct Pin {
     pub to: RevisionId,
-    pub instead_of: Ask,
+    pub instead_of: DesiredRevision,
 }
 
 /// Where a rollout stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Progress {
+pub struct RolloutProgress {
     pub candidate: RevisionId,
     /// Counted from 0. Past the last step, the candidate takes over.
     pub step: usize,
@@ -125,14 +129,14 @@ pub struct Progress {
     pub hold: Option<Hold>,
     /// What the serving revision did in the steps before this one.
     pub serving_before: Counts,
-    pub paused_at: Option<Moment>,
+    pub paused_at: Option<Timestamp>,
     pub restarts: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hold {
-    pub since: Moment,
+    pub since: Timestamp,
     pub candidate: Tally,
     pub serving: Tally,
     /// The step has passed, and needs only a person's word.

@@ -7,8 +7,8 @@ use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use self::stages::{Compiled, compile};
 use super::{
-    Edge, Ending, Exit, Forward, Handling, Listener, Passage, Program, ProgramId, Relay, RelayKey,
-    Rule, Site,
+    FilterChain, FilterChainId, Forward, GatewayListener, Handling, InternalRoute,
+    InternalRouteKey, Listener, ListenerOptions, PipelineRoute, Rule, RuleAction, TerminalRoute,
 };
 use crate::manifest::{
     Acme, Gateway, Match, NO_RESULT, Object, ObjectName, PathMatch, Redirect, Route, RouteTarget,
@@ -18,19 +18,19 @@ pub const CHALLENGE_PREFIX: &str = "/.well-known/acme-challenge/";
 /// The exit of a route that has no pipeline of its own.
 const ROUTE_LABEL: &str = "route";
 
-pub type Programs = BTreeMap<ProgramId, Arc<Program>>;
+pub type FilterChains = BTreeMap<FilterChainId, Arc<FilterChain>>;
 
-pub fn tracing_relay(port: u16) -> RelayKey {
+pub fn tracing_relay(port: u16) -> InternalRouteKey {
     format!("tracing-{port}")
 }
 
 /// The gateway's own port, or else the name of a pipeline that `find` does not have.
-pub fn compile_site<'a>(
+pub fn compile_gateway<'a>(
     name: &ObjectName,
     gateway: &'a Gateway,
-    edge: Edge,
+    edge: ListenerOptions,
     find: impl Fn(&ObjectName) -> Option<&'a Object>,
-) -> Result<(Site, Programs), &'a ObjectName> {
+) -> Result<(GatewayListener, FilterChains), &'a ObjectName> {
     let address = gateway.listen;
     let compiled = |name: &'a ObjectName, is_before| {
         find(name)
@@ -54,13 +54,13 @@ pub fn compile_site<'a>(
         .filter_map(|route| rule(route, before.as_ref(), &own))
         .collect();
 
-    let (mut programs, mut relays) = (Programs::new(), BTreeMap::new());
+    let (mut programs, mut relays) = (FilterChains::new(), BTreeMap::new());
     for pipeline in before.into_iter().chain(own.into_values()) {
         programs.insert(pipeline.id, Arc::new(pipeline.program));
         relays.extend(pipeline.relays);
     }
     if let Some(tracing) = &gateway.tracing {
-        let relay = Relay {
+        let relay = InternalRoute {
             attempts: vec![Forward::to(&tracing.service)],
             retired: None,
         };
@@ -75,11 +75,11 @@ pub fn compile_site<'a>(
         None => Listener::Http { address, edge },
     };
     Ok((
-        Site {
+        GatewayListener {
             gateway: name.clone(),
             listener,
             rules,
-            relays,
+            internal_routes: relays,
         },
         programs,
     ))
@@ -90,11 +90,11 @@ fn rule(
     before: Option<&Compiled>,
     own: &BTreeMap<&ObjectName, Compiled>,
 ) -> Option<Rule> {
-    let plain = |ending: Ending| match before {
+    let plain = |ending: RuleAction| match before {
         None => Handling::Direct(ending),
         Some(before) => {
             let outcome = Some(format!("{}:{NO_RESULT}", before.name));
-            let exit = Exit {
+            let exit = TerminalRoute {
                 label: ROUTE_LABEL.to_owned(),
                 outcome,
                 ending,
@@ -124,7 +124,7 @@ fn rule(
     })
 }
 
-fn passage(pipelines: &[&Compiled], route: Option<Exit>) -> Passage {
+fn passage(pipelines: &[&Compiled], route: Option<TerminalRoute>) -> PipelineRoute {
     let start = |index: usize| {
         pipelines
             .get(index)
@@ -135,7 +135,7 @@ fn passage(pipelines: &[&Compiled], route: Option<Exit>) -> Passage {
         .iter()
         .map(|pipeline| pipeline.name.as_str())
         .collect();
-    Passage {
+    PipelineRoute {
         programs: pipelines
             .iter()
             .map(|pipeline| pipeline.id.clone())
@@ -152,7 +152,11 @@ fn passage(pipelines: &[&Compiled], route: Option<Exit>) -> Passage {
 }
 
 /// The port without TLS, which answers challenges and sends all else to `secure`.
-pub fn challenge_site(name: &ObjectName, acme: &Acme, secure: SocketAddr) -> Site {
+pub fn acme_challenge_listener(
+    name: &ObjectName,
+    acme: &Acme,
+    secure: SocketAddr,
+) -> GatewayListener {
     let challenges = Match {
         path: PathMatch::Prefix(CHALLENGE_PREFIX.to_owned()),
         ..Match::default()
@@ -165,14 +169,14 @@ pub fn challenge_site(name: &ObjectName, acme: &Acme, secure: SocketAddr) -> Sit
         status: 308,
         ..Redirect::default()
     };
-    Site {
+    GatewayListener {
         gateway: name.clone(),
         listener: Listener::http(acme.http_listen),
         rules: vec![
             Rule::new(challenges, Ending::Challenge),
             Rule::new(Match::default(), Ending::Redirect(redirect)),
         ],
-        relays: BTreeMap::new(),
+        internal_routes: BTreeMap::new(),
     }
 }
 
@@ -187,7 +191,7 @@ fn the_redirect_to_tls_leaves_its_port_out_only_where_the_request_has_none() {
             directory: String::new(),
             ca: None,
         };
-        match challenge_site(&ObjectName::gateway("public"), &acme, at(secure))
+        match acme_challenge_listener(&ObjectName::gateway("public"), &acme, at(secure))
             .rules
             .pop()
             .unwrap()

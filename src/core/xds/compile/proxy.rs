@@ -3,7 +3,7 @@
 use super::stages::Compiler;
 use crate::{
     manifest::{NO_RESULT, PipelineStep, ProxyStep, StepAction},
-    xds::{Choice, Ending, Filter, Forward, Hop, ResultRule},
+    xds::{Choice, Filter, Forward, InternalForward, ResultRule, RuleAction},
 };
 
 impl Compiler<'_> {
@@ -36,7 +36,7 @@ impl Compiler<'_> {
             Ending::Forward(Box::new(first))
         } else {
             let relay = self.relay(self.label(), [first].into_iter().chain(second).collect());
-            Ending::Hop(Hop {
+            Ending::Hop(InternalForward {
                 relay,
                 again_on,
                 resend: proxy.resend,

@@ -18,8 +18,9 @@ use crate::{
         Results, StepAction, Validate, parse_users, regex_literal,
     },
     xds::{
-        Ending, Exit, Filter, Forward, Gate, LIMITED_HEADER, Label, Next, Outcome, Program,
-        ProgramId, RESULT_HEADER, Relay, RelayKey, ResultRule, Stage, TableId, Test,
+        Filter, FilterChain, FilterChainId, Forward, InternalRoute, InternalRouteKey,
+        LIMITED_HEADER, Label, ListenerKey, Next, Outcome, RESULT_HEADER, ResultRule, RuleAction,
+        Stage, TableId, TerminalRoute, Test,
     },
 };
 
@@ -28,12 +29,12 @@ const CREDENTIALS: [&str; 2] = ["authorization", "cookie"];
 
 /// One pipeline, for one gateway.
 pub struct Compiled {
-    pub id: ProgramId,
+    pub id: FilterChainId,
     pub name: String,
     pub start: Label,
-    pub program: Program,
-    pub exits: Vec<Exit>,
-    pub relays: BTreeMap<RelayKey, Relay>,
+    pub program: FilterChain,
+    pub exits: Vec<TerminalRoute>,
+    pub relays: BTreeMap<InternalRouteKey, InternalRoute>,
 }
 
 pub struct Compiler<'a> {
@@ -59,7 +60,7 @@ pub fn compile(object: &Object, gateway: SocketAddr, is_before: bool) -> Option<
     let out = Compiled {
         name: object.name.short().to_owned(),
         start: label(&id, 0, 0),
-        program: Program {
+        program: FilterChain {
             is_before,
             stages: Vec::new(),
         },
@@ -254,18 +255,18 @@ impl Compiler<'_> {
         self.stage(Some(filter), Vec::new(), self.next_stage());
     }
 
-    pub fn exit(&mut self, outcome: Option<Outcome>, ending: Ending) {
-        self.out.exits.push(Exit {
+    pub fn exit(&mut self, outcome: Option<Outcome>, ending: RuleAction) {
+        self.out.exits.push(TerminalRoute {
             label: self.label(),
             outcome,
             ending,
         });
     }
 
-    pub fn relay(&mut self, key: RelayKey, attempts: Vec<Forward>) -> RelayKey {
+    pub fn relay(&mut self, key: InternalRouteKey, attempts: Vec<Forward>) -> InternalRouteKey {
         self.out.relays.insert(
             key.clone(),
-            Relay {
+            InternalRoute {
                 attempts,
                 retired: None,
             },
@@ -286,7 +287,7 @@ impl Compiler<'_> {
             format!("{}-{result}", self.label()),
             Some(self.outcome(step, result)),
         );
-        self.out.exits.push(Exit {
+        self.out.exits.push(TerminalRoute {
             label: label.clone(),
             outcome,
             ending: Ending::Answer(answer),

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::{ObjectChecker, ObjectDraft, value, values};
 use crate::{
-    base::{ServiceName, Share},
+    base::{ServiceName, Weight},
     manifest::{
         Acme, FileKind, Gateway, Guard, Match, ObjectName, PathMatch, Pattern, Redirect, Route,
         RouteTarget, Spec, Tls, Tracing,
@@ -80,7 +80,7 @@ impl ObjectChecker<'_> {
             Some(Tracing {
                 service: self.needed_service(&tracing.service, at)?,
                 grpc: tracing.protocol.get() != Some(&OtlpProtocol::Http),
-                sample: value!(tracing.sample).unwrap_or(Share::ALL),
+                sample: value!(tracing.sample).unwrap_or(Weight::ALL),
                 name: name?.to_owned(),
             })
         });

@@ -7,7 +7,7 @@ use std::{
 
 use super::{ObjectChecker, value, values};
 use crate::{
-    base::{Secret, Share},
+    base::{Secret, Weight},
     manifest::{
         Access, AccessRule, Authorize, BasicAuth, Content, Cors, Edits, FileKind, HeaderEdits, Jwt,
         JwtKeys, LimitBy, Pattern, ProxyCandidate, ProxyStep, RateLimit, Response, Results,
@@ -452,7 +452,7 @@ impl ObjectChecker<'_> {
             .filter_map(|item| item.share)
             .map(|share| u64::from(share.hundredths()))
             .sum();
-        if shares > Share::ALL.hundredths().into() {
+        if shares > Weight::ALL.hundredths().into() {
             let message = format!(
                 "the candidates' shares add up to {}%",
                 shares as f64 / 100.0
@@ -460,10 +460,10 @@ impl ObjectChecker<'_> {
             self.refuse(step.candidates.at(), message, "they may take 100% at most");
         }
         let mirror = step.mirror.located().and_then(|(mirror, at)| match mirror {
-            ScalarOr::Scalar(name) => Some((self.service(name, at), Share::ALL)),
+            ScalarOr::Scalar(name) => Some((self.service(name, at), Weight::ALL)),
             ScalarOr::Other(to) => Some((
                 self.needed_service(&to.service, at)?,
-                value!(to.share).unwrap_or(Share::ALL),
+                value!(to.share).unwrap_or(Weight::ALL),
             )),
         });
         self.refuse_empty_list(&step.failure_codes);
