@@ -36,7 +36,7 @@ pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
     } else {
         let containers = engine.list().await?.into_iter().filter(|seen| {
             let is_instance = seen.identity.revision == start.identity.revision
-                && seen.identity.role != ContainerJob::PreStart;
+                && seen.identity.role != ContainerRole::PreStart;
             is_instance
                 && seen.state == ContainerState::Running
                 && !memory.stopping.contains(&seen.id)
@@ -86,7 +86,7 @@ fn serving(
         version: revision.version.clone(),
         revision: id.clone(),
         protocol: revision.protocol,
-        role: ContainerJob::Instance { slot: 0 },
+        role: ContainerRole::Instance { slot: 0 },
     };
     Ok(Start {
         identity,

@@ -60,8 +60,10 @@ pub fn fill_in(desired: &mut Desired, remembered: &StoredState) {
 impl Controller {
     pub(super) fn run_errand(&mut self, errand: BackendRequest) {
         match errand {
-            Errand::Read { service, reply } => drop(reply.send(self.remembered.backends(&service))),
-            Errand::Edit {
+            BackendRequest::Read { service, reply } => {
+                drop(reply.send(self.remembered.backends(&service)))
+            }
+            BackendRequest::Edit {
                 service,
                 version,
                 edit,

@@ -13,7 +13,7 @@ use cutover_core::{
     plan::{CheckSubject, Job, Start},
     state::{
         layout::Layout,
-        observed::{JobKey, JobOutput},
+        observed::{JobError, JobErrorKind, JobKey, JobOutput},
     },
     xds::{egress_key, revision_cluster_name},
 };
@@ -48,7 +48,7 @@ pub enum Report {
     Progress(JobKey, String),
     Ended {
         key: JobKey,
-        result: Result<JobOutput, String>,
+        result: Result<JobOutput, JobError>,
         began: Timestamp,
     },
 }
@@ -76,7 +76,9 @@ impl Effects {
         tokio::spawn(async move {
             let work = async {
                 if let Some(saved) = saved {
-                    saved.await?;
+                    saved
+                        .await
+                        .map_err(|message| JobErrorKind::StateNotSaved.error(message))?;
                 }
                 this.perform(job, context).await
             };
@@ -86,7 +88,7 @@ impl Effects {
     }
 
     /// Returns only once the observations show what it has done.
-    async fn perform(&self, job: Job, context: Context) -> Result<JobOutput, String> {
+    async fn perform(&self, job: Job, context: Context) -> Result<JobOutput, JobError> {
         let key = job.key();
         match job {
             Job::StartEnvoy => {
@@ -102,23 +104,25 @@ impl Effects {
                     .await?
             }
             Job::CheckPort(address) => {
-                check_port(address)
-                    .map_err(|error| format!("cannot listen on {address}: {}", text(error)))?;
+                check_port(address).map_err(|error| {
+                    JobErrorKind::PortUnavailable
+                        .error(format!("cannot listen on {address}: {}", text(error)))
+                })?;
             }
             Job::InspectImage(reference) => {
                 return self
                     .engine
                     .image(&reference)
                     .await
-                    .map(Outcome::Image)
-                    .map_err(text);
+                    .map(JobOutput::Image)
+                    .map_err(JobError::from);
             }
             Job::Pull(reference) => {
-                let before = self.engine.image(&reference).await.map_err(text)?;
+                let before = self.engine.image(&reference).await?;
                 let progress =
                     |progress| drop(self.report_to.send(Report::Progress(key.clone(), progress)));
-                let id = self.engine.pull(&reference, progress).await.map_err(text)?;
-                return Ok(Outcome::Pulled {
+                let id = self.engine.pull(&reference, progress).await?;
+                return Ok(JobOutput::Pulled {
                     is_new: before.as_ref() != Some(&id),
                     id,
                 });
@@ -127,18 +131,17 @@ impl Effects {
                 if !self
                     .engine
                     .remove_image(&image.reference, &image.id)
-                    .await
-                    .map_err(text)?
+                    .await?
                 {
-                    return Err(format!(
+                    return Err(JobErrorKind::ImageInUse.error(format!(
                         "the image {} stays, since a container uses it",
                         image.reference
-                    ));
+                    )));
                 }
             }
             Job::Start(start) => self.start(&start, context.avoid).await?,
             Job::Unpause(instance) => {
-                self.engine.unpause(&instance).await.map_err(text)?;
+                self.engine.unpause(&instance).await?;
                 self.inventory.refresh(&instance).await;
             }
             Job::Remove {
@@ -147,21 +150,21 @@ impl Effects {
             } => {
                 let removed = self.engine.remove(&instance, stop_timeout).await;
                 self.inventory.refresh(&instance).await;
-                removed.map_err(text)?;
+                removed?;
             }
             Job::ReadLog(instance) => {
                 return self
                     .engine
                     .last_lines(&instance)
                     .await
-                    .map(Outcome::Lines)
-                    .map_err(text);
+                    .map(JobOutput::Lines)
+                    .map_err(JobError::from);
             }
             Job::ProbeViaEnvoy { .. } if !self.layout.probe_socket().exists() => {
-                return Err(format!(
+                return Err(JobErrorKind::Envoy.error(format!(
                     "Envoy's socket {} is gone; only a restart of Envoy makes it anew",
                     self.layout.probe_socket().display()
-                ));
+                )));
             }
             Job::ProbeViaEnvoy {
                 service,
@@ -175,35 +178,40 @@ impl Effects {
                     protocol,
                     &health,
                 )
-                .await?;
+                .await
+                .map_err(|message| JobErrorKind::ProbeFailed.error(message))?;
             }
             Job::ReadStats { revisions, .. } => {
                 return self
                     .admin
                     .counts(&revisions)
                     .await
-                    .map(Outcome::Counts)
-                    .map_err(text);
+                    .map(JobOutput::Counts)
+                    .map_err(|error| JobErrorKind::Envoy.error(text(error)));
             }
             Job::Check(check, subject) => {
-                return Ok(Outcome::Check(
+                return Ok(JobOutput::Check(
                     self.client.check(&check, &check_subject(&subject)).await,
                 ));
             }
         }
-        Ok(Outcome::Nothing)
+        Ok(JobOutput::Nothing)
     }
 
-    async fn start(&self, start: &Start, avoid: BTreeSet<IpAddr>) -> Result<(), String> {
+    async fn start(&self, start: &Start, avoid: BTreeSet<IpAddr>) -> Result<(), JobError> {
         let launch = Launch {
             avoid,
             ..launch(start, &self.layout)
         };
-        let mut started = self.engine.start(launch.clone()).await.map_err(text);
+        let mut started = self
+            .engine
+            .start(launch.clone())
+            .await
+            .map_err(JobError::from);
         if started.is_err() && matches!(self.engine.image(start.image_id.as_str()).await, Ok(None))
         {
             self.fetch_again(start).await?;
-            started = self.engine.start(launch).await.map_err(text);
+            started = self.engine.start(launch).await.map_err(JobError::from);
         }
         match &started {
             Ok(instance) => self.inventory.refresh(instance).await,
@@ -213,18 +221,21 @@ impl Effects {
     }
 
     /// A revision whose image was deleted gets that very image back, or none.
-    async fn fetch_again(&self, start: &Start) -> Result<(), String> {
+    async fn fetch_again(&self, start: &Start) -> Result<(), JobError> {
         let reference = &start.container.spec.image;
         let gone = format!("the image {} of this revision is gone", start.image_id);
         if start.container.pull == Pull::Never {
-            return Err(gone);
+            return Err(JobErrorKind::ImageGone.error(gone));
         }
         match self.engine.pull(reference, drop).await {
             Ok(id) if id == start.image_id => Ok(()),
-            Ok(_) => Err(format!(
+            Ok(_) => Err(JobErrorKind::ImageGone.error(format!(
                 "{gone}, and {reference} now names another; change the version to release that"
-            )),
-            Err(error) => Err(format!("{gone}: {}", text(error))),
+            ))),
+            Err(error) => {
+                let pull = JobError::from(error);
+                Err(pull.kind.error(format!("{gone}: {pull}")))
+            }
         }
     }
 
@@ -244,7 +255,7 @@ impl Effects {
     async fn change_envoy<F: Future<Output = process::Result<()>>>(
         &self,
         change: impl Fn() -> F,
-    ) -> Result<(), String> {
+    ) -> Result<(), JobError> {
         let mut changed = change().await;
         if let Err(process::Error::ImageMissing(reference)) = &changed {
             tracing::info!("pulling {reference}");
@@ -252,11 +263,11 @@ impl Effects {
             self.engine
                 .pull(reference, drop)
                 .await
-                .map_err(|error| format!("{}; {hint}", text(error)))?;
+                .map_err(|error| JobErrorKind::Envoy.error(format!("{}; {hint}", text(error))))?;
             changed = change().await;
         }
         self.monitor.refresh().await;
-        changed.map_err(text)
+        changed.map_err(|error| JobErrorKind::Envoy.error(text(error)))
     }
 }
 

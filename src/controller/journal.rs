@@ -113,7 +113,8 @@ impl Journal {
     /// A job that keeps failing in the same way is logged once.
     pub fn job_failed(&self, key: &JobKey, error: &str, jobs: &Jobs) {
         let last = jobs.get(key).and_then(|job| job.last.as_ref());
-        if !matches!(last, Some(Ended::Failed { error: earlier, .. }) if earlier == error) {
+        if !matches!(last, Some(JobResult::Failed { error: earlier, .. }) if earlier.message == error)
+        {
             tracing::warn!("{}; trying again", printable(error));
         }
     }

@@ -385,7 +385,8 @@ impl Controller {
             Report::Ended { key, result, began } => {
                 if let Err(error) = &result {
                     self.vitals.failed_jobs.inc();
-                    self.journal.job_failed(&key, error, &self.observed.jobs);
+                    self.journal
+                        .job_failed(&key, &error.message, &self.observed.jobs);
                 }
                 self.observed
                     .jobs

@@ -139,7 +139,7 @@ impl Observation {
                 ..Health::clone(&probe.health)
             });
             Some(Probe {
-                target: Place::Endpoint(endpoint),
+                target: ProbeTarget::Endpoint(endpoint),
                 health,
                 ..probe
             })
@@ -227,7 +227,7 @@ impl Observation {
                     .zip(revision.image_id())
                     .filter(|(container, _)| matches!(container.pull, Pull::Always(_)))
                 {
-                    let outcome = Outcome::Pulled {
+                    let outcome = JobOutput::Pulled {
                         id: id.clone(),
                         is_new: false,
                     };

@@ -4,10 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use cutover_core::{
     base::Address,
-    plan::{Job, Plan, plan, plan_switch},
+    plan::{Executor, Job, Notice, Plan, Step, commit, commit_switch, plan, plan_switch},
     state::{
-        observed::{EnvoyProcess, JobKey},
+        observed::{EnvoyProcess, JobKey, Jobs},
         status::StatusError,
+        stored::Update,
     },
     xds::{File, FileId},
 };
@@ -45,7 +46,7 @@ impl Controller {
         self.observe();
         let desired = self.manifests.desired();
         let plan = plan_switch(desired, &self.observed, &self.remembered, clock::now());
-        plan.is_some_and(|mut plan| self.commit(&mut plan))
+        plan.is_some_and(|plan| commit_switch(&plan, self).has_changed)
     }
 
     fn pass(&mut self) -> (Plan, bool) {
@@ -57,43 +58,16 @@ impl Controller {
             &self.remembered,
             clock::now(),
         );
-        let has_changed = self.commit(&mut plan);
-        self.observed.jobs.keep(&plan.jobs_in_use);
-        std::mem::take(&mut plan.jobs)
-            .into_iter()
-            .for_each(|job| self.begin(job));
+        if plan.files.is_empty() {
+            self.files.nothing_is_due();
+        }
+        let has_changed = commit(&plan, self).has_changed;
         self.prober.follow(std::mem::take(&mut plan.probes));
         self.discovery.follow(&plan.lookups);
         self.certifier.follow(std::mem::take(&mut plan.orders));
         self.effects.monitor.follow(self.interest(&plan));
         self.wake_at = plan.wake_at;
         (plan, has_changed)
-    }
-
-    /// Writes the plan's files, tells of it, and remembers its updates. Says whether anything changed.
-    fn commit(&mut self, plan: &mut Plan) -> bool {
-        let mut written = Vec::new();
-        for file in &plan.files {
-            if self.would_swamp_envoy(file) || !self.publish(file.clone()) {
-                break;
-            }
-            written.push(file.id());
-        }
-        if plan.files.is_empty() {
-            self.files.nothing_is_due();
-        }
-        plan.steps
-            .retain(|step| step.file.is_none_or(|file| written.contains(&file)));
-        plan.notices.iter().for_each(|notice| {
-            self.journal
-                .notice(notice, &self.remembered, self.manifests.desired())
-        });
-        plan.steps
-            .drain(..)
-            .for_each(|step| self.journal.step(step));
-        let has_changed = !written.is_empty() || !plan.updates.is_empty();
-        self.remember(std::mem::take(&mut plan.updates));
-        has_changed
     }
 
     /// Envoy reads the whole of each write. While it is busy with a large one, the next is held
@@ -194,7 +168,6 @@ impl Controller {
             }
             _ => {}
         }
-        self.observed.jobs.begin(job.key());
         let saved = job.needs_saved_state().then(|| self.saver.saved());
         self.effects.spawn(job, context, saved);
     }
@@ -261,5 +234,33 @@ impl Controller {
             self.vitals.note_status(&status, &self.remembered);
             self.status.send_replace(Some(Arc::new(status)));
         }
+    }
+}
+
+impl Executor for Controller {
+    fn write_file(&mut self, file: &File) -> bool {
+        !self.would_swamp_envoy(file) && self.publish(file.clone())
+    }
+
+    fn record_events(&mut self, notices: &[Notice], steps: &[&Step]) {
+        for notice in notices {
+            self.journal
+                .notice(notice, &self.remembered, self.manifests.desired());
+        }
+        for step in steps {
+            self.journal.step(Step::clone(step));
+        }
+    }
+
+    fn store(&mut self, updates: &[Update]) {
+        self.remember(updates.to_vec());
+    }
+
+    fn jobs(&mut self) -> &mut Jobs {
+        &mut self.observed.jobs
+    }
+
+    fn start_job(&mut self, job: &Job) {
+        self.begin(job.clone());
     }
 }

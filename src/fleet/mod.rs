@@ -1,7 +1,7 @@
 //! Many hosts that follow one release, through etcd or Consul.
 //!
 //! It stands beside the controller. A host's [`Agent`] hands the controller manifest text through a
-//! [`Feed`], and reports the controller's status. Nothing here knows the kinds in a release.
+//! [`FleetWatch`], and reports the controller's status. Nothing here knows the kinds in a release.
 //!
 //! Each host watches one small key, the head, which says which release is in force and which wave
 //! is open. One elected host, the conductor, watches the reports and moves the head on. Every change

@@ -3,7 +3,12 @@
 use std::{io, time::Duration};
 
 use bollard::errors::Error as ClientError;
-use cutover_core::state::status::printable;
+use cutover_core::state::{
+    observed::{JobError, JobErrorKind},
+    status::printable,
+};
+
+use crate::adapters::os::causes::causes;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -84,6 +89,20 @@ impl Error {
     /// Whether Docker answered, and said no.
     pub(super) fn is_refusal(&self) -> bool {
         matches!(self.cause, Cause::Refused { .. })
+    }
+}
+
+impl From<Error> for JobError {
+    fn from(error: Error) -> Self {
+        let kind = match error.cause {
+            // 409 is a conflict with another container, and 429 a rate limit. Both can pass.
+            Cause::Refused {
+                status: 400..=404, ..
+            }
+            | Cause::NotOurs => JobErrorKind::DockerRejected,
+            _ => JobErrorKind::DockerUnavailable,
+        };
+        kind.error(causes(&error))
     }
 }
 

@@ -61,7 +61,7 @@ impl Owned {
     /// Whether it is an instance that did more than crash on start.
     pub fn may_have_made_data(&self) -> bool {
         let is_instance = labels::identity(&self.labels)
-            .is_some_and(|identity| identity.role != ContainerJob::PreStart);
+            .is_some_and(|identity| identity.role != ContainerRole::PreStart);
         let lifetime =
             self.details.state.as_ref().and_then(|state| {
                 Some(moment(&state.finished_at)?.since(moment(&state.started_at)?))
@@ -194,7 +194,7 @@ impl Engine {
         match labels::entrance(labels)? {
             Entrance::Socket(file) => {
                 let folder = self.layout.mounts().join(labels::folder(labels)?);
-                Some(Inlet::Socket(folder.join(run_dir::PRIVATE).join(file)))
+                Some(AppAddress::Socket(folder.join(run_dir::PRIVATE).join(file)))
             }
             Entrance::Port(port) => {
                 let ip: IpAddr = networks?
@@ -203,7 +203,7 @@ impl Engine {
                     .as_ref()?
                     .parse()
                     .ok()?;
-                Some(Inlet::Port(SocketAddr::new(ip, port)))
+                Some(AppAddress::Port(SocketAddr::new(ip, port)))
             }
         }
     }
@@ -219,9 +219,9 @@ impl Engine {
         // Older engines list health only in words, and only while the container runs.
         let words = summary.status.as_deref().unwrap_or_default();
         let same_health = match (seen.state, &seen.docker_health) {
-            (ContainerState::Running, Some(OwnHealth::Starting)) => words.contains("starting)"),
-            (ContainerState::Running, Some(OwnHealth::Healthy)) => words.contains("(healthy)"),
-            (ContainerState::Running, Some(OwnHealth::Unhealthy(_))) => {
+            (ContainerState::Running, Some(DockerHealth::Starting)) => words.contains("starting)"),
+            (ContainerState::Running, Some(DockerHealth::Healthy)) => words.contains("(healthy)"),
+            (ContainerState::Running, Some(DockerHealth::Unhealthy(_))) => {
                 words.contains("(unhealthy)")
             }
             _ => true,
@@ -261,8 +261,8 @@ fn state(state: &models::ContainerState) -> ContainerState {
 fn own_health(health: &models::Health) -> Option<DockerHealth> {
     match health.status? {
         HealthStatusEnum::EMPTY | HealthStatusEnum::NONE => None,
-        HealthStatusEnum::STARTING => Some(OwnHealth::Starting),
-        HealthStatusEnum::HEALTHY => Some(OwnHealth::Healthy),
+        HealthStatusEnum::STARTING => Some(DockerHealth::Starting),
+        HealthStatusEnum::HEALTHY => Some(DockerHealth::Healthy),
         HealthStatusEnum::UNHEALTHY => {
             let last = health
                 .log
@@ -276,7 +276,7 @@ fn own_health(health: &models::Health) -> Option<DockerHealth> {
                 .chars()
                 .take(LONGEST_HEALTH_OUTPUT)
                 .collect();
-            Some(OwnHealth::Unhealthy(printable(&output)))
+            Some(DockerHealth::Unhealthy(printable(&output)))
         }
     }
 }

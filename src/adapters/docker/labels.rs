@@ -80,8 +80,8 @@ pub(super) fn container_name(owner: &Owner, identity: &Identity, purpose: Purpos
 
 fn job_label(job: ContainerRole) -> String {
     match job {
-        ContainerJob::Instance { slot } => slot.to_string(),
-        ContainerJob::PreStart => PRE_START.to_owned(),
+        ContainerRole::Instance { slot } => slot.to_string(),
+        ContainerRole::PreStart => PRE_START.to_owned(),
     }
 }
 
@@ -161,8 +161,8 @@ pub(super) fn identity(labels: &Labels) -> Option<Identity> {
             .into_iter()
             .find(|each| text(PROTOCOL) == Some(protocol_label(*each)))?,
         role: match text(JOB)? {
-            PRE_START => ContainerJob::PreStart,
-            slot => ContainerJob::Instance {
+            PRE_START => ContainerRole::PreStart,
+            slot => ContainerRole::Instance {
                 slot: slot.parse().ok()?,
             },
         },

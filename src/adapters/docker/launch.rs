@@ -55,7 +55,7 @@ impl Launch {
     pub(super) fn is_instance(&self, purpose: Purpose) -> bool {
         matches!(
             (purpose, self.identity.role),
-            (Purpose::Job, ContainerJob::Instance { .. })
+            (Purpose::Job, ContainerRole::Instance { .. })
         )
     }
 

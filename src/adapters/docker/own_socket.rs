@@ -22,7 +22,7 @@ impl Engine {
     /// Gives the container's own socket this process's user and group, and mode 0666.
     pub async fn own_socket(&self, id: &InstanceId) -> Result<()> {
         let operation = format!("take over the socket of container {id}");
-        let Some(Inlet::Socket(socket)) =
+        let Some(AppAddress::Socket(socket)) =
             self.inlet(&self.existing(id.as_str()).await?.labels, None)
         else {
             return Err(Error::new(operation, "it has none"));

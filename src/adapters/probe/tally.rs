@@ -31,7 +31,7 @@ impl Tally {
     /// Where traffic is taken to go, if the target is not known to be failing.
     pub(super) fn trusted_address(&self) -> Option<&Address> {
         match &self.condition {
-            Some(Condition::Ready { address }) => Some(address),
+            Some(ProbeState::Ready { address }) => Some(address),
             Some(_) => None,
             None => self.serving.as_ref(),
         }
@@ -40,30 +40,30 @@ impl Tally {
     pub(super) fn pass(&mut self, address: Address, health: &Health) {
         (self.passes, self.misses) = (self.passes.saturating_add(1), 0);
         if self.passes >= health.successes || self.trusted_address().is_some() {
-            self.condition = Some(Condition::Ready { address });
+            self.condition = Some(ProbeState::Ready { address });
         } else {
             self.condition
-                .get_or_insert(Condition::Starting { finding: None });
+                .get_or_insert(ProbeState::Starting { finding: None });
         }
     }
 
     pub(super) fn miss(&mut self, finding: String, refused: bool, health: &Health, now: Timestamp) {
         (self.passes, self.misses) = (0, self.misses.saturating_add(1));
         self.condition = Some(match (&self.condition, self.trusted_address()) {
-            (Some(Condition::Failing { address, since, .. }), _) => Condition::Failing {
+            (Some(ProbeState::Failing { address, since, .. }), _) => ProbeState::Failing {
                 address: address.clone(),
                 finding,
                 since: *since,
                 refused,
             },
             (_, Some(_)) if !refused && self.misses < health.failures => return,
-            (_, Some(address)) => Condition::Failing {
+            (_, Some(address)) => ProbeState::Failing {
                 address: address.clone(),
                 finding,
                 since: now,
                 refused,
             },
-            (_, None) => Condition::Starting {
+            (_, None) => ProbeState::Starting {
                 finding: Some(if refused { finding + " yet" } else { finding }),
             },
         });
@@ -85,9 +85,9 @@ mod tests {
             }
             match tally.condition() {
                 None => '.',
-                Some(Condition::Starting { .. }) => 'S',
-                Some(Condition::Ready { .. }) => 'R',
-                Some(Condition::Failing { .. }) => 'F',
+                Some(ProbeState::Starting { .. }) => 'S',
+                Some(ProbeState::Ready { .. }) => 'R',
+                Some(ProbeState::Failing { .. }) => 'F',
             }
         };
         probes.chars().map(step).collect()

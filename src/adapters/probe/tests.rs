@@ -121,7 +121,7 @@ impl Bench {
 
     fn follow_socket(&mut self, path: &str) {
         self.follow(
-            Place::Container(Inlet::Socket(self.socket())),
+            ProbeTarget::Container(AppAddress::Socket(self.socket())),
             Protocol::Http,
             health(Some(path)),
         );
@@ -139,7 +139,7 @@ impl Bench {
 
     async fn until_starting(&self, finding: &str) {
         self.until(|now| {
-            *now == Condition::Starting {
+            *now == ProbeState::Starting {
                 finding: Some(finding.to_owned()),
             }
         })
@@ -148,7 +148,7 @@ impl Bench {
 
     async fn until_ready(&self) {
         self.until(|now| {
-            *now == Condition::Ready {
+            *now == ProbeState::Ready {
                 address: Address::Unix(self.link()),
             }
         })
@@ -183,7 +183,7 @@ async fn a_socket_is_followed_from_its_birth_through_its_death_to_its_successor(
     assert_eq!(fs::metadata(bench.link()).unwrap().mode() & 0o777, 0o666);
     server.abort();
     bench
-        .until(|now| matches!(now, Condition::Failing { refused: true, .. }))
+        .until(|now| matches!(now, ProbeState::Failing { refused: true, .. }))
         .await;
     fs::remove_file(bench.socket()).unwrap();
     serve(&bench.socket(), status_in_path);
@@ -205,7 +205,7 @@ async fn a_new_question_voids_the_verdict_and_the_link_outlives_the_applications
             .prober
             .conditions()
             .values()
-            .any(|now| matches!(now, Condition::Ready { .. }))
+            .any(|now| matches!(now, ProbeState::Ready { .. }))
     );
     bench
         .until_starting("GET /503: 503 Service Unavailable")
@@ -239,10 +239,10 @@ async fn a_host_name_is_ready_at_the_address_that_passed() {
         host: "localhost".to_owned(),
         port: address.port(),
     };
-    bench.follow(Place::Endpoint(endpoint), Protocol::Tcp, health(None));
+    bench.follow(ProbeTarget::Endpoint(endpoint), Protocol::Tcp, health(None));
     bench
         .until(|now| {
-            *now == Condition::Ready {
+            *now == ProbeState::Ready {
                 address: Address::Tcp(address),
             }
         })

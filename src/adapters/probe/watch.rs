@@ -53,15 +53,19 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new(target: &Probe, link_dir: &Path, own_socket: &OwnSocket, pace: Pace) -> Self {
         let route = match &target.target {
-            Place::Container(Inlet::Socket(socket)) => Route::Linked(Link {
+            ProbeTarget::Container(AppAddress::Socket(socket)) => Route::Linked(Link {
                 id: target.instance.clone(),
                 socket: socket.clone(),
                 path: link_dir.join(target.instance.as_str()),
                 own_socket: own_socket.clone(),
             }),
-            Place::Container(Inlet::Port(address)) => Route::Direct(Address::Tcp(*address)),
-            Place::Endpoint(Endpoint::Unix(path)) => Route::Direct(Address::Unix(path.clone())),
-            Place::Endpoint(Endpoint::Tcp { host, port }) => match host.parse() {
+            ProbeTarget::Container(AppAddress::Port(address)) => {
+                Route::Direct(Address::Tcp(*address))
+            }
+            ProbeTarget::Endpoint(Endpoint::Unix(path)) => {
+                Route::Direct(Address::Unix(path.clone()))
+            }
+            ProbeTarget::Endpoint(Endpoint::Tcp { host, port }) => match host.parse() {
                 Ok(ip) => Route::Direct(Address::Tcp(SocketAddr::new(ip, *port))),
                 Err(_) => {
                     Route::Named(NamedHost::new(host.clone(), *port, target.serving.as_ref()))
@@ -97,10 +101,10 @@ impl Watch {
                         reported = Some(condition.clone());
                     }
                     match self.tally.condition() {
-                        Some(Condition::Starting { .. }) if passed => {
+                        Some(ProbeState::Starting { .. }) if passed => {
                             tokio::task::yield_now().await
                         }
-                        Some(Condition::Starting { .. }) => {
+                        Some(ProbeState::Starting { .. }) => {
                             sleep(self.pace.while_starting(health.interval)).await
                         }
                         _ => sleep(self.pace.steady(health.interval)).await,

@@ -195,13 +195,14 @@ impl Api {
 
     async fn backends(&self) -> Result<Backends, Refusal> {
         let service = self.definition()?.0.name.clone();
-        self.send(|reply| Errand::Read { service, reply }).await
+        self.send(|reply| BackendRequest::Read { service, reply })
+            .await
     }
 
     /// Waits even if nothing has changed, so that a script can repeat a request that timed out.
     async fn edit(&self, version: VersionName, edit: Edit) -> Answer {
         let (service, _) = self.definition()?;
-        let errand = |reply| Errand::Edit {
+        let errand = |reply| BackendRequest::Edit {
             service: service.name.clone(),
             version,
             edit,

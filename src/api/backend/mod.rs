@@ -1,6 +1,6 @@
 //! The backend API: an HTTP server for each service with `backendApi`.
 //!
-//! It checks what it is told, and hands each edit to the controller as an [`Errand`].
+//! It checks what it is told, and hands each edit to the controller as an [`BackendRequest`].
 
 mod caller;
 mod handlers;

@@ -61,12 +61,12 @@ impl Host {
     pub fn perform(&mut self, job: &Job, now: Timestamp) -> JobOutput {
         match job {
             Job::InspectImage(reference) => {
-                return Outcome::Image(self.images.get(reference).cloned());
+                return JobOutput::Image(self.images.get(reference).cloned());
             }
             Job::Pull(reference) => return self.pull(reference),
-            Job::ReadLog(_) => return Outcome::Lines(Vec::new()),
-            Job::ReadStats { .. } => return Outcome::Counts(BTreeMap::new()),
-            Job::Check(..) => return Outcome::Check(CheckResult::Passed),
+            Job::ReadLog(_) => return JobOutput::Lines(Vec::new()),
+            Job::ReadStats { .. } => return JobOutput::Counts(BTreeMap::new()),
+            Job::Check(..) => return JobOutput::Check(CheckResult::Passed),
             Job::StartEnvoy | Job::ReplaceEnvoy | Job::StopPredecessor => self.envoy.start(),
             Job::RemoveImage(image) => self.images.retain(|_, id| *id != image.id),
             Job::Start(start) => self.run(start, now),
@@ -76,7 +76,7 @@ impl Host {
             Job::Remove { instance, .. } => drop(self.containers.remove(instance)),
             Job::CheckPort(_) | Job::ProbeViaEnvoy { .. } => {}
         }
-        Outcome::Nothing
+        JobOutput::Nothing
     }
 
     fn pull(&mut self, reference: &str) -> JobOutput {
@@ -86,7 +86,7 @@ impl Host {
             .entry(reference.to_owned())
             .or_insert_with(|| made_up_id(reference))
             .clone();
-        Outcome::Pulled { id, is_new }
+        JobOutput::Pulled { id, is_new }
     }
 
     fn run(&mut self, start: &Start, now: Timestamp) {
@@ -108,7 +108,7 @@ impl Host {
         if let Some(id) = earlier.filter(|id| self.containers.contains_key(id)) {
             return id.clone();
         }
-        let slot = if let ContainerJob::Instance { slot } = identity.role {
+        let slot = if let ContainerRole::Instance { slot } = identity.role {
             Some(slot)
         } else {
             None
@@ -126,7 +126,7 @@ impl Host {
             image_id: start.image_id.clone(),
             state: ContainerState::Created,
             since: now,
-            app_address: listens.then(|| Inlet::Socket(self.link_dir.join(id.as_str()))),
+            app_address: listens.then(|| AppAddress::Socket(self.link_dir.join(id.as_str()))),
             docker_health: None,
             unnamed_volumes: Vec::new(),
         };
@@ -168,12 +168,12 @@ impl Host {
             .serving
             .clone()
             .unwrap_or_else(|| match &probe.target {
-                Place::Container(Inlet::Socket(_)) => {
+                ProbeTarget::Container(AppAddress::Socket(_)) => {
                     Address::Unix(self.link_dir.join(probe.instance.as_str()))
                 }
-                Place::Container(Inlet::Port(address)) => Address::Tcp(*address),
-                Place::Endpoint(Endpoint::Unix(path)) => Address::Unix(path.clone()),
-                Place::Endpoint(Endpoint::Tcp { host, port }) => {
+                ProbeTarget::Container(AppAddress::Port(address)) => Address::Tcp(*address),
+                ProbeTarget::Endpoint(Endpoint::Unix(path)) => Address::Unix(path.clone()),
+                ProbeTarget::Endpoint(Endpoint::Tcp { host, port }) => {
                     let named = if host == "localhost" {
                         Ipv4Addr::LOCALHOST.into()
                     } else {

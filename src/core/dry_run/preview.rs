@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 use super::{envoy::Envoy, host::Host};
 use crate::{
     base::{ImageId, Timestamp},
-    plan::{Command, Desired, Job, Plan, Probe, Step, apply_command, plan},
+    plan::{
+        Command, Desired, Executor, Job, Notice, Plan, Probe, Step, apply_command, commit, plan,
+    },
     state::{
         observed::{
             Certificate, CertificateOrder, ContainerRole, ContainerState, DockerHealth,
@@ -14,7 +16,7 @@ use crate::{
         status::{Role, ServiceStatus},
         stored::{StoredState, Update},
     },
-    xds::{KeyPair, Published},
+    xds::{File, KeyPair, Published},
 };
 
 /// Time jumps from one deadline to the next this many times, and then in growing strides, so that
@@ -139,13 +141,13 @@ impl Forecast {
             .values_mut()
             .filter(|seen| seen.state == ContainerState::Running)
         {
-            if seen.identity.role == ContainerJob::PreStart {
+            if seen.identity.role == ContainerRole::PreStart {
                 seen.state = ContainerState::Exited {
                     code: 0,
                     out_of_memory: false,
                 };
-            } else if seen.docker_health == Some(OwnHealth::Starting) {
-                seen.docker_health = Some(OwnHealth::Healthy);
+            } else if seen.docker_health == Some(DockerHealth::Starting) {
+                seen.docker_health = Some(DockerHealth::Healthy);
             }
         }
         // A Docker that has never answered stays unknown.
@@ -163,24 +165,7 @@ impl Forecast {
 
     /// Says whether anything has changed.
     fn carry_out(&mut self, plan: &Plan) -> bool {
-        for file in &plan.files {
-            self.observed.published.record(file.clone());
-            self.host.envoy.disk.record(file.clone());
-        }
-        plan.updates
-            .iter()
-            .for_each(|update| self.remembered.apply(update.clone()));
-        self.prolong_standbys();
-        self.observed.jobs.keep(&plan.jobs_in_use);
-        for job in &plan.jobs {
-            let outcome = self.host.perform(job, self.now);
-            self.observed
-                .jobs
-                .end(job.key(), Ok(outcome), (self.now, self.now), 0);
-            if let Job::Unpause(instance) = job {
-                Arc::make_mut(&mut self.observed.probes).remove(instance);
-            }
-        }
+        commit(plan, self);
         let answered = self.observed.lookups.len();
         for source in &plan.lookups {
             self.observed
@@ -240,7 +225,7 @@ impl Forecast {
     /// Every instance passes, unless it was really failing. Says whether any verdict is new.
     fn probe(&mut self, probes: &[Probe]) -> bool {
         let verdict = |probe: &Probe| match self.observed.probes.get(&probe.instance) {
-            Some(Condition::Starting { .. }) | None => Condition::Ready {
+            Some(ProbeState::Starting { .. }) | None => ProbeState::Ready {
                 address: self.host.address(probe),
             },
             Some(known) => known.clone(),
@@ -285,5 +270,38 @@ impl Forecast {
             .iter()
             .for_each(|update| self.remembered.apply(update.clone()));
         !updates.is_empty()
+    }
+}
+
+/// Every write and every job succeeds at once.
+impl Executor for Forecast {
+    fn write_file(&mut self, file: &File) -> bool {
+        self.observed.published.record(file.clone());
+        self.host.envoy.disk.record(file.clone());
+        true
+    }
+
+    /// [`Forecast::run`] has already collected the steps.
+    fn record_events(&mut self, _: &[Notice], _: &[&Step]) {}
+
+    fn store(&mut self, updates: &[Update]) {
+        for update in updates {
+            self.remembered.apply(update.clone());
+        }
+        self.prolong_standbys();
+    }
+
+    fn jobs(&mut self) -> &mut Jobs {
+        &mut self.observed.jobs
+    }
+
+    fn start_job(&mut self, job: &Job) {
+        let output = self.host.perform(job, self.now);
+        self.observed
+            .jobs
+            .end(job.key(), Ok(output), (self.now, self.now), 0);
+        if let Job::Unpause(instance) = job {
+            Arc::make_mut(&mut self.observed.probes).remove(instance);
+        }
     }
 }

@@ -213,7 +213,10 @@ impl<'a> Definitions<'a> {
             },
             is_asked_for: true,
             is_restored,
-            wait: held_by.clone().filter(|_| is_held).map(Wait::Dependency),
+            wait: held_by
+                .clone()
+                .filter(|_| is_held)
+                .map(Condition::Dependency),
             held_by,
             ..Choice::default()
         }
@@ -231,9 +234,9 @@ impl<'a> Definitions<'a> {
         }
         if !self.desired.is_complete {
             let wait = if definition.is_some() {
-                Wait::Source
+                Condition::Source
             } else {
-                Wait::Undefined
+                Condition::Undefined
             };
             return Choice {
                 definition,
@@ -249,11 +252,12 @@ impl<'a> Definitions<'a> {
             .unwrap_or(pass.now);
         let due = since + self.desired.remove_after;
         let wait = if !pass.has_come(due) {
-            Some(Wait::Removal {
+            Some(Condition::Removal {
                 left: due.since(pass.now),
             })
         } else {
-            self.is_still_needed(name, pass).then_some(Wait::Handover)
+            self.is_still_needed(name, pass)
+                .then_some(Condition::Handover)
         };
         Choice {
             definition,
@@ -288,7 +292,7 @@ impl<'a> Definitions<'a> {
             let published = &pass.observed.published;
             published.has_listener(&Listener::tcp(listen, name.clone()))
                 || published.routes_of(name).any(|door| {
-                    door.listener_keys.contains(&Gate::Public(listen))
+                    door.listener_keys.contains(&ListenerKey::Public(listen))
                         && door.hosts.iter().any(|host| hosts.contains(host))
                 })
         };

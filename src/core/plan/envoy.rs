@@ -34,7 +34,7 @@ pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
             if !predecessor.busy || pass.has_come(predecessor.since + patience) {
                 pass.ensure(Job::StopPredecessor);
             }
-            pass.plan.conditions.push(Wait::EnvoyPredecessor);
+            pass.plan.conditions.push(Condition::EnvoyPredecessor);
         }
         EnvoyProcess::Running { outdated: true, .. } => {
             // The new Envoy takes over with whatever it can load, so the files must be known to be good.
@@ -46,7 +46,7 @@ pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
                 return pass
                     .plan
                     .conditions
-                    .push(Wait::EnvoyUpgrade { error: None });
+                    .push(Condition::EnvoyUpgrade { error: None });
             }
             let asked = pass.ensure(Job::ReplaceEnvoy);
             if asked.is_new {
@@ -57,7 +57,7 @@ pub fn supervise(pass: &mut Pass<'_>, definitions: &Definitions<'_>) {
                     None,
                 );
             }
-            pass.plan.conditions.push(Wait::EnvoyUpgrade {
+            pass.plan.conditions.push(Condition::EnvoyUpgrade {
                 error: asked.error.map(str::to_owned),
             });
         }

@@ -64,7 +64,7 @@ pub fn assign<'a>(
                 callers
                     .entry(callee.clone())
                     .or_default()
-                    .insert(Gate::Egress(service.name.clone()));
+                    .insert(ListenerKey::Egress(service.name.clone()));
             }
         }
         service.listeners.extend(listeners);
@@ -164,7 +164,7 @@ fn lead_to<'a>(
             action: answer,
         }));
         if !pass.is_listening(&site.listener) {
-            service.wait(Wait::Listener(site.listener.name()));
+            service.wait(Condition::Listener(site.listener.name()));
         }
     }
     // In the order in which the tables give them back.
@@ -281,11 +281,11 @@ fn settle_hosts<'a>(services: &mut [ServicePass<'a>], pass: &Pass<'a>) {
         {
             for host in &door.hosts {
                 let mut published = pass.observed.published.routes_of(&service.name);
-                let claim = if service.is_asked_for() && door.action != Answer::Unavailable {
+                let claim = if service.is_asked_for() && door.action != RouteAction::Unavailable {
                     Claim::AskedAndReady
                 } else if published
                     .any(|old| old.listener_keys == door.listener_keys && old.hosts.contains(host))
-                    || (pass.routes_are_unknown() && door.action != Answer::Unavailable)
+                    || (pass.routes_are_unknown() && door.action != RouteAction::Unavailable)
                 {
                     Claim::Holder
                 } else {
@@ -330,7 +330,7 @@ fn open_listeners<'a>(services: &mut [ServicePass<'a>], pass: &mut Pass<'a>) -> 
                     .or_insert(bid);
             }
             if has_answer && !pass.is_listening(&listener) {
-                service.wait(Wait::Listener(listener.name()));
+                service.wait(Condition::Listener(listener.name()));
             }
         }
     }
@@ -387,7 +387,7 @@ fn has_answer<'a>(service: &ServicePass<'a>, listener: &Listener, pass: &Pass<'a
                 .doors
                 .iter()
                 .filter(|door| door.address() == Some(*address));
-            doors.any(|door| door.action != Answer::Unavailable)
+            doors.any(|door| door.action != RouteAction::Unavailable)
         }
     }
 }
@@ -411,7 +411,7 @@ fn is_held(listener: &Listener, pass: &mut Pass<'_>) -> bool {
         check_port(listener, pass).is_err()
             && matches!(
                 check.and_then(|check| check.last.as_ref()),
-                Some(Ended::Failed {
+                Some(JobResult::Failed {
                     failures: SURELY_TAKEN..,
                     ..
                 })
@@ -446,7 +446,7 @@ fn check_port(listener: &Listener, pass: &mut Pass<'_>) -> Result<bool, Conditio
         Some(CHECK_PORT_EVERY),
     );
     match asked.error {
-        Some(error) => Err(Wait::PortTaken(error.to_owned())),
+        Some(error) => Err(Condition::PortTaken(error.to_owned())),
         None => Ok(asked.outcome.is_some()),
     }
 }

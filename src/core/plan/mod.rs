@@ -5,6 +5,7 @@
 
 mod changes;
 mod command;
+mod commit;
 mod definitions;
 mod envoy;
 mod gates;
@@ -30,6 +31,7 @@ use std::{
 
 pub use changes::changed_fields;
 pub use command::{Command, apply_command};
+pub use commit::{Committed, Executor, commit, commit_switch};
 pub use job::*;
 pub use objects::changed_keys;
 pub use ruling::{Ruling, rule};

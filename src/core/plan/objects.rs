@@ -95,18 +95,18 @@ pub fn choose(desired: &Desired, host: &mut HostState, pass: &mut Pass<'_>) -> O
 fn share_staleness(objects: &mut Objects) {
     let stale = objects
         .iter()
-        .filter(|(_, object)| object.waits.contains(&Wait::Source));
+        .filter(|(_, object)| object.waits.contains(&Condition::Source));
     let stale: BTreeSet<_> = stale.map(|(name, _)| name.clone()).collect();
     for object in objects
         .values_mut()
-        .filter(|object| !object.waits.contains(&Wait::Source))
+        .filter(|object| !object.waits.contains(&Condition::Source))
     {
         if object
             .definition
             .pipelines()
             .any(|name| stale.contains(name))
         {
-            object.waits.push(Wait::Source);
+            object.waits.push(Condition::Source);
         }
     }
 }
@@ -123,16 +123,16 @@ fn linger(
                 absent_since: None,
                 ..kept
             },
-            Some(Wait::Source),
+            Some(Condition::Source),
         ));
     }
     let since = kept.absent_since.unwrap_or(pass.now);
     let due = since + desired.remove_after;
     let wait = match pass.has_come(due) {
-        false => Wait::Removal {
+        false => Condition::Removal {
             left: due.since(pass.now),
         },
-        true => is_needed.then_some(Wait::Handover)?,
+        true => is_needed.then_some(Condition::Handover)?,
     };
     Some((
         KeptObject {
@@ -226,7 +226,7 @@ pub fn report(objects: Objects, pass: &mut Pass<'_>) {
                 .collect::<Vec<_>>()
                 .join("; "),
             listen: definition.gateway().map(|gateway| gateway.listen),
-            stale: waits.contains(&Wait::Source),
+            stale: waits.contains(&Condition::Source),
         };
         match definition.spec {
             Spec::Gateway(_) => pass.plan.gateways.push(status),

@@ -113,8 +113,8 @@ impl<'a> Pass<'a> {
         };
         let is_due = match record.and_then(|record| record.last.as_ref()) {
             None => true,
-            Some(Ended::Done { began, .. }) if *began < since.min(self.now) => true,
-            Some(Ended::Done {
+            Some(JobResult::Done { began, .. }) if *began < since.min(self.now) => true,
+            Some(JobResult::Done {
                 output: outcome,
                 at,
                 ..
@@ -122,10 +122,10 @@ impl<'a> Pass<'a> {
                 asked.outcome = Some(outcome);
                 every.is_some_and(|every| self.has_come(*at + every))
             }
-            Some(Ended::Failed {
+            Some(JobResult::Failed {
                 error, retry_at, ..
             }) => {
-                asked.error = Some(error);
+                asked.error = Some(&error.message);
                 self.has_come(*retry_at)
             }
         };
@@ -150,7 +150,7 @@ impl<'a> Pass<'a> {
         let first = JobKey::Start(
             service.clone(),
             RevisionId::from(""),
-            ContainerJob::Instance { slot: 0 },
+            ContainerRole::Instance { slot: 0 },
         );
         let starts = self
             .observed
@@ -164,7 +164,7 @@ impl<'a> Pass<'a> {
             });
         starts
             .filter(|(.., record)| {
-                record.running || matches!(record.last, Some(Ended::Failed { .. }))
+                record.running || matches!(record.last, Some(JobResult::Failed { .. }))
             })
             .collect()
     }
@@ -235,13 +235,13 @@ impl<'a> Pass<'a> {
             .get(&JobKey::StartEnvoy)
             .and_then(|record| record.last.as_ref());
         match (envoy.process, start, &envoy.admin_error) {
-            (EnvoyProcess::Absent, Some(Ended::Failed { error, .. }), _) => {
-                Some(Wait::EnvoyDown(error.clone()))
+            (EnvoyProcess::Absent, Some(JobResult::Failed { error, .. }), _) => {
+                Some(Condition::EnvoyDown(error.message.clone()))
             }
-            (EnvoyProcess::Absent, ..) => Some(Wait::EnvoyStarting),
-            (_, _, Some(trouble)) => Some(Wait::EnvoyDown(trouble.clone())),
-            (EnvoyProcess::Unknown, ..) => Some(Wait::FirstLook),
-            _ => envoy.loaded.is_none().then_some(Wait::EnvoyStarting),
+            (EnvoyProcess::Absent, ..) => Some(Condition::EnvoyStarting),
+            (_, _, Some(trouble)) => Some(Condition::EnvoyDown(trouble.clone())),
+            (EnvoyProcess::Unknown, ..) => Some(Condition::FirstLook),
+            _ => envoy.loaded.is_none().then_some(Condition::EnvoyStarting),
         }
     }
 }

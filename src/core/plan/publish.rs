@@ -31,7 +31,7 @@ pub fn publish<'a>(
 ) {
     let published = &pass.observed.published;
     let is_starting = pass.observed.envoy.process == EnvoyProcess::Absent
-        && pass.plan.conditions.contains(&Wait::EnvoyStarting);
+        && pass.plan.conditions.contains(&Condition::EnvoyStarting);
     let is_used = is_starting
         || pass.observed.envoy.process != EnvoyProcess::Absent
             && (pass.observed.envoy.loaded.is_some()
@@ -46,7 +46,7 @@ pub fn publish<'a>(
         || !source_is_whole
         || services.iter().any(ServicePass::is_unprobed);
     if is_lost && is_blind {
-        pass.plan.conditions.push(Wait::FirstLook);
+        pass.plan.conditions.push(Condition::FirstLook);
     } else {
         let parts = services
             .iter()
@@ -67,7 +67,7 @@ pub fn publish<'a>(
         let is_settled = clusters.is_none() && services.iter().all(is_ready);
         pass.plan.files.extend(clusters);
         if is_lost && !is_settled {
-            pass.plan.conditions.push(Wait::Confirmation);
+            pass.plan.conditions.push(Condition::Confirmation);
         } else {
             let files = fronts.files(&listeners, pass);
             pass.plan.files.extend(files);
@@ -148,7 +148,7 @@ fn publish_tables<'a>(
             fronts
                 .sites
                 .keys()
-                .map(|address| Gate::Public(*address).table()),
+                .map(|address| ListenerKey::Public(*address).table()),
         )
         .map(|table| (table, BTreeMap::new()))
         .collect();
@@ -177,7 +177,7 @@ fn publish_tables<'a>(
         let sites = fronts
             .sites
             .iter()
-            .filter(|(address, _)| Gate::Public(**address).table() == table);
+            .filter(|(address, _)| ListenerKey::Public(**address).table() == table);
         let sites: GatewayListeners = sites
             .map(|(address, site)| (*address, site.clone()))
             .collect();
@@ -223,6 +223,6 @@ fn chase_unconfirmed(pass: &mut Pass<'_>, written: &BTreeSet<FileId>) {
     pass.plan.files.sort_by_key(File::id);
     pass.plan.awaits_envoy = is_waiting;
     if is_waiting && pass.plan.conditions.is_empty() {
-        pass.plan.conditions.push(Wait::Confirmation);
+        pass.plan.conditions.push(Condition::Confirmation);
     }
 }

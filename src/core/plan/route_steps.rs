@@ -26,16 +26,20 @@ pub fn describe_routes<'a>(service: &ServicePass<'a>, pass: &mut Pass<'a>) {
         after.map(|door| &door.action),
         service.in_force(),
     ) {
-        (None | Some(Answer::Unavailable), None | Some(Answer::Unavailable), _) => Vec::new(),
+        (None | Some(RouteAction::Unavailable), None | Some(RouteAction::Unavailable), _) => {
+            Vec::new()
+        }
         (_, None, _) | (_, _, None) => vec!["remove the routes".to_owned()],
-        (_, Some(Answer::Unavailable), _) => vec![format!("answer 503: {GAP}")],
-        (_, Some(Answer::Maintenance(_)), Some(definition)) if definition.maintenance.is_none() => {
+        (_, Some(RouteAction::Unavailable), _) => vec![format!("answer 503: {GAP}")],
+        (_, Some(RouteAction::Maintenance(_)), Some(definition))
+            if definition.maintenance.is_none() =>
+        {
             vec!["answer 503: no version has been added".to_owned()]
         }
-        (_, Some(Answer::Maintenance(maintenance)), _) => {
+        (_, Some(RouteAction::Maintenance(maintenance)), _) => {
             vec![format!("answer {} for maintenance", maintenance.status)]
         }
-        (earlier, Some(Answer::Proxy(proxy)), Some(definition)) => {
+        (earlier, Some(RouteAction::Proxy(proxy)), Some(definition)) => {
             let earlier = earlier.and_then(RouteAction::proxy);
             let split = ServiceRoute::split(after);
             let mut texts = Vec::from_iter(

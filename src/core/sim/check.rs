@@ -236,7 +236,7 @@ impl World {
             }
             Job::Remove { instance, .. } => self.check_stop(instance),
             Job::Start(start)
-                if start.identity.role == ContainerJob::PreStart
+                if start.identity.role == ContainerRole::PreStart
                     && self.ledger.migrated.contains(&start.identity.revision) =>
             {
                 let mut hooks = self.host.containers.values();

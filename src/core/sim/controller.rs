@@ -4,10 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{jobs::Task, reach::has_write, world::World};
 use crate::{
-    plan::{Plan, Probe, plan, plan_switch},
+    plan::{Executor, Job, Notice, Plan, Probe, Step, commit, commit_switch, plan, plan_switch},
     state::{
-        observed::{ContainerState, EnvoyProcess, Observed, ProbeState},
-        stored::{ServiceState, StoredState},
+        observed::{ContainerState, EnvoyProcess, Jobs, Observed, ProbeState},
+        stored::{ServiceState, StoredState, Update},
     },
     xds::File,
 };
@@ -112,14 +112,7 @@ impl World {
         }
         self.tally.switches += 1;
         self.trace_plan(&switch);
-        let is_written = switch.files.iter().all(|file| self.write(file));
-        if self.controller.is_started {
-            switch
-                .updates
-                .into_iter()
-                .for_each(|update| self.controller.remembered.apply(update));
-        }
-        is_written && !self.may_crash()
+        commit_switch(&switch, self).wrote_all_files && !self.may_crash()
     }
 
     /// Whether there were files or updates. `None` after a crash or a failed write.
@@ -133,27 +126,18 @@ impl World {
         self.tally.passes += 1;
         self.trace_plan(&plan);
         self.check_plan(&plan);
-        let is_written = plan.files.iter().all(|file| self.write(file));
+        let committed = commit(&plan, self);
         if !self.controller.is_started {
             return None;
-        }
-        plan.updates
-            .iter()
-            .for_each(|update| self.controller.remembered.apply(update.clone()));
-        self.controller.observed.jobs.keep(&plan.jobs_in_use);
-        for job in &plan.jobs {
-            self.note_job(job);
-            self.controller.observed.jobs.begin(job.key());
-            self.controller.tasks.push(Task::new(job.clone(), self.now));
         }
         let is_listed = |id: &_| plan.probes.iter().any(|probe| probe.instance == *id);
         let conditions = Arc::make_mut(&mut self.controller.observed.probes);
         conditions.retain(|id, _| is_listed(id));
         self.ledger.unseen.conditions |= conditions.len() < plan.probes.len();
         self.ledger.unseen.envoy |= plan.awaits_drain && !self.controller.plan.awaits_drain;
-        let has_changed = !plan.files.is_empty() || !plan.updates.is_empty();
+        let has_changed = committed.has_changed;
         self.controller.plan = plan;
-        (is_written && !(has_changed && self.may_crash())).then_some(has_changed)
+        (committed.wrote_all_files && !(has_changed && self.may_crash())).then_some(has_changed)
     }
 
     fn trace_plan(&mut self, plan: &Plan) {
@@ -240,7 +224,7 @@ impl World {
         for probe in &probes {
             match self.new_verdict(probe) {
                 Some(verdict) if self.is_prompt() => {
-                    if matches!(verdict, Condition::Ready { .. }) {
+                    if matches!(verdict, ProbeState::Ready { .. }) {
                         self.ledger.seen_healthy.insert(probe.instance.clone());
                     }
                     Arc::make_mut(&mut self.controller.observed.probes)
@@ -308,7 +292,7 @@ impl World {
             state,
             Some(ContainerState::Running | ContainerState::Paused)
         );
-        let failing = |address, since| Condition::Failing {
+        let failing = |address, since| ProbeState::Failing {
             address,
             finding: "fails".into(),
             since,
@@ -316,21 +300,52 @@ impl World {
         };
         let known = self.controller.observed.probes.get(id);
         let verdict = match (self.is_healthy(id), known, &probe.serving) {
-            (true, Some(Condition::Ready { .. }), _) => return None,
-            (true, ..) => Condition::Ready {
+            (true, Some(ProbeState::Ready { .. }), _) => return None,
+            (true, ..) => ProbeState::Ready {
                 address: self.host.address(probe),
             },
-            (false, Some(Condition::Failing { address, since, .. }), _) => {
+            (false, Some(ProbeState::Failing { address, since, .. }), _) => {
                 failing(address.clone(), *since)
             }
-            (false, Some(Condition::Ready { address }), _) | (false, None, Some(address)) => {
+            (false, Some(ProbeState::Ready { address }), _) | (false, None, Some(address)) => {
                 failing(address.clone(), self.now)
             }
-            (false, ..) => Condition::Starting {
+            (false, ..) => ProbeState::Starting {
                 finding: Some("fails".into()),
             },
         };
         Some(verdict).filter(|verdict| Some(verdict) != known)
+    }
+}
+
+/// A crash during a write ends the controller, so the rest of that commit has no effect.
+impl Executor for World {
+    fn write_file(&mut self, file: &File) -> bool {
+        self.write(file)
+    }
+
+    /// The trace already has the plan's steps.
+    fn record_events(&mut self, _: &[Notice], _: &[&Step]) {}
+
+    fn store(&mut self, updates: &[Update]) {
+        if self.controller.is_started {
+            for update in updates {
+                self.controller.remembered.apply(update.clone());
+            }
+        }
+    }
+
+    fn jobs(&mut self) -> &mut Jobs {
+        &mut self.controller.observed.jobs
+    }
+
+    fn start_job(&mut self, job: &Job) {
+        if self.controller.is_started {
+            self.note_job(job);
+            self.controller.tasks.push(Task::new(job.clone(), self.now));
+        } else {
+            self.controller.observed.jobs = Jobs::default();
+        }
     }
 }
 

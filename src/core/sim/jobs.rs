@@ -5,14 +5,16 @@ use crate::{
     analysis::{Counts, Reading},
     base::{RevisionId, Timestamp},
     plan::Job,
-    state::observed::{ContainerState, EnvoyProcess, JobOutput, ObservedPredecessor},
+    state::observed::{
+        ContainerState, EnvoyProcess, JobError, JobErrorKind, JobOutput, ObservedPredecessor,
+    },
 };
 
 pub struct Task {
     job: Job,
     began: Timestamp,
     is_half_done: bool,
-    result: Option<Result<JobOutput, String>>,
+    result: Option<Result<JobOutput, JobError>>,
 }
 
 impl Task {
@@ -65,10 +67,10 @@ impl World {
         }
     }
 
-    fn advance(&mut self, task: &mut Task) -> Option<Result<JobOutput, String>> {
+    fn advance(&mut self, task: &mut Task) -> Option<Result<JobOutput, JobError>> {
         if let Some(error) = self.obstacle(&task.job) {
             self.note(format_args!("{:?} fails: {error}", task.job.key()));
-            return Some(Err(error.to_owned()));
+            return Some(Err(error_kind(&task.job).error(error)));
         }
         self.ledger.unseen.containers |= task.job.needs_docker();
         if !std::mem::replace(&mut task.is_half_done, true) {
@@ -77,7 +79,7 @@ impl World {
             return None;
         }
         if let Job::ReadStats { revisions, .. } = &task.job {
-            return Some(Ok(Outcome::Counts(
+            return Some(Ok(JobOutput::Counts(
                 revisions
                     .iter()
                     .map(|id| (id.clone(), self.counts(id)))
@@ -186,5 +188,15 @@ impl World {
         };
         counts.latency.record(5.0, requests);
         [("all", counts)].into()
+    }
+}
+
+/// The kind of error that the real adapters give for the faults that are simulated.
+fn error_kind(job: &Job) -> JobErrorKind {
+    match job {
+        Job::CheckPort(_) => JobErrorKind::PortUnavailable,
+        Job::ProbeViaEnvoy { .. } => JobErrorKind::ProbeFailed,
+        _ if job.needs_docker() => JobErrorKind::DockerUnavailable,
+        _ => JobErrorKind::Envoy,
     }
 }

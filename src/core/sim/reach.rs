@@ -73,13 +73,13 @@ pub fn branches<'a>(held: &'a Published, (address, host): &Entrance) -> Vec<Bran
                 .gateway_listener(*address)
                 .and_then(|site| site.content.services().pop_first());
             let door = open_doors(held).find(|(service, door)| {
-                door.listener_keys.contains(&Gate::Public(*address))
+                door.listener_keys.contains(&ListenerKey::Public(*address))
                     && (door.hosts.contains(&host) || by_rule == Some(*service))
             });
             let Some((
                 service,
                 ServiceRoute {
-                    action: Answer::Proxy(proxy),
+                    action: RouteAction::Proxy(proxy),
                     ..
                 },
             )) = door
@@ -156,7 +156,7 @@ pub struct Dangling<'a> {
 pub fn routed(held: &Published) -> (Vec<InstanceId>, Vec<Dangling<'_>>) {
     let (mut routed, mut dangling) = (Vec::new(), Vec::new());
     for (service, door) in open_doors(held) {
-        let Answer::Proxy(proxy) = &door.action else {
+        let RouteAction::Proxy(proxy) = &door.action else {
             continue;
         };
         let picked = proxy.header_routes.iter().map(|pick| &pick.target);

@@ -91,7 +91,7 @@ impl World {
             if standby == Some(&identity.revision) && (!is_asked_for || has_successor()) {
                 continue;
             }
-            if !is_asked_for || !is_well || identity.role == ContainerJob::PreStart {
+            if !is_asked_for || !is_well || identity.role == ContainerRole::PreStart {
                 return Some(format!("{} should not be there", seen.id));
             }
             *found.entry(&identity.version).or_default() += 1;
@@ -152,7 +152,7 @@ impl World {
         if jobs.any(|(key, job)| {
             matches!(
                 (key, &job.last),
-                (JobKey::ProbeViaEnvoy(_), Some(Ended::Failed { .. }))
+                (JobKey::ProbeViaEnvoy(_), Some(JobResult::Failed { .. }))
             )
         }) {
             return;
@@ -232,7 +232,7 @@ impl World {
             .any(|listener| listener.address() == service.listen);
         let healthy = self.host.containers.values().find(|seen| {
             meant.contains(&&seen.identity.revision)
-                && seen.identity.role != ContainerJob::PreStart
+                && seen.identity.role != ContainerRole::PreStart
                 && self.is_healthy(&seen.id)
         })?;
         (is_open && !self.serves(&entrance)).then(|| {

@@ -88,7 +88,7 @@ impl World {
         let conditions = &self.controller.observed.probes;
         self.sick.retain(|id| {
             self.ledger.created.contains(id)
-                && matches!(conditions.get(id), Some(Condition::Failing { .. }))
+                && matches!(conditions.get(id), Some(ProbeState::Failing { .. }))
         });
         self.ledger.unseen.set();
         let mut source = self.source.clone();
@@ -245,7 +245,7 @@ impl World {
             let is_running = |seen: &&ObservedContainer| {
                 (&seen.identity.service, &seen.identity.version)
                     == (&service.name, &service.default)
-                    && seen.identity.role != ContainerJob::PreStart
+                    && seen.identity.role != ContainerRole::PreStart
                     && seen.state == ContainerState::Running
             };
             let running = world.host.containers.values().filter(is_running);

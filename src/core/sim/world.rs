@@ -246,26 +246,26 @@ impl World {
             .values()
             .filter(|seen| seen.state == ContainerState::Running);
         let mortal = running.filter(|seen| {
-            seen.identity.role == ContainerJob::PreStart
+            seen.identity.role == ContainerRole::PreStart
                 || self.is_of_kind(&seen.identity.revision, "crashing")
         });
         for seen in mortal.cloned().collect::<Vec<_>>() {
             let revision = &seen.identity.revision;
             match seen.identity.role {
-                ContainerJob::PreStart
+                ContainerRole::PreStart
                     if self.now.since(seen.since) < DRAIN / 2 && self.rng.bool() => {}
-                ContainerJob::PreStart if self.is_of_kind(revision, "unmigrated") => {
+                ContainerRole::PreStart if self.is_of_kind(revision, "unmigrated") => {
                     self.end(&seen.id, 1)
                 }
-                ContainerJob::PreStart => {
+                ContainerRole::PreStart => {
                     self.ledger.migrated.insert(revision.clone());
                     self.end(&seen.id, 0);
                 }
-                ContainerJob::Instance { .. } if self.chance(25) => {
+                ContainerRole::Instance { .. } if self.chance(25) => {
                     self.disturb();
                     self.end(&seen.id, 1);
                 }
-                ContainerJob::Instance { .. } => {}
+                ContainerRole::Instance { .. } => {}
             }
         }
     }

@@ -59,7 +59,7 @@ impl Listener {
     pub fn http(address: SocketAddr) -> Self {
         Self::Http {
             address,
-            edge: ListenerOptions::default(),
+            options: ListenerOptions::default(),
         }
     }
 
@@ -71,7 +71,7 @@ impl Listener {
         Self::Tcp {
             address,
             service,
-            edge: ListenerOptions {
+            options: ListenerOptions {
                 guard,
                 ..ListenerOptions::default()
             },
@@ -131,10 +131,10 @@ impl Listener {
 
     pub fn key(&self) -> Option<ListenerKey> {
         match self {
-            Self::Http { address, .. } => Some(Gate::Public(*address)),
-            Self::Internal { table } => Some(Gate::Internal(*table)),
+            Self::Http { address, .. } => Some(ListenerKey::Public(*address)),
+            Self::Internal { table } => Some(ListenerKey::Internal(*table)),
             Self::Tcp { .. } => None,
-            Self::Egress { service, .. } => Some(Gate::Egress(service.clone())),
+            Self::Egress { service, .. } => Some(ListenerKey::Egress(service.clone())),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The intermediate form of Envoy's configuration: what the planner decides and templates render.
 //!
-//! A request passes a [`Listener`], a [`Rule`] and any [`Program`]s, a [`Door`] in a route table, an
+//! A request passes a [`Listener`], a [`Rule`] and any [`Program`]s, a [`ServiceRoute`] in a route table, an
 //! entry cluster that says which revision gets each attempt, and a [`Pool`] of instances.
-//! A [`Gate`] is where HTTP comes in, an [`Edge`] what its port does before any route, a [`Site`] one
+//! A [`ListenerKey`] is where HTTP comes in, an [`Edge`] what its port does before any route, a [`Site`] one
 //! port of a gateway with its rules, and a [`Relay`] a second pass through Envoy.
 //!
 //! These types are stored beside the rendered files, so a new field needs `#[serde(default)]`.

@@ -285,7 +285,7 @@ impl Published {
 
     pub fn gateway_listener(&self, address: SocketAddr) -> Option<&Part<GatewayListener>> {
         self.tables
-            .get(&Gate::Public(address).table())?
+            .get(&ListenerKey::Public(address).table())?
             .gateways
             .get(&address)
     }

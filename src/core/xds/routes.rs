@@ -25,8 +25,8 @@ impl ServiceRoute {
     /// `None` for the door of callers inside the host.
     pub fn address(&self) -> Option<SocketAddr> {
         match self.listener_keys.first() {
-            Some(Gate::Public(address)) => Some(*address),
-            Some(Gate::Egress(_) | Gate::Internal(_)) | None => None,
+            Some(ListenerKey::Public(address)) => Some(*address),
+            Some(ListenerKey::Egress(_) | ListenerKey::Internal(_)) | None => None,
         }
     }
 

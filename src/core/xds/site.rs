@@ -1,7 +1,7 @@
 //! Which requests on a port go where.
 //!
 //! A [`Rule`] names services and never their revisions. What a service does with a request is its
-//! [`Door`](super::Door), so a release changes no rule, and a rule follows every release.
+//! [`ServiceRoute`](super::Door), so a release changes no rule, and a rule follows every release.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -38,7 +38,7 @@ impl GatewayListener {
     pub fn services(&self) -> BTreeSet<&ServiceName> {
         let endings = self.rules.iter().flat_map(Rule::endings);
         let direct = endings.filter_map(|ending| {
-            if let Ending::Forward(to) = ending {
+            if let RuleAction::Forward(to) = ending {
                 Some(&**to)
             } else {
                 None

@@ -185,10 +185,10 @@ impl<'a> Errand<'a> {
                 ..
             } = decode("the result of a hook", &entry.value)?;
             match failure {
-                None => return Ok(Some(Turn::Ended(Ok(())))),
+                None => return Ok(Some(HookClaim::Ended(Ok(())))),
                 // A later release tries again, and so does `cutover retry` on the host that ran it.
                 Some(failure) if release == self.release && host != *name => {
-                    return Ok(Some(Turn::Ended(Err(format!(
+                    return Ok(Some(HookClaim::Ended(Err(format!(
                         "failed on {host}: it {failure}"
                     )))));
                 }
@@ -196,14 +196,14 @@ impl<'a> Errand<'a> {
             }
         }
         if self.claimed.as_ref() == Some(&lease) {
-            return Ok(Some(Turn::Ours));
+            return Ok(Some(HookClaim::Ours));
         }
         let holder: Option<String> = listing
             .get(CLAIM)
             .map(|entry| decode("a hook's claim", &entry.value))
             .transpose()?;
         if let Some(holder) = holder.filter(|holder| holder != name) {
-            return Ok(Some(Turn::Theirs(holder)));
+            return Ok(Some(HookClaim::Theirs(holder)));
         }
         let (claim, result) = (self.key(CLAIM), self.key(RESULT));
         let expected = [
@@ -216,7 +216,7 @@ impl<'a> Errand<'a> {
         ];
         let is_won = self.settings.fleet.store.commit(&expected, writes).await?;
         self.claimed = is_won.then_some(lease);
-        Ok(is_won.then_some(Turn::Ours))
+        Ok(is_won.then_some(HookClaim::Ours))
     }
 
     /// With no result, the hook was no longer needed before it began.

@@ -12,7 +12,7 @@ fn launch(spec: ContainerSpec) -> Launch {
             version: "release/1.10".into(),
             revision: "v1-3f9a2c".into(),
             protocol: Protocol::Grpc,
-            role: ContainerJob::Instance { slot: 2 },
+            role: ContainerRole::Instance { slot: 2 },
         },
         spec: Arc::new(spec),
         image_id: "sha256:ab".into(),
@@ -63,7 +63,7 @@ fn the_labels_that_released_versions_wrote_are_still_understood() {
         version: "1.10".into(),
         revision: "1-10-3f9a2c1b07".into(),
         protocol: Protocol::Tcp,
-        role: ContainerJob::Instance { slot: 2 },
+        role: ContainerRole::Instance { slot: 2 },
     };
     assert!(labels::is_owned_by(&written, &"0a".into()));
     assert_eq!(labels::identity(&written), Some(identity));

@@ -26,7 +26,7 @@ struct Limits {
 pub fn files(addresses: &BTreeSet<SocketAddr>, gateways: &[&Gateway]) -> usize {
     let tables: BTreeSet<_> = addresses
         .iter()
-        .map(|address| Gate::Public(*address).table())
+        .map(|address| ListenerKey::Public(*address).table())
         .collect();
     let certificates = |tls: &Tls| tls.certificates.len() + usize::from(tls.acme.is_some());
     tables.len()

@@ -144,13 +144,13 @@ fn issued(
     let certificate = seen.and_then(|seen| seen.certificate.as_ref());
     if certificate.is_none_or(|certificate| pass.has_come(certificate.expires)) {
         let hosts = Vec::from_iter(acme.hosts.iter().map(String::as_str)).join(", ");
-        waits.push(Wait::Certificate {
+        waits.push(Condition::Certificate {
             hosts,
             error: seen.and_then(|seen| seen.error.clone()),
         });
     }
     // An authority counts a challenge that it could not reach against the account.
-    let table = FileId::Routes(Gate::Public(acme.http_listen).table());
+    let table = FileId::Routes(ListenerKey::Public(acme.http_listen).table());
     if published
         .gateway_listener(acme.http_listen)
         .is_some_and(|site| {

@@ -95,7 +95,7 @@ impl Fronts {
                 || doors.any(|door| {
                     is_there(door.address())
                         && !door.hosts.is_empty()
-                        && door.action != Answer::Unavailable
+                        && door.action != RouteAction::Unavailable
                 })
                 || tcp.any(|listener| {
                     listener.tcp_service().is_some() && is_there(listener.address())
@@ -142,7 +142,7 @@ impl Fronts {
                 })
             }
             Err(pipeline) => {
-                waits.push(Wait::MissingPipeline(pipeline.clone()));
+                waits.push(Condition::MissingPipeline(pipeline.clone()));
                 None
             }
         };
@@ -176,11 +176,11 @@ impl Fronts {
     ) -> Vec<Condition> {
         let mut waits = Vec::new();
         if !programs.keys().all(|id| programs::is_loaded(id, pass)) {
-            waits.push(Wait::Confirmation);
+            waits.push(Condition::Confirmation);
         }
         self.programs.extend(programs);
         if let Some(relay) = relay_of(site) {
-            waits.extend((!pass.is_listening(&relay)).then_some(Wait::Confirmation));
+            waits.extend((!pass.is_listening(&relay)).then_some(Condition::Confirmation));
             self.relays.insert(relay);
         }
         let (needed, known) = (
@@ -197,7 +197,7 @@ impl Fronts {
             let is_patient = old.is_some() || is_tcp || service.is_coming_up(pass);
             if !known.contains(&service.name) && is_patient && !service.can_be_led_to(is_tcp, pass)
             {
-                waits.push(Wait::Dependency(service.name.clone()));
+                waits.push(Condition::Dependency(service.name.clone()));
             }
         }
         // With the records lost, Envoy may be serving this very site, and to hold it back would close it.
@@ -241,7 +241,7 @@ impl Fronts {
             let Some(gateway) = objects.get_mut(&site.gateway) else {
                 continue;
             };
-            let table = FileId::Routes(Gate::Public(*address).table());
+            let table = FileId::Routes(ListenerKey::Public(*address).table());
             let is_routed = published.gateway_listener(*address).is_some_and(|old| {
                 old.content == *site && pass.is_confirmed(table, old.config_version)
             });
@@ -258,19 +258,21 @@ impl Fronts {
                     })
             };
             if !pass.is_listening(&site.listener) {
-                gateway.waits.push(Wait::Listener(site.listener.name()));
+                gateway
+                    .waits
+                    .push(Condition::Listener(site.listener.name()));
             } else if !is_routed || !others.all(is_settled) {
-                gateway.waits.push(Wait::Confirmation);
+                gateway.waits.push(Condition::Confirmation);
             }
         }
         // A pipeline is in force once each gateway that uses it has taken it up.
         let holds_back = |wait: &&Condition| {
             matches!(
                 wait,
-                Wait::Confirmation
-                    | Wait::Dependency(_)
-                    | Wait::Listener(_)
-                    | Wait::MissingPipeline(_)
+                Condition::Confirmation
+                    | Condition::Dependency(_)
+                    | Condition::Listener(_)
+                    | Condition::MissingPipeline(_)
             )
         };
         let mut unsettled = BTreeMap::new();

@@ -39,7 +39,7 @@ pub fn advance(
     if wanted.internal_routes.keys().all(is_loaded) {
         return with_retired_relays(wanted, old, pass.now);
     }
-    waits.push(Wait::Confirmation);
+    waits.push(Condition::Confirmation);
     let mut site = GatewayListener::clone(old);
     for (key, relay) in wanted.internal_routes {
         site.internal_routes.entry(key).or_insert(InternalRoute {

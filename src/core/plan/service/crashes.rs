@@ -101,7 +101,7 @@ impl<'a> ServicePass<'a> {
     ) -> Option<String> {
         let asked = pass.ask(Job::ReadLog(instance.clone()), Timestamp::default(), None);
         let lines = match (asked.outcome, asked.error) {
-            (Some(Outcome::Lines(lines)), _) if !lines.is_empty() => lines,
+            (Some(JobOutput::Lines(lines)), _) if !lines.is_empty() => lines,
             (None, None) => return None,
             _ => return Some(String::new()),
         };

@@ -133,23 +133,23 @@ impl<'a> ServicePass<'a> {
             );
             let is_asked_for = self.memory.is_desired(id);
             waits.push(match pass.observed.lookups.get(&source) {
-                None => Wait::Lookup { what, source },
-                Some(Err(error)) => Wait::LookupFailed {
+                None => Condition::Lookup { what, source },
+                Some(Err(error)) => Condition::LookupFailed {
                     what,
                     source,
                     error: error.clone(),
                     kept,
                 },
                 // The revision is new, and takes the list in with the next pass.
-                Some(Ok(found)) if **found != servers.listed => Wait::Lookup { what, source },
+                Some(Ok(found)) if **found != servers.listed => Condition::Lookup { what, source },
                 Some(Ok(found)) if !found.is_empty() => continue,
-                Some(Ok(_)) if kept > 0 => Wait::LookupFailed {
+                Some(Ok(_)) if kept > 0 => Condition::LookupFailed {
                     what,
                     source,
                     error: "it lists no server".to_owned(),
                     kept,
                 },
-                Some(Ok(_)) if is_asked_for => Wait::NoServers { what, source },
+                Some(Ok(_)) if is_asked_for => Condition::NoServers { what, source },
                 Some(Ok(_)) => continue,
             });
         }

@@ -13,7 +13,7 @@ impl<'a> ServicePass<'a> {
             Some(service) => {
                 let is_empty =
                     self.waits.is_empty() && !self.all_instances().any(Instance::is_ready);
-                is_empty || self.answer(&service, false, pass) != Answer::Unavailable
+                is_empty || self.answer(&service, false, pass) != RouteAction::Unavailable
             }
         }
     }

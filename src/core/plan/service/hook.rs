@@ -41,7 +41,7 @@ impl<'a> ServicePass<'a> {
                 Some(PreStart::Failed(account)) => {
                     self.give_up(
                         &id,
-                        Wait::HookFailed {
+                        Condition::HookFailed {
                             what: self.label(&id),
                             account,
                         },
@@ -56,7 +56,7 @@ impl<'a> ServicePass<'a> {
                     if self.may_start_hook(&id, pass) && std::mem::take(&mut is_first) {
                         self.start_hook(&id, service, pass);
                     }
-                    self.wait(Wait::Hook {
+                    self.wait(Condition::Hook {
                         what: self.label(&id),
                     });
                 }
@@ -90,8 +90,8 @@ impl<'a> ServicePass<'a> {
             return true;
         };
         let host = match turns.get(id) {
-            Some(Turn::Ours) => return true,
-            Some(Turn::Ended(result)) => {
+            Some(HookClaim::Ours) => return true,
+            Some(HookClaim::Ended(result)) => {
                 self.set_pre_start(
                     id,
                     result
@@ -100,10 +100,10 @@ impl<'a> ServicePass<'a> {
                 );
                 return true;
             }
-            Some(Turn::Theirs(host)) => Some(host.clone()),
+            Some(HookClaim::Theirs(host)) => Some(host.clone()),
             None => None,
         };
-        self.wait(Wait::FleetHook {
+        self.wait(Condition::FleetHook {
             what: self.label(id),
             host,
         });
@@ -155,12 +155,12 @@ impl<'a> ServicePass<'a> {
         let starts = pass.starts_of(&self.name);
         self.hooks.iter().all(is_own)
             && !starts.iter().any(|(other, job, record)| {
-                *other != id && *job == ContainerJob::PreStart && record.running
+                *other != id && *job == ContainerRole::PreStart && record.running
             })
     }
 
     fn start_hook(&mut self, id: &RevisionId, service: &Service, pass: &mut Pass<'a>) {
-        let Some(job) = self.start_job(id, ContainerJob::PreStart, service, pass) else {
+        let Some(job) = self.start_job(id, ContainerRole::PreStart, service, pass) else {
             return;
         };
         let asked = pass.ensure(job);
@@ -181,7 +181,7 @@ impl<'a> ServicePass<'a> {
         {
             self.give_up(
                 id,
-                Wait::HookFailed {
+                Condition::HookFailed {
                     what: self.label(id),
                     account: format!("cannot start: {error}"),
                 },
@@ -189,7 +189,7 @@ impl<'a> ServicePass<'a> {
                 pass,
             );
         } else {
-            self.wait(Wait::Starting {
+            self.wait(Condition::Starting {
                 what: format!("the preStart hook of {}", self.label(id)),
                 ready: 0,
                 wanted: 1,
@@ -213,7 +213,7 @@ impl<'a> ServicePass<'a> {
             .is_some_and(|revision| revision.pre_start == PreStart::Due);
         let starts = pass.starts_of(&self.name);
         let is_starting = starts.iter().any(|(other, job, record)| {
-            (*other, *job) == (id, ContainerJob::PreStart) && record.running
+            (*other, *job) == (id, ContainerRole::PreStart) && record.running
         });
         let failure = match seen.state {
             ContainerState::Created
@@ -222,7 +222,7 @@ impl<'a> ServicePass<'a> {
                 return;
             }
             ContainerState::Created if is_starting => {
-                return self.wait(Wait::Hook {
+                return self.wait(Condition::Hook {
                     what: self.label(id),
                 });
             }
@@ -236,7 +236,7 @@ impl<'a> ServicePass<'a> {
                 Some(format!("timed out after {}", format_duration(timeout)))
             }
             _ => {
-                return self.wait(Wait::Hook {
+                return self.wait(Condition::Hook {
                     what: self.label(id),
                 });
             }
@@ -246,7 +246,7 @@ impl<'a> ServicePass<'a> {
             Some(failure) => match self.last_lines(id, &seen.id, pass) {
                 Some(output) => PreStart::Failed(failure + &output),
                 None => {
-                    return self.wait(Wait::Hook {
+                    return self.wait(Condition::Hook {
                         what: self.label(id),
                     });
                 }
@@ -291,7 +291,7 @@ impl<'a> ServicePass<'a> {
                     "the preStart hook of {}",
                     self.label(&seen.identity.revision)
                 );
-                self.wait(Wait::Stopping {
+                self.wait(Condition::Stopping {
                     what,
                     error: asked.error.map(str::to_owned),
                 });

@@ -30,7 +30,8 @@ impl<'a> ServicePass<'a> {
         let reference = &container.spec.image;
         // A pull that has begun is seen through, so that the image is known to be ours.
         let pull = pass.observed.jobs.get(&JobKey::Pull(reference.clone()));
-        let is_pulling = pull.is_some_and(|pull| !matches!(pull.last, Some(Ended::Failed { .. })));
+        let is_pulling =
+            pull.is_some_and(|pull| !matches!(pull.last, Some(JobResult::Failed { .. })));
         let mut must_pull = matches!(container.pull, Pull::Always(_))
             || (is_pulling && container.pull == Pull::Missing);
         let (mut error, mut progress) = (None, None);
@@ -41,7 +42,7 @@ impl<'a> ServicePass<'a> {
                 Some(LOOK_AGAIN),
             );
             match asked.outcome {
-                Some(Outcome::Image(Some(id))) => return Some(id.clone()),
+                Some(JobOutput::Image(Some(id))) => return Some(id.clone()),
                 Some(_) if container.pull == Pull::Never => {
                     error = Some("it is not on this host, and `pull` is `never`")
                 }
@@ -70,13 +71,13 @@ impl<'a> ServicePass<'a> {
         self.wait(match error {
             Some(error) => {
                 let timed_out = pass.has_come(since + health.start_timeout);
-                Wait::CannotPull {
+                Condition::CannotPull {
                     reference,
                     error: error.to_owned(),
                     timed_out,
                 }
             }
-            None => Wait::Image {
+            None => Condition::Image {
                 reference,
                 is_pulling: must_pull,
                 progress: progress.map(str::to_owned),
@@ -100,7 +101,7 @@ impl<'a> ServicePass<'a> {
         );
         let id = self.take_pulled(&reference, asked.outcome);
         if id.is_none() && asked.error.is_none() {
-            self.wait(Wait::Image {
+            self.wait(Condition::Image {
                 reference,
                 is_pulling: true,
                 progress: asked.progress.map(str::to_owned),
@@ -110,7 +111,7 @@ impl<'a> ServicePass<'a> {
     }
 
     fn take_pulled(&mut self, reference: &str, outcome: Option<&JobOutput>) -> Option<ImageId> {
-        let Some(Outcome::Pulled { id, is_new }) = outcome else {
+        let Some(JobOutput::Pulled { id, is_new }) = outcome else {
             return None;
         };
         if *is_new && !self.memory.pulled.iter().any(|image| image.id == *id) {

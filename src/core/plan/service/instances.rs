@@ -115,7 +115,7 @@ impl<'a> ServicePass<'a> {
         self.hooks = containers
             .iter()
             .copied()
-            .filter(|seen| seen.identity.role == ContainerJob::PreStart)
+            .filter(|seen| seen.identity.role == ContainerRole::PreStart)
             .collect();
         let mut found = Vec::new();
         for (id, revision) in self
@@ -130,7 +130,7 @@ impl<'a> ServicePass<'a> {
                 .copied()
                 .filter(|seen| seen.identity.revision == *id)
             {
-                let ContainerJob::Instance { slot } = seen.identity.role else {
+                let ContainerRole::Instance { slot } = seen.identity.role else {
                     continue;
                 };
                 instances.push(Instance {
@@ -216,13 +216,13 @@ impl<'a> ServicePass<'a> {
         match pass.observed.probes.get(id) {
             None if self.member_address(id).is_some() => State::Unknown,
             None => State::Starting { finding: None },
-            Some(Condition::Starting { finding }) => State::Starting {
+            Some(ProbeState::Starting { finding }) => State::Starting {
                 finding: finding.as_deref(),
             },
-            Some(Condition::Ready { address }) => State::Ready {
+            Some(ProbeState::Ready { address }) => State::Ready {
                 address: Some(address),
             },
-            Some(Condition::Failing {
+            Some(ProbeState::Failing {
                 finding,
                 since,
                 refused,
@@ -296,7 +296,7 @@ impl<'a> ServicePass<'a> {
         let is_trying = self
             .waits
             .iter()
-            .any(|wait| matches!(wait, Wait::Reach { .. }));
+            .any(|wait| matches!(wait, Condition::Reach { .. }));
         (is_trying || self.wanted.keys().any(is_pending))
             && !self.waits.iter().any(Condition::is_unreachable)
     }
@@ -312,7 +312,7 @@ impl<'a> ServicePass<'a> {
         };
         self.waits
             .iter()
-            .any(|wait| matches!(wait, Wait::FirstLook | Wait::Lookup { .. }))
+            .any(|wait| matches!(wait, Condition::FirstLook | Condition::Lookup { .. }))
             || self
                 .instances
                 .iter()
@@ -337,10 +337,10 @@ impl<'a> ServicePass<'a> {
                         continue;
                     }
                     Origin::Container { seen, .. } => {
-                        seen.app_address.clone().map(Place::Container)
+                        seen.app_address.clone().map(ProbeTarget::Container)
                     }
                     Origin::Endpoint(endpoint) => (serving.is_some() || self.is_in_play(id))
-                        .then(|| Place::Endpoint(endpoint.clone())),
+                        .then(|| ProbeTarget::Endpoint(endpoint.clone())),
                 };
                 let (instance, protocol, health) = (
                     instance.id.clone(),
@@ -366,12 +366,12 @@ fn worker_state<'a>(
     pass: &mut Pass<'a>,
 ) -> State<'a> {
     match &seen.docker_health {
-        Some(OwnHealth::Healthy) => State::Ready { address: None },
-        Some(OwnHealth::Starting) => State::Starting {
+        Some(DockerHealth::Healthy) => State::Ready { address: None },
+        Some(DockerHealth::Starting) => State::Starting {
             finding: Some("its HEALTHCHECK has yet to pass"),
         },
         // Docker does not say since when, so its age stands in.
-        Some(OwnHealth::Unhealthy(output)) => State::Failing {
+        Some(DockerHealth::Unhealthy(output)) => State::Failing {
             finding: output,
             since: seen.since,
             refused: false,

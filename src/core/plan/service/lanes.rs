@@ -81,7 +81,7 @@ impl<'a> ServicePass<'a> {
             lane.push(incoming.clone());
         }
         if step.is_none() && self.count(incoming, Instance::is_ready) >= self.size(incoming) {
-            self.wait(Wait::TakingOver {
+            self.wait(Condition::TakingOver {
                 what: self.label(incoming),
             });
         }

@@ -223,7 +223,7 @@ impl<'a> ServicePass<'a> {
         let is_unprobed = self.all_instances().any(Instance::is_unknown);
         self.is_frozen = is_undefined || is_unlisted || is_unprobed;
         if is_unlisted || is_unprobed {
-            self.wait(Wait::FirstLook);
+            self.wait(Condition::FirstLook);
         }
     }
 
@@ -250,7 +250,7 @@ impl<'a> ServicePass<'a> {
         let phase = self
             .waits
             .iter()
-            .filter(|wait| **wait != Wait::Source)
+            .filter(|wait| **wait != Condition::Source)
             .map(Condition::phase)
             .max();
         let is_worker = self

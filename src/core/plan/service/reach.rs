@@ -49,7 +49,7 @@ impl<'a> ServicePass<'a> {
             let timed_out = asked.error.is_some()
                 && pass.envoy_wait().is_none()
                 && pass.has_come(pool.since.timestamp() + within);
-            self.wait(Wait::Reach {
+            self.wait(Condition::Reach {
                 what,
                 error: asked.error.map(str::to_owned),
                 timed_out,

@@ -40,7 +40,7 @@ impl<'a> ServicePass<'a> {
         };
         if let Some(id) = target.as_ref().filter(|id| is_beyond_repair(id)) {
             let detail = Some("its settings were lost, so it cannot be started".to_owned());
-            self.wait(Wait::Repairing {
+            self.wait(Condition::Repairing {
                 what: self.label(id),
                 ready: 0,
                 wanted: 1,
@@ -155,8 +155,9 @@ impl<'a> ServicePass<'a> {
         if let Some(pin) = &mut self.memory.pin {
             pin.instead_of.revision = ask.revision;
             // What the manifest asks for no longer matters, so neither does its image.
-            self.waits
-                .retain(|wait| !matches!(wait, Wait::Image { .. } | Wait::CannotPull { .. }));
+            self.waits.retain(|wait| {
+                !matches!(wait, Condition::Image { .. } | Condition::CannotPull { .. })
+            });
             return Some(pin.to.clone());
         }
         let Some(failure) = &mut self.memory.failure else {
@@ -164,7 +165,8 @@ impl<'a> ServicePass<'a> {
         };
         // After an abort in mid-pull, the failure would otherwise stand for every image of the tag.
         failure.desired.revision = ask.revision.or(failure.desired.revision.take());
-        self.waits.push(Wait::TurnedBack(failure.message.clone()));
+        self.waits
+            .push(Condition::TurnedBack(failure.message.clone()));
         self.memory.stable().cloned()
     }
 

@@ -57,7 +57,7 @@ impl<'a> ServicePass<'a> {
             .clone()
             .filter(|_| self.uses_docker())
         {
-            self.wait(Wait::Docker(trouble));
+            self.wait(Condition::Docker(trouble));
         }
         let has_routing = !self.published.is_empty() || !self.published_doors.is_empty();
         let is_leaving_envoy = self.choice.is_leaving
@@ -76,7 +76,7 @@ impl<'a> ServicePass<'a> {
                     .iter()
                     .all(|wait| wait.phase() != Phase::Progressing)
             {
-                self.wait(Wait::Confirmation);
+                self.wait(Condition::Confirmation);
             }
         }
     }
@@ -177,7 +177,7 @@ impl<'a> ServicePass<'a> {
             stale: self
                 .waits
                 .iter()
-                .any(|wait| matches!(wait, Wait::Source | Wait::Undefined)),
+                .any(|wait| matches!(wait, Condition::Source | Condition::Undefined)),
             traffic_is_unconfirmed: !is_confirmed && is_up,
         }
     }

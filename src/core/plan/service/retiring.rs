@@ -37,7 +37,7 @@ impl<'a> ServicePass<'a> {
                     if instance.is_stopping || !self.is_in_play(&id) {
                         self.stop(&id, instance, pass);
                     } else {
-                        self.wait(Wait::Stopping {
+                        self.wait(Condition::Stopping {
                             what: self.label(&id),
                             error: None,
                         });
@@ -88,7 +88,7 @@ impl<'a> ServicePass<'a> {
             .find(|(.., record)| record.running)
             && self.waits.is_empty()
         {
-            self.wait(Wait::Starting {
+            self.wait(Condition::Starting {
                 what: self.label(id),
                 ready: self.count(id, Instance::is_ready),
                 wanted: self.size(id),
@@ -115,7 +115,7 @@ impl<'a> ServicePass<'a> {
         }
         pass.plan.awaits_drain |= !is_worker;
         let in_flight = pass.in_flight(&instance.id).filter(|count| *count > 0);
-        self.wait(Wait::Draining {
+        self.wait(Condition::Draining {
             what: self.label(id),
             in_flight,
         });
@@ -154,7 +154,7 @@ impl<'a> ServicePass<'a> {
             };
             self.step(pass, Action::Stop, format!("{verb} instance of {what}"));
         }
-        self.wait(Wait::Stopping {
+        self.wait(Condition::Stopping {
             what,
             error: asked.error.map(str::to_owned),
         });

@@ -29,7 +29,7 @@ impl<'a> ServicePass<'a> {
                     };
                     adopted(&identity.version, identity.protocol, backing, definition)
                 });
-            if identity.role != ContainerJob::PreStart {
+            if identity.role != ContainerRole::PreStart {
                 revision.pre_start = PreStart::Done;
             }
         }

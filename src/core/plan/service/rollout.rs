@@ -176,7 +176,7 @@ impl<'a> ServicePass<'a> {
         };
         let message = format!("{id} was turned back: {cause}");
         self.notice(pass, NoticeKind::RolloutFailed, Some(id), message.clone());
-        self.wait(Wait::TakingOver {
+        self.wait(Condition::TakingOver {
             what: self
                 .memory
                 .stable()
@@ -210,7 +210,7 @@ impl<'a> ServicePass<'a> {
             service: self.name.clone(),
             revisions: self.wanted.keys().cloned().collect(),
         };
-        if let Some(Outcome::Counts(counts)) = pass.ask(job, since, Some(every)).outcome {
+        if let Some(JobOutput::Counts(counts)) = pass.ask(job, since, Some(every)).outcome {
             self.counts = Some(counts);
         }
     }
@@ -268,10 +268,10 @@ impl<'a> ServicePass<'a> {
                     format!("{id} passed step {number} of {steps}{numbers}"),
                 );
                 progress.advance();
-                (RolloutState::Holding, Wait::TakingOver { what })
+                (RolloutState::Holding, Condition::TakingOver { what })
             }
             Ruling::AwaitApproval => {
-                let wait = Wait::Approval {
+                let wait = Condition::Approval {
                     what,
                     step: number,
                     steps,
@@ -289,7 +289,7 @@ impl<'a> ServicePass<'a> {
             }
             Ruling::Paused => (
                 RolloutState::Paused,
-                Wait::Paused {
+                Condition::Paused {
                     what,
                     step: number,
                     steps,
@@ -304,7 +304,7 @@ impl<'a> ServicePass<'a> {
                 };
                 (
                     state,
-                    Wait::Step {
+                    Condition::Step {
                         what,
                         step: number,
                         steps,
@@ -366,7 +366,7 @@ impl<'a> ServicePass<'a> {
                     weight: step.weight,
                 };
                 let job = Job::Check(Box::new(check.clone()), Box::new(subject));
-                if let Some(Outcome::Check(result)) =
+                if let Some(JobOutput::Check(result)) =
                     pass.ask(job, hold.since, Some(check.interval)).outcome
                 {
                     checks.insert(check.name.clone(), result.clone());

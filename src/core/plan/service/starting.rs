@@ -174,7 +174,7 @@ impl<'a> ServicePass<'a> {
             .starts_of(&self.name)
             .into_iter()
             .filter_map(|(revision, job, _)| match job {
-                ContainerJob::Instance { slot } if revision == id && !taken.contains(&slot) => {
+                ContainerRole::Instance { slot } if revision == id && !taken.contains(&slot) => {
                     Some(slot)
                 }
                 _ => None,
@@ -184,7 +184,7 @@ impl<'a> ServicePass<'a> {
         let mut error = None;
         for slot in under_way.iter().copied().chain(free).take(missing as usize) {
             let asked =
-                pass.ensure(self.start_job(id, ContainerJob::Instance { slot }, service, pass)?);
+                pass.ensure(self.start_job(id, ContainerRole::Instance { slot }, service, pass)?);
             if asked.is_new {
                 self.step(pass, Action::Start, self.describe_start(id));
             }
@@ -226,7 +226,7 @@ impl<'a> ServicePass<'a> {
         let hook = service
             .pre_start
             .clone()
-            .filter(|_| job == ContainerJob::PreStart);
+            .filter(|_| job == ContainerRole::PreStart);
         let (container, image_id) = (revision.container()?.clone(), revision.image_id()?.clone());
         Some(Job::Start(Box::new(Start {
             identity,
@@ -332,7 +332,7 @@ impl<'a> ServicePass<'a> {
             .collect();
         let detail = Some(details.join("; ")).filter(|detail| !detail.is_empty());
         if ready < run.peak_ready {
-            return self.wait(Wait::Repairing {
+            return self.wait(Condition::Repairing {
                 what,
                 ready,
                 wanted,
@@ -352,7 +352,7 @@ impl<'a> ServicePass<'a> {
         {
             return self.give_up(
                 id,
-                Wait::NeverHealthy {
+                Condition::NeverHealthy {
                     what,
                     within,
                     detail: format!("{detail}{output}"),
@@ -366,14 +366,14 @@ impl<'a> ServicePass<'a> {
             .follows
             .clone()
             .filter(|_| !is_trying)
-            .map(Wait::Dependency);
+            .map(Condition::Dependency);
         let awaited = self
             .choice
             .succeeds
             .clone()
-            .map(Wait::Predecessor)
+            .map(Condition::Predecessor)
             .or(dependency);
-        self.wait(awaited.unwrap_or(Wait::Starting {
+        self.wait(awaited.unwrap_or(Condition::Starting {
             what,
             ready,
             wanted,

@@ -171,7 +171,7 @@ impl<'a> ServicePass<'a> {
     /// What a door of the service answers. `is_egress` is for callers inside the host.
     pub fn answer(&self, service: &Service, is_egress: bool, pass: &Pass<'a>) -> RouteAction {
         if let Some(maintenance) = &service.maintenance {
-            return Answer::Maintenance(maintenance.clone());
+            return RouteAction::Maintenance(maintenance.clone());
         }
         let traffic = &self.traffic;
         let target = |path: Failover, share: Weight| {
@@ -197,13 +197,13 @@ impl<'a> ServicePass<'a> {
             .collect();
         if split.is_empty() && service.versions.is_empty() {
             // Unlike `Unavailable`, this is as desired, so the port opens for it.
-            return Answer::Maintenance(Maintenance {
+            return RouteAction::Maintenance(Maintenance {
                 status: 503,
                 body: "no version has been added\n".into(),
             });
         }
         if split.is_empty() {
-            return Answer::Unavailable;
+            return RouteAction::Unavailable;
         }
         let is_moot = |name: &VersionName, id: &RevisionId| match split.as_slice() {
             _ if !is_egress && service.version_header.is_none() => true,
@@ -212,7 +212,7 @@ impl<'a> ServicePass<'a> {
             several => is_egress && several.iter().all(|target| target.version == *name),
         };
         let picks = traffic.picks.iter().filter(|(name, id)| !is_moot(name, id));
-        Answer::Proxy(Box::new(Proxy {
+        RouteAction::Proxy(Box::new(Proxy {
             header_routes: picks
                 .filter_map(|(name, id)| {
                     Some(HeaderRoute {

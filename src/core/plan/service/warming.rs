@@ -32,7 +32,7 @@ impl<'a> ServicePass<'a> {
                 if warmth < WARM || !is_member {
                     pass.has_come(since + warmup * warmth / (WARM - 1) + Duration::from_millis(1));
                     warming.insert(instance.id.clone(), since);
-                    waits.push(Wait::Warming {
+                    waits.push(Condition::Warming {
                         what: self.label(id),
                     });
                 }

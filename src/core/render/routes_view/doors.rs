@@ -29,11 +29,11 @@ pub fn routes(
         }]
     };
     let proxy = match door.map(|door| &door.action) {
-        None | Some(Answer::Unavailable) => return fixed(503, "no healthy instance\n"),
-        Some(Answer::Maintenance(maintenance)) => {
+        None | Some(RouteAction::Unavailable) => return fixed(503, "no healthy instance\n"),
+        Some(RouteAction::Maintenance(maintenance)) => {
             return fixed(maintenance.status, &maintenance.body);
         }
-        Some(Answer::Proxy(proxy)) => proxy,
+        Some(RouteAction::Proxy(proxy)) => proxy,
     };
     let proxied = |targets: &[WeightedTarget], mirrors: &[WeightedTarget], hash| {
         let view = |target: &WeightedTarget| TargetView {

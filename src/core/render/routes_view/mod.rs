@@ -160,7 +160,7 @@ pub fn hosts(table: TableId, file: &RoutesFile) -> Vec<VirtualHost> {
         };
         hosts.extend(
             rules
-                .site(&Gate::Public(*address), &site.content)
+                .site(&ListenerKey::Public(*address), &site.content)
                 .into_iter()
                 .map(VirtualHost::View),
         );
@@ -181,7 +181,7 @@ fn shorthand(
             hosts,
             ..Match::default()
         },
-        Ending::Forward(Box::new(Forward::to(service))),
+        RuleAction::Forward(Box::new(Forward::to(service))),
     );
     Rules {
         table,

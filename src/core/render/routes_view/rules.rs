@@ -117,7 +117,7 @@ impl Rules<'_> {
         let counts_attempts = passage
             .exits
             .iter()
-            .any(|exit| matches!(exit.ending, Ending::Hop(_)));
+            .any(|exit| matches!(exit.ending, RuleAction::Hop(_)));
         HostView {
             counts_attempts,
             ..HostView::named(
@@ -161,19 +161,19 @@ impl Rules<'_> {
             ..base.clone()
         };
         match ending {
-            Ending::Forward(forward) => self.forward(base, forward, 0),
-            Ending::Answer(response) => vec![RouteView {
+            RuleAction::Forward(forward) => self.forward(base, forward, 0),
+            RuleAction::Answer(response) => vec![RouteView {
                 fixed: Some(response.into()),
                 ..base.clone()
             }],
-            Ending::Redirect(redirect) => {
+            RuleAction::Redirect(redirect) => {
                 vec![RouteView {
                     redirect: Some(redirect.clone()),
                     ..base.clone()
                 }]
             }
-            Ending::Challenge => vec![hop(ACME_CLUSTER.to_owned(), None, Vec::new())],
-            Ending::Hop(InternalForward {
+            RuleAction::Challenge => vec![hop(ACME_CLUSTER.to_owned(), None, Vec::new())],
+            RuleAction::Hop(InternalForward {
                 relay,
                 again_on,
                 resend,

@@ -42,26 +42,26 @@ impl Jobs {
     pub fn end(
         &mut self,
         key: JobKey,
-        result: Result<JobOutput, String>,
+        result: Result<JobOutput, JobError>,
         (began, now): (Timestamp, Timestamp),
         jitter: u32,
     ) {
         let longest = key.longest_retry();
         let record = self.0.entry(key).or_default();
         let last = match (result, &record.last) {
-            (Ok(outcome), _) => Ended::Done {
-                outcome,
+            (Ok(outcome), _) => JobResult::Done {
+                output: outcome,
                 began,
                 at: now,
             },
             (Err(error), last) => {
-                let earlier = if let Some(Ended::Failed { failures, .. }) = last {
+                let earlier = if let Some(JobResult::Failed { failures, .. }) = last {
                     *failures
                 } else {
                     0
                 };
                 let pause = crate::base::exponential_backoff(FIRST_RETRY, earlier, longest);
-                Ended::Failed {
+                JobResult::Failed {
                     error,
                     failures: earlier.saturating_add(1),
                     retry_at: now + pause * (64 + jitter % 64) / 128,
@@ -128,7 +128,7 @@ pub enum JobResult {
         at: Timestamp,
     },
     Failed {
-        error: String,
+        error: JobError,
         failures: u32,
         retry_at: Timestamp,
     },
@@ -142,4 +142,47 @@ pub enum JobOutput {
     Lines(Vec<String>),
     Counts(BTreeMap<RevisionId, Reading>),
     Check(CheckResult),
+}
+
+/// Why a job failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct JobError {
+    pub kind: JobErrorKind,
+    /// The error and all its causes, for people to read.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobErrorKind {
+    /// Docker did not answer, or failed on its own side.
+    DockerUnavailable,
+    /// Docker refused the request as invalid, as for an image or a command that does not exist.
+    DockerRejected,
+    /// The image of a running revision was deleted, and the same image cannot be pulled again.
+    ImageGone,
+    /// A container still uses the image that was to be removed.
+    ImageInUse,
+    /// The address cannot be bound.
+    PortUnavailable,
+    /// Envoy could not be started, replaced or asked.
+    Envoy,
+    /// A probe that was sent through Envoy did not pass.
+    ProbeFailed,
+    /// The job did not begin, because the state that it depends on could not be saved.
+    StateNotSaved,
+}
+
+impl JobErrorKind {
+    pub fn error(self, message: impl Into<String>) -> JobError {
+        JobError {
+            kind: self,
+            message: message.into(),
+        }
+    }
+
+    /// Whether the same job will keep failing until a person changes the manifest or the host.
+    pub fn is_permanent(self) -> bool {
+        matches!(self, Self::DockerRejected | Self::ImageGone)
+    }
 }

@@ -27,7 +27,7 @@ pub struct StoredState {
     pub services: BTreeMap<ServiceName, Arc<ServiceState>>,
 }
 
-/// A part of [`Remembered`] that has changed. `None` forgets a service.
+/// A part of [`StoredState`] that has changed. `None` forgets a service.
 #[derive(Clone, Debug)]
 pub enum Update {
     Host(Arc<HostState>),

@@ -70,9 +70,12 @@ pub fn compile_gateway<'a>(
         Some(service) => Listener::Tcp {
             address,
             service,
-            edge,
+            options: edge,
         },
-        None => Listener::Http { address, edge },
+        None => Listener::Http {
+            address,
+            options: edge,
+        },
     };
     Ok((
         GatewayListener {
@@ -103,8 +106,8 @@ fn rule(
         }
     };
     let handling = match &route.target {
-        RouteTarget::Service(service) => plain(Ending::Forward(Box::new(Forward::to(service)))),
-        RouteTarget::Redirect(redirect) => plain(Ending::Redirect(redirect.clone())),
+        RouteTarget::Service(service) => plain(RuleAction::Forward(Box::new(Forward::to(service)))),
+        RouteTarget::Redirect(redirect) => plain(RuleAction::Redirect(redirect.clone())),
         RouteTarget::Pipeline(name) => Handling::Piped(passage(
             &Vec::from_iter(before.into_iter().chain([own.get(name)?])),
             None,
@@ -173,8 +176,8 @@ pub fn acme_challenge_listener(
         gateway: name.clone(),
         listener: Listener::http(acme.http_listen),
         rules: vec![
-            Rule::new(challenges, Ending::Challenge),
-            Rule::new(Match::default(), Ending::Redirect(redirect)),
+            Rule::new(challenges, RuleAction::Challenge),
+            Rule::new(Match::default(), RuleAction::Redirect(redirect)),
         ],
         internal_routes: BTreeMap::new(),
     }
@@ -197,7 +200,7 @@ fn the_redirect_to_tls_leaves_its_port_out_only_where_the_request_has_none() {
             .unwrap()
             .handling
         {
-            Handling::Direct(Ending::Redirect(redirect)) => redirect.port,
+            Handling::Direct(RuleAction::Redirect(redirect)) => redirect.port,
             other => panic!("{other:?}"),
         }
     };

@@ -33,10 +33,10 @@ impl Compiler<'_> {
             self.prelude(Filter::ThrowDice);
         }
         let ending = if step.jumps.is_empty() {
-            Ending::Forward(Box::new(first))
+            RuleAction::Forward(Box::new(first))
         } else {
             let relay = self.relay(self.label(), [first].into_iter().chain(second).collect());
-            Ending::Hop(InternalForward {
+            RuleAction::Hop(InternalForward {
                 relay,
                 again_on,
                 resend: proxy.resend,

@@ -71,7 +71,7 @@ pub fn compile(object: &Object, gateway: SocketAddr, is_before: bool) -> Option<
     let mut compiler = Compiler {
         object,
         steps,
-        table: Gate::Public(gateway).table(),
+        table: ListenerKey::Public(gateway).table(),
         out,
         index: 0,
         count: 0,
@@ -176,7 +176,7 @@ impl Compiler<'_> {
             }
             StepAction::Respond(response) => self.exit(
                 Some(self.outcome(step, NO_RESULT)),
-                Ending::Answer(response.clone()),
+                RuleAction::Answer(response.clone()),
             ),
             StepAction::Lua { source, results } => {
                 let mut branches =
@@ -290,7 +290,7 @@ impl Compiler<'_> {
         self.out.exits.push(TerminalRoute {
             label: label.clone(),
             outcome,
-            ending: Ending::Answer(answer),
+            ending: RuleAction::Answer(answer),
         });
         Next::To(label)
     }
