@@ -41,12 +41,12 @@ pub struct Preview {
 pub fn preview(
     desired: &Desired,
     observed: Observed,
-    remembered: StoredState,
+    stored: StoredState,
     images: &BTreeMap<String, ImageId>,
     link_dir: &Path,
     now: Timestamp,
 ) -> Preview {
-    Forecast::new(observed, remembered, images, link_dir, now).run(desired)
+    Forecast::new(observed, stored, images, link_dir, now).run(desired)
 }
 
 /// The first release on an empty host that has every image. The result depends on `desired` alone.
@@ -75,14 +75,14 @@ pub fn from_nothing(desired: &Desired, link_dir: &Path) -> Preview {
 pub struct Forecast {
     pub host: Host,
     pub observed: Observed,
-    pub remembered: StoredState,
+    pub stored: StoredState,
     pub now: Timestamp,
 }
 
 impl Forecast {
     pub fn new(
         mut observed: Observed,
-        remembered: StoredState,
+        stored: StoredState,
         images: &BTreeMap<String, ImageId>,
         link_dir: &Path,
         now: Timestamp,
@@ -97,7 +97,7 @@ impl Forecast {
         Self {
             host,
             observed,
-            remembered,
+            stored,
             now,
         }
     }
@@ -107,7 +107,7 @@ impl Forecast {
         let (mut jumps, mut stride) = (0, Duration::ZERO);
         for _ in 0..MOST_PASSES {
             self.observe();
-            last = plan(desired, &self.observed, &self.remembered, self.now);
+            last = plan(desired, &self.observed, &self.stored, self.now);
             steps.append(&mut last.steps);
             if !last.files.is_empty() && jumps < EXACT_JUMPS {
                 stride = Duration::ZERO;
@@ -208,7 +208,7 @@ impl Forecast {
     /// The end of a standby is no part of a release, however far time jumps for another service.
     fn prolong_standbys(&mut self) {
         const NEVER: Timestamp = Timestamp(u64::MAX);
-        for memory in self.remembered.services.values_mut() {
+        for memory in self.stored.services.values_mut() {
             if memory
                 .standby
                 .as_ref()
@@ -244,7 +244,7 @@ impl Forecast {
     fn pass_rollout_steps(&mut self, plan: &Plan, desired: &Desired) -> bool {
         let is_holding = |service: &&ServiceStatus| {
             let progress = self
-                .remembered
+                .stored
                 .services
                 .get(&service.name)
                 .and_then(|memory| memory.rollout.as_ref());
@@ -263,12 +263,12 @@ impl Forecast {
                     service: service.name.clone(),
                     full: false,
                 };
-                apply_command(&command, &self.remembered, &desired.services, self.now).ok()
+                apply_command(&command, &self.stored, &desired.services, self.now).ok()
             });
         let updates: Vec<Update> = promotions.flat_map(|steered| steered.updates).collect();
         updates
             .iter()
-            .for_each(|update| self.remembered.apply(update.clone()));
+            .for_each(|update| self.stored.apply(update.clone()));
         !updates.is_empty()
     }
 }
@@ -286,7 +286,7 @@ impl Executor for Forecast {
 
     fn store(&mut self, updates: &[Update]) {
         for update in updates {
-            self.remembered.apply(update.clone());
+            self.stored.apply(update.clone());
         }
         self.prolong_standbys();
     }

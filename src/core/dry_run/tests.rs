@@ -112,7 +112,7 @@ fn a_switch_of_default_only_moves_the_route() {
 fn only_an_edit_that_needs_nothing_but_its_own_routes_is_written_ahead() {
     let host = host_with(&format!("{TWO}\ndefault: v1"));
     let ahead = |keys: String| {
-        let plan = plan_switch(&web(&keys), &host.observed, &host.remembered, host.now)?;
+        let plan = plan_switch(&web(&keys), &host.observed, &host.stored, host.now)?;
         Some(
             plan.steps
                 .into_iter()
@@ -151,7 +151,7 @@ fn a_new_default_is_not_written_ahead_of_a_rule_that_was_saved_with_it() {
     let mut host = empty_host();
     assert!(host.run(&guarded("v1", "")).is_converged);
     let is_ahead =
-        |desired| plan_switch(&desired, &host.observed, &host.remembered, host.now).is_some();
+        |desired| plan_switch(&desired, &host.observed, &host.stored, host.now).is_some();
     assert!(is_ahead(guarded("v2", "")));
     assert!(!is_ahead(guarded(
         "v2",
@@ -264,11 +264,11 @@ fn many_services_come_up_and_go_together() {
 }
 
 fn steered(host: &mut Forecast, desired: &Desired, command: Command) -> Result<String, String> {
-    let steered = apply_command(&command, &host.remembered, &desired.services, host.now)?;
+    let steered = apply_command(&command, &host.stored, &desired.services, host.now)?;
     steered
         .updates
         .into_iter()
-        .for_each(|update| host.remembered.apply(update));
+        .for_each(|update| host.stored.apply(update));
     Ok(steered.message)
 }
 
@@ -383,9 +383,9 @@ fn a_retry_of_one_service_ends_both_kinds_of_rollback() {
     host.run(&release(3));
     steered(&mut host, &release(3), rollback()).unwrap();
     steered(&mut host, &release(3), Command::Retry("web".into())).unwrap();
-    assert!(host.remembered.host.overrides.is_empty());
+    assert!(host.stored.host.overrides.is_empty());
     assert!(
-        host.remembered
+        host.stored
             .services
             .values()
             .all(|memory| memory.pin.is_none())

@@ -144,7 +144,7 @@ async fn converge(
             continue;
         }
         current = release;
-        manifests.read(&host.remembered.definitions());
+        manifests.read(&host.stored.definitions());
         assert_eq!(manifests.problems(), []);
         let outcome = host.run(manifests.desired());
         let fleet = manifests
