@@ -1,4 +1,4 @@
-//! The floors: an Envoy with no controller, which reloads a ready-made file.
+//! The baseline: an Envoy with no controller, which reloads a ready-made file.
 
 use std::fs;
 use std::path::Path;
@@ -14,14 +14,14 @@ fn typed(name: &str, mut message: Value) -> Value {
     message
 }
 
-/// What each route of a bare Envoy says.
+/// The routes that a bare Envoy is given.
 pub enum Routes {
-    /// The name of a cluster.
+    /// Each route only names a cluster.
     Minimal,
-    /// As these do, with their timeout, retries and version header. They are `web`'s, of which the
-    /// last takes what the version header has not picked.
+    /// Copies of the routes that cutover writes for `web`, with their timeout, retries and version
+    /// header. The last one takes the requests that match no header route.
     Like(Vec<Value>),
-    /// `web`'s names every version, and a file of its own has their weights.
+    /// The route of `web` names every version, and a runtime layer file has their weights.
     RuntimeWeights,
 }
 
@@ -41,12 +41,12 @@ impl Routes {
         Self::Like(web["routes"].as_array().unwrap().clone())
     }
 
-    /// Only a service with several versions `has_picks`.
-    fn to(&self, cluster: &str, has_picks: bool) -> Vec<Value> {
+    /// The routes to `cluster`. Only a service with several versions has header routes.
+    fn to(&self, cluster: &str, has_header_routes: bool) -> Vec<Value> {
         let only = |action: Value| vec![json!({"match": {"prefix": "/"}, "route": action})];
         let model = match self {
             Self::Like(model) => model,
-            Self::RuntimeWeights if has_picks => {
+            Self::RuntimeWeights if has_header_routes => {
                 let clusters = VERSIONS.map(|version| json!({"name": version, "weight": 1}));
                 return only(
                     json!({"weighted_clusters": {"runtime_key_prefix": "web", "clusters": clusters}}),
@@ -54,10 +54,15 @@ impl Routes {
             }
             Self::Minimal | Self::RuntimeWeights => return only(json!({"cluster": cluster})),
         };
-        let mut routes = model[if has_picks { 0 } else { model.len() - 1 }..].to_vec();
-        routes
-            .iter_mut()
-            .for_each(|route| *route.pointer_mut("/route/cluster").unwrap() = cluster.into());
+        let mut routes = model[if has_header_routes {
+            0
+        } else {
+            model.len() - 1
+        }..]
+            .to_vec();
+        for route in &mut routes {
+            *route.pointer_mut("/route/cluster").unwrap() = cluster.into();
+        }
         routes
     }
 
@@ -97,7 +102,7 @@ pub fn bare_envoy<'a>(
         ),
     };
     let mut layers = Vec::new();
-    let stage = if matches!(routes, Routes::RuntimeWeights) {
+    let prepare_switch = if matches!(routes, Routes::RuntimeWeights) {
         host.write_file(file, routes.table(others, VERSIONS[0]));
         let source = json!({"path_config_source": {"path": host.path("bare/weights.json")}});
         layers.push(
@@ -140,12 +145,12 @@ pub fn bare_envoy<'a>(
     started(
         name,
         port,
-        stage,
+        prepare_switch,
         start_envoy(&host.path("bare/bootstrap.json"), workers),
     )
 }
 
-/// As many as the host's controller has given its own Envoy.
+/// The number of worker threads that the host's controller has given its own Envoy.
 pub fn workers(host: &Host) -> usize {
     let line = fs::read_to_string(format!("/proc/{}/cmdline", host.envoy_pid())).unwrap();
     line.split('\0')

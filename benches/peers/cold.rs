@@ -12,8 +12,8 @@ use bollard::models::{ContainerCreateBody, HostConfig};
 use futures_util::{StreamExt, stream};
 use tokio::runtime::Runtime;
 
-use crate::figures::{percentile, print_times};
-use crate::switch::first_answer;
+use crate::measure::{percentile, print_times};
+use crate::switch::time_until_served;
 use cutover_test_support::{Host, service, web};
 
 pub fn release() {
@@ -25,7 +25,7 @@ pub fn release() {
         let version = format!("v{round}");
         host.write_file("staged/next", web(&version));
         let rename = || fs::rename(host.path("staged/next"), host.path(host.source)).unwrap();
-        ours.push(first_answer(
+        ours.push(time_until_served(
             (host.port, false),
             &version,
             rename,

@@ -47,14 +47,15 @@ impl Backends {
     }
 }
 
-/// Gets a switch to that version ready, and returns what sets it off.
-pub type Stage<'a> = Box<dyn Fn(&str) -> Box<dyn FnOnce() + 'a> + 'a>;
+/// Prepares a switch to the given version, and returns the function that triggers it. Only the
+/// trigger is timed.
+pub type PrepareSwitch<'a> = Box<dyn Fn(&str) -> Box<dyn FnOnce() + 'a> + 'a>;
 
-/// It begins at version `a`.
+/// A running contender. It starts out serving version `a`.
 pub struct Proxy<'a> {
     pub name: &'static str,
     pub port: u16,
-    pub stage: Stage<'a>,
+    pub prepare_switch: PrepareSwitch<'a>,
     /// Only a new connection sees a switch; the old ones are closed some time later.
     pub reconnects: bool,
     pub process: Option<Process>,
@@ -62,7 +63,9 @@ pub struct Proxy<'a> {
 
 pub fn await_response(port: u16) {
     until("the server answers", || {
-        get("/").send(port).is_ok_and(|answer| answer.status == 200)
+        get("/")
+            .send(port)
+            .is_ok_and(|response| response.status == 200)
     });
 }
 
@@ -70,7 +73,7 @@ pub fn by_rename<'a>(
     host: &'a Host,
     file: &'static str,
     content: impl Fn(&str) -> String + 'a,
-) -> Stage<'a> {
+) -> PrepareSwitch<'a> {
     host.write_file(file, content(VERSIONS[0]));
     Box::new(move |version| {
         host.write_file("staged/next", content(version));
@@ -78,12 +81,17 @@ pub fn by_rename<'a>(
     })
 }
 
-pub fn started<'a>(name: &'static str, port: u16, stage: Stage<'a>, process: Process) -> Proxy<'a> {
+pub fn started<'a>(
+    name: &'static str,
+    port: u16,
+    prepare_switch: PrepareSwitch<'a>,
+    process: Process,
+) -> Proxy<'a> {
     await_response(port);
     Proxy {
         name,
         port,
-        stage,
+        prepare_switch,
         reconnects: false,
         process: Some(process),
     }

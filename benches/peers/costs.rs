@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 
 use crate::bare::{Routes, bare_envoy, start_envoy};
 use crate::contender::{Backends, await_response};
-use crate::figures::processor_time;
+use crate::measure::processor_time;
 use crate::throughput::wrk;
 use cutover_test_support::{Host, Process, Run};
 
-/// With more, the cost depends on how the connections happen to fall to them.
+/// With more workers, the cost depends on how the connections happen to be spread among them.
 const WORKERS: usize = 1;
 
 /// Takes a part out of the connection manager or the route table.
@@ -31,23 +31,25 @@ const PARTS: [(&str, Removal); 6] = [
         );
     }),
     ("retries", |_, table| {
-        routes(table).for_each(|route| route["route"]["retry_policy"] = Value::Null)
+        for route in routes(table) {
+            route["route"]["retry_policy"] = Value::Null;
+        }
     }),
     ("the fallback cluster", |_, table| {
         for route in routes(table) {
-            let entry = route["route"]["cluster"].as_str().unwrap();
-            route["route"]["cluster"] = entry.rsplit_once('/').unwrap().0.into();
+            let failover_cluster = route["route"]["cluster"].as_str().unwrap();
+            route["route"]["cluster"] = failover_cluster.rsplit_once('/').unwrap().0.into();
         }
     }),
     ("the care of headers", |manager, table| {
         manager["early_header_mutation_extensions"] = json!([]);
         table["vhost_header"] = Value::Null;
         table["virtual_hosts"][0]["domains"] = json!(["*"]);
-        (
-            table["request_headers_to_add"],
-            table["request_headers_to_remove"],
-        ) = (json!([]), json!([]));
-        routes(table).for_each(|route| route["request_headers_to_add"] = json!([]));
+        table["request_headers_to_add"] = json!([]);
+        table["request_headers_to_remove"] = json!([]);
+        for route in routes(table) {
+            route["request_headers_to_add"] = json!([]);
+        }
     }),
 ];
 
@@ -55,13 +57,13 @@ pub fn measure() {
     let (host, backends) = (Host::without_docker(), Backends::start());
     let bare = bare_envoy(&host, &backends, 0, Routes::Minimal, WORKERS);
     let whole = start(&backends, |_, _| {});
-    let lesser = PARTS
+    let reduced = PARTS
         .iter()
         .map(|(_, removal)| start(&backends, *removal))
         .collect::<Vec<_>>();
     let ours = [&whole]
         .into_iter()
-        .chain(&lesser)
+        .chain(&reduced)
         .map(|(envoy, host)| (envoy.pid(), host.port));
     let all = bare
         .process

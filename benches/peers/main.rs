@@ -1,5 +1,5 @@
-//! cutover beside its peers and beside the floor, on the same backends in one run. Contenders take
-//! turns, so that whatever else the machine does weighs on all alike.
+//! Compares cutover with other proxies and with a baseline (a bare Envoy, or Docker's API), on the
+//! same backends in one run. Contenders take turns, so that other load on the machine affects all alike.
 //!
 //! `cargo bench` runs the warm switch. `cargo bench -- TOPIC...` runs those topics, or `all`.
 
@@ -7,7 +7,7 @@ mod bare;
 mod cold;
 mod contender;
 mod costs;
-mod figures;
+mod measure;
 mod proxies;
 mod scale;
 mod soak;
@@ -25,7 +25,7 @@ const TOPICS: [(&str, Topic); 9] = [
     ("fifty", cold::fifty),
     ("throughput", throughput::measure),
     ("costs", costs::measure),
-    ("rest", scale::at_rest),
+    ("rest", scale::idle),
     ("plan", scale::plan),
     ("soak", soak::measure),
 ];

@@ -8,7 +8,9 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::bare::{Routes, bare_envoy, workers};
-use crate::contender::{Backends, Proxy, Stage, VERSIONS, await_response, by_rename, started};
+use crate::contender::{
+    Backends, PrepareSwitch, Proxy, VERSIONS, await_response, by_rename, started,
+};
 use cutover_test_support::{
     Host, Process, Run, free_port, has_tool, signal, tool, unpacked, until,
 };
@@ -25,7 +27,7 @@ pub fn neighbours(count: usize, endpoint: &str) -> String {
 
 pub fn cutover<'a>(host: &'a Host, backends: &'a Backends, others: usize) -> Proxy<'a> {
     let others = neighbours(others, &format!("127.0.0.1:{}", backends.port(VERSIONS[0])));
-    let stage = by_rename(host, host.source, move |default| {
+    let prepare_switch = by_rename(host, host.source, move |default| {
         backends.manifest(default) + &others
     });
     host.start("");
@@ -33,7 +35,7 @@ pub fn cutover<'a>(host: &'a Host, backends: &'a Backends, others: usize) -> Pro
     Proxy {
         name: "cutover, manifest",
         port: host.port,
-        stage,
+        prepare_switch,
         reconnects: false,
         process: None,
     }
@@ -47,7 +49,7 @@ pub fn traefik<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
         "openssl req -x509 {key} -subj /CN=bench -out cert.pem"
     ))
     .exits(0);
-    let stage = by_rename(host, "traefik/routes.yaml", |version| {
+    let prepare_switch = by_rename(host, "traefik/routes.yaml", |version| {
         let service = |version| json!({"loadBalancer": {"servers": [{"url": format!("http://127.0.0.1:{}", backends.port(version))}]}});
         let routers = json!({"web": {"rule": "PathPrefix(`/`)", "service": version}});
         let certificate = json!({"certFile": "$DIR/cert.pem", "keyFile": "$DIR/key.pem"});
@@ -65,7 +67,7 @@ pub fn traefik<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
     let process = Command::new(program)
         .args(host.expand(flags).split_whitespace())
         .start();
-    started("Traefik, file provider", port, stage, process)
+    started("Traefik, file provider", port, prepare_switch, process)
 }
 
 /// Ends nginx's workers too, which outlive a master that is killed.
@@ -105,7 +107,7 @@ pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
             .start(),
     );
     await_response(port);
-    let stage: Stage<'a> = Box::new(move |version| {
+    let prepare_switch: PrepareSwitch<'a> = Box::new(move |version| {
         write(version);
         // What `nginx -s reload` does, without the time that it takes to start.
         let pid = master.0.pid();
@@ -114,7 +116,7 @@ pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
     Proxy {
         name: "nginx, reload, new connections",
         port,
-        stage,
+        prepare_switch,
         reconnects: true,
         process: None,
     }
@@ -122,7 +124,7 @@ pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
 
 pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Proxy<'a> {
     let port = free_port();
-    let pools = VERSIONS
+    let backend_sections = VERSIONS
         .map(|version| {
             format!(
                 "backend {version}\n server one 127.0.0.1:{}\n",
@@ -138,14 +140,14 @@ pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Proxy<'a> {
     host.write_file(
         "haproxy/conf",
         format!(
-            "global\n maxconn 1000\n stats socket $DIR/haproxy/api level admin\n{defaults}{front}{pools}"
+            "global\n maxconn 1000\n stats socket $DIR/haproxy/api level admin\n{defaults}{front}{backend_sections}"
         ),
     );
     let process = unpacked("haproxy", "usr/sbin/haproxy")
         .arg("-f")
         .arg(host.path("haproxy/conf"))
         .start();
-    let stage: Stage<'a> = Box::new(move |version| {
+    let prepare_switch: PrepareSwitch<'a> = Box::new(move |version| {
         let command = host.expand(format!("set map $DIR/haproxy/map all {version}\n"));
         Box::new(move || {
             let mut api = UnixStream::connect(host.path("haproxy/api")).unwrap();
@@ -153,10 +155,10 @@ pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Proxy<'a> {
             api.read_to_end(&mut Vec::new()).unwrap();
         })
     });
-    started("HAProxy, runtime API", port, stage, process)
+    started("HAProxy, runtime API", port, prepare_switch, process)
 }
 
-/// The floor, cutover, and each peer that has been fetched.
+/// The baseline, cutover, and each peer that has been fetched.
 pub fn all<'a>(host: &'a Host, backends: &'a Backends) -> Vec<Proxy<'a>> {
     let ours = cutover(host, backends, 0);
     let mut proxies = vec![

@@ -10,18 +10,18 @@ use rustix::process::Signal;
 
 use crate::cold::containers;
 use crate::contender::Backends;
-use crate::figures::{percentile, processor_time, resident_megabytes};
+use crate::measure::{percentile, processor_time, resident_megabytes};
 use crate::proxies::neighbours;
 use cutover_test_support::Host;
 
 const WINDOW: Duration = Duration::from_secs(20);
 const MANY: usize = 1000;
 
-pub fn at_rest() {
+pub fn idle() {
     println!(
         "\nThe controller at rest over {WINDOW:?}, probing each service's instance every second"
     );
-    print_rest(&Host::new(), "10 containers", containers(10));
+    print_idle(&Host::new(), "10 containers", containers(10));
     for is_tcp in [false, true] {
         let (host, backends) = (Host::without_docker(), Backends::start());
         let _on_socket = host.start_app("a");
@@ -32,7 +32,7 @@ pub fn at_rest() {
             ),
             false => ("endpoints on Unix sockets", "unix:$DIR/a.sock".to_owned()),
         };
-        print_rest(
+        print_idle(
             &host,
             &format!("{MANY} {title}"),
             neighbours(MANY, &endpoint),
@@ -46,12 +46,16 @@ pub fn at_rest() {
     }
     let host = Host::without_docker();
     let _on_socket = host.start_app("a");
-    let seldom = neighbours(MANY, "unix:$DIR/a.sock")
+    let rarely_probed = neighbours(MANY, "unix:$DIR/a.sock")
         .replace("versions:", "health: {interval: 60s}\nversions:");
-    print_rest(&host, &format!("{MANY}, probed once a minute"), seldom);
+    print_idle(
+        &host,
+        &format!("{MANY}, probed once a minute"),
+        rarely_probed,
+    );
 }
 
-fn print_rest(host: &Host, title: &str, manifest: String) {
+fn print_idle(host: &Host, title: &str, manifest: String) {
     host.deploy(manifest);
     let pid = host.controller_pid();
     let before = processor_time(pid);
@@ -66,9 +70,9 @@ fn print_rest(host: &Host, title: &str, manifest: String) {
     );
 }
 
-/// The floor: the percentage of a core that goes on connecting, asking and reading, with nothing parsed.
+/// The baseline: the percentage of a core that it takes to connect, send and read, with no parsing.
 fn bare_probes<S: Read + Write>(connect: impl Fn() -> io::Result<S>) -> f64 {
-    /// As many as the controller makes at one waking.
+    /// The number of probes that the controller sends in one batch.
     const TOGETHER: usize = 32;
     let used = || processor_time(std::process::id());
     let (start, before) = (Instant::now(), used());
@@ -79,9 +83,9 @@ fn bare_probes<S: Read + Write>(connect: impl Fn() -> io::Result<S>) -> f64 {
                 .write_all(b"GET / HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")
                 .unwrap();
         }
-        streams
-            .into_iter()
-            .for_each(|mut stream| assert!(stream.read(&mut [0; 512]).unwrap() > 0));
+        for mut stream in streams {
+            assert!(stream.read(&mut [0; 512]).unwrap() > 0);
+        }
         let next = Duration::from_secs_f64((turn * TOGETHER) as f64 / MANY as f64);
         sleep(next.saturating_sub(start.elapsed()));
     }

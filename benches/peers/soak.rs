@@ -1,11 +1,12 @@
 //! Whether anything grows, or any request fails, over many changes under load.
 
-use crate::figures::{descriptors, resident_megabytes};
+use crate::measure::{descriptors, resident_megabytes};
 use cutover_test_support::{Host, web};
 
 const RELEASES: usize = 200;
 const WEIGHTS_IN_EACH: usize = 5;
-/// The releases of months come in minutes here, so an hour must pass sooner too.
+/// The soak makes months' worth of releases in minutes, so Envoy's hourly eviction of idle
+/// statistics is sped up too.
 const EVICTION_SECONDS: u32 = 5;
 const READ_EVERY: usize = 50;
 /// What must stay flat, and how far it may rise after the first reading. Counts get more room, since they
@@ -36,7 +37,9 @@ pub fn measure() {
     println!("  Envoy looks for idle stats every {EVICTION_SECONDS} s here, and not every hour");
     let mut readings = Vec::new();
     for release in 1..=RELEASES {
-        (0..=WEIGHTS_IN_EACH).for_each(|step| host.deploy(manifest(release, 1 + step * 15)));
+        for step in 0..=WEIGHTS_IN_EACH {
+            host.deploy(manifest(release, 1 + step * 15));
+        }
         if release % READ_EVERY == 0 {
             readings.push(take_readings(&host));
         }

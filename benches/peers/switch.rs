@@ -1,15 +1,15 @@
-//! From setting off a switch to the first answer of a version that is already running.
+//! The time from triggering a switch to the first response from a version that is already running.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::bare::{Routes, bare_envoy, workers};
 use crate::contender::{Backends, Proxy, VERSIONS};
-use crate::figures::print_times;
+use crate::measure::print_times;
 use crate::proxies;
 use cutover_test_support::{Connection, Host, get};
 
-/// Each contender begins as cold as the others. Also, nginx's old workers go on accepting for 100 ms.
+/// The pause after each switch, so that every contender starts equally cold. Also, nginx's old workers go on accepting for 100 ms.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub fn one_service() {
@@ -64,11 +64,11 @@ fn compare(title: &str, host: &Host, proxies: &[Proxy<'_>], rounds: usize) {
         for (proxy, row) in turns {
             let mut idle = Connection::open(proxy.port).unwrap();
             idle.send(&get("/")).unwrap();
-            let set_off = (proxy.stage)(version);
-            row.times.push(first_answer(
+            let trigger = (proxy.prepare_switch)(version);
+            row.times.push(time_until_served(
                 (proxy.port, proxy.reconnects),
                 version,
-                set_off,
+                trigger,
                 &mut row.failed,
             ));
             host.wait().exits(0);
@@ -103,38 +103,39 @@ fn compare(title: &str, host: &Host, proxies: &[Proxy<'_>], rounds: usize) {
     );
 }
 
-/// Asks over one connection unless it `reconnects`, and counts the requests that fail meanwhile.
-pub fn first_answer(
+/// Triggers a switch, and returns the time until `version` responds. Uses one connection unless
+/// `reconnects` is set, and adds the requests that fail meanwhile to `failed`.
+pub fn time_until_served(
     (port, reconnects): (u16, bool),
     version: &str,
-    set_off: impl FnOnce(),
+    trigger: impl FnOnce(),
     failed: &mut usize,
 ) -> Duration {
     let (mut connection, request) = (Connection::open(port).unwrap(), get("/"));
     let mut has_switched = || {
-        let answer = connection
+        let response = connection
             .send(&request)
             .ok()
-            .filter(|answer| answer.status == 200);
-        *failed += usize::from(answer.is_none());
+            .filter(|response| response.status == 200);
+        *failed += usize::from(response.is_none());
         if reconnects
-            || answer
+            || response
                 .as_ref()
-                .is_none_or(|answer| answer.header("connection") == "close")
+                .is_none_or(|response| response.header("connection") == "close")
         {
             connection = Connection::open(port).unwrap();
         }
-        answer.is_some_and(|answer| answer.version() == version)
+        response.is_some_and(|response| response.version() == version)
     };
     assert!(!has_switched(), "{version} answered before the switch");
     let start = Instant::now();
-    set_off();
+    trigger();
     while !has_switched() {
         assert!(
             start.elapsed() < Duration::from_secs(30),
             "the switch did not take effect"
         );
-        // A client that asks flat out would take a core from what is measured.
+        // A client that never pauses would take a core away from what is measured.
         sleep(start.elapsed() / 50);
     }
     start.elapsed()

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::contender::{Backends, Proxy};
-use crate::figures::percentile;
+use crate::measure::percentile;
 use crate::proxies;
 use cutover_test_support::{Host, Run, get, unpacked, until, web};
 

@@ -1,4 +1,4 @@
-//! The standard gRPC health service. Its one-field answer is simple enough to encode by hand.
+//! The standard gRPC health service. Its one-field response is simple enough to encode by hand.
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -8,15 +8,15 @@ use hyper::{HeaderMap, Request, Response};
 use tokio::time::sleep;
 
 use crate::App;
-use crate::http::{Answer, TICK};
+use crate::http::{HandlerResult, TICK};
 
 const OK: u16 = 0;
 const UNIMPLEMENTED: u16 = 12;
 const INTERNAL: u16 = 13;
 
-/// `Check` answers once. `Watch` is the long stream: it answers on every tick until the client leaves.
-/// A `Check` of the service named `work` stands for an ordinary call, and so may fail or be slow.
-pub async fn answer(app: &'static App, request: Request<Incoming>) -> Answer {
+/// `Check` responds once. `Watch` is the long stream: it sends a message on every tick until the client leaves.
+/// A `Check` of the service named `work` counts as an ordinary call, and so may fail or be slow.
+pub async fn handle(app: &'static App, request: Request<Incoming>) -> HandlerResult {
     let (head, body) = request.into_parts();
     let is_work = body.collect().await?.to_bytes().ends_with(b"work");
     let (messages, status) = match head.uri.path() {

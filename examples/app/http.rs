@@ -1,4 +1,4 @@
-//! What the application answers over HTTP.
+//! The application's HTTP endpoints.
 
 use std::convert::Infallible;
 use std::env;
@@ -21,12 +21,16 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 
 use crate::App;
 
-pub type Answer = Result<Response<BoxBody<Bytes, Infallible>>, Box<dyn Error + Send + Sync>>;
+pub type HandlerResult = Result<Response<BoxBody<Bytes, Infallible>>, Box<dyn Error + Send + Sync>>;
 
-/// The pause between the pieces of a streamed answer.
+/// The pause between the pieces of a streamed response.
 pub const TICK: Duration = Duration::from_millis(100);
 
-pub async fn answer(app: &'static App, connection: u64, request: Request<Incoming>) -> Answer {
+pub async fn handle(
+    app: &'static App,
+    connection: u64,
+    request: Request<Incoming>,
+) -> HandlerResult {
     if let Some(id) = request.headers().get("x-journal") {
         app.record(&format!("{} {}", request.method(), id.to_str()?));
     }
@@ -38,7 +42,7 @@ pub async fn answer(app: &'static App, connection: u64, request: Request<Incomin
     Ok(response)
 }
 
-async fn route(app: &'static App, request: Request<Incoming>) -> Answer {
+async fn route(app: &'static App, request: Request<Incoming>) -> HandlerResult {
     let path = request.uri().path().trim_start_matches('/').to_owned();
     match path.split_once('/').unwrap_or((&path, "")) {
         ("healthz", _) if app.is_healthy() => text(200, "ok"),
@@ -74,7 +78,7 @@ async fn route(app: &'static App, request: Request<Incoming>) -> Answer {
     }
 }
 
-async fn ordinary(app: &App, request: Request<Incoming>) -> Answer {
+async fn ordinary(app: &App, request: Request<Incoming>) -> HandlerResult {
     let method = request.method().clone();
     let received = request.into_body().collect().await?.to_bytes().len();
     match (app.work().await, method) {
@@ -90,7 +94,7 @@ impl App {
             && self.settings.healthy_if.as_ref().is_none_or(|f| f.exists())
     }
 
-    /// Counts a request, misbehaves as configured, and tells whether the request succeeds.
+    /// Counts a request, misbehaves as configured, and returns whether the request succeeds.
     pub async fn work(&self) -> bool {
         let served = self.requests.fetch_add(1, Ordering::Relaxed);
         self.crash_if_due(served);
@@ -103,14 +107,14 @@ impl App {
     }
 }
 
-fn text(status: u16, body: &str) -> Answer {
+fn text(status: u16, body: &str) -> HandlerResult {
     Ok(Response::builder()
         .status(status)
         .body(Full::from(body.to_owned()).boxed())?)
 }
 
 /// Server-sent events, which double as a slow download.
-fn events(count: u64) -> Answer {
+fn events(count: u64) -> HandlerResult {
     let events = stream::iter(0..count).then(|number| async move {
         sleep(TICK).await;
         Ok(Frame::data(Bytes::from(format!("data: {number}\n\n"))))
@@ -121,7 +125,7 @@ fn events(count: u64) -> Answer {
         .body(body)?)
 }
 
-fn websocket(app: &'static App, request: Request<Incoming>) -> Answer {
+fn websocket(app: &'static App, request: Request<Incoming>) -> HandlerResult {
     let key = request
         .headers()
         .get("sec-websocket-key")
@@ -148,8 +152,9 @@ fn websocket(app: &'static App, request: Request<Incoming>) -> Answer {
         .body(Empty::new().boxed())?)
 }
 
-/// `/call/SERVICE/PATH` asks another service for PATH, and answers `OWN-VERSION>ITS-ANSWER`.
-async fn call(app: &App, chain: &str) -> Answer {
+/// `/call/SERVICE/PATH` requests PATH from another service, and responds with
+/// `OWN-VERSION>ITS-RESPONSE`.
+async fn call(app: &App, chain: &str) -> HandlerResult {
     let (service, path) = chain.split_once('/').unwrap_or((chain, ""));
     let stream = UnixStream::connect(env::var("CUTOVER_EGRESS")?).await?;
     let (mut sender, connection) =

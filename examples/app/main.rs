@@ -1,6 +1,6 @@
 //! The sample application of the tests, the demo and the benchmark.
 //!
-//! It says who it is in every answer, and misbehaves on request. It has no handler for SIGTERM beyond
+//! It reports its version and instance in every response, and misbehaves on request. It has no handler for SIGTERM beyond
 //! exiting at once, so any request that is still in flight when it is stopped fails visibly.
 
 mod grpc;
@@ -94,7 +94,7 @@ impl App {
                 let socket = TcpSocket::new_v4()?;
                 socket.set_reuseaddr(true)?;
                 socket.bind(([0, 0, 0, 0], *port).into())?;
-                // A benchmark has one app stand in for 1,000, and a dropped connect is resent after a second.
+                // A benchmark uses one app for 1,000 services, and a dropped connect is resent after a second.
                 let listener = socket.listen(4096)?;
                 loop {
                     let (stream, _) = listener.accept().await?;
@@ -125,14 +125,14 @@ impl App {
                     .header_read_timeout(self.settings.idle_timeout)
                     .serve_connection(
                         TokioIo::new(stream),
-                        service_fn(|r| http::answer(self, connection, r)),
+                        service_fn(|r| http::handle(self, connection, r)),
                     )
                     .with_upgrades()
                     .await;
             }
             Protocol::Grpc => {
                 let _ = http2::Builder::new(TokioExecutor::new())
-                    .serve_connection(TokioIo::new(stream), service_fn(|r| grpc::answer(self, r)))
+                    .serve_connection(TokioIo::new(stream), service_fn(|r| grpc::handle(self, r)))
                     .await;
             }
             Protocol::Tcp => {

@@ -14,7 +14,7 @@ pub struct Settings {
     pub listen: Listen,
     /// `APP_PROTOCOL`: `http`, `grpc` or `tcp`.
     pub protocol: Protocol,
-    /// `APP_ERROR_PERCENT`: the share of requests that fail, while the health check still passes.
+    /// `APP_ERROR_PERCENT`: the percentage of requests that fail, while the health check still passes.
     pub error_percent: u64,
     /// `APP_DELAY_MS`: added to each request but the health check.
     pub delay: Duration,

@@ -1,29 +1,29 @@
 //! Plays a whole release by editing a real `desired.yaml` under load. Run it with `make demo`.
 
-mod stage;
+mod setup;
 
 use std::process::ExitCode;
 
 use rustix::process::Signal;
 
 use cutover_test_support::{Host, Request, get};
-use stage::Stage;
+use setup::Setup;
 
 const ROLLOUT: &str = "rollout:\n  steps: [{weight: 10, hold: 1m}, {weight: 50, hold: 1m}]\n";
 
 fn main() -> ExitCode {
-    if play(&Stage::build()) {
+    if play(&Setup::build()) {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
     }
 }
 
-/// Tells whether all went as it should.
-fn play(stage: &Stage) -> bool {
-    let host = &stage.host;
+/// Returns whether the good release failed no request and closed no connection.
+fn play(setup: &Setup) -> bool {
+    let host = &setup.host;
     let release = |title: &str, versions: &[&str], rest: &str| {
-        propose(host, title, &stage.manifest(versions, rest));
+        propose(host, title, &setup.manifest(versions, rest));
         host.wait().exits(0);
         show_split(host, "requests", get("/"));
     };
@@ -60,21 +60,20 @@ fn play(stage: &Stage) -> bool {
         good.failures.len(),
         good.closed
     );
-    good.failures
-        .iter()
-        .take(10)
-        .for_each(|failure| println!("  {failure}"));
+    for failure in good.failures.iter().take(10) {
+        println!("  {failure}");
+    }
 
     let load = host.load();
     propose(
         host,
         "Ship v3, which passes its health check but fails requests",
-        &stage.manifest(&["v3"], ROLLOUT),
+        &setup.manifest(&["v3"], ROLLOUT),
     );
     println!("$ cutover wait\n{}", host.wait().exits(1).text());
     host.await_weight("v2", 100);
     let bad = load.finish();
-    heading("v3 was turned back, with nobody watching");
+    heading("v3 was rolled back automatically");
     println!(
         "$ cutover status\n{}",
         host.cutover("status").exits(0).stdout

@@ -1,16 +1,17 @@
-//! A rollout judges its candidate.
+//! The analysis that decides whether a rollout's candidate passes.
 
 use serde_json::json;
 
 use cutover_test_support::*;
 
-/// The hold is never reached, so only acting on the evidence can end the step.
-const WATCHED: &str = "steps: [{weight: 50, hold: 10m}], analysis: {minRequests: 30}";
+/// The hold is longer than any test, so only a failed analysis can end the step.
+const LONG_HOLD: &str = "steps: [{weight: 50, hold: 10m}], analysis: {minRequests: 30}";
 
-/// Ships a v2 with this variable under load, and sees it turned back for this reason, for good.
-fn assert_turned_back(keys: &str, variable: &str, reason: &str) {
+/// Releases a v2 with this variable under load. Asserts that it is rolled back for this reason, and
+/// is not tried again.
+fn assert_rolled_back(keys: &str, variable: &str, reason: &str) {
     let host = Host::new();
-    host.deploy(rolling("v1", WATCHED));
+    host.deploy(rolling("v1", LONG_HOLD));
     let load = Load::of(host.port, &[get("/")]);
     host.apply(rolling("v2", keys).container(format!("env: {{{variable}}}")));
     host.wait().exits(1).says(reason);
@@ -22,27 +23,28 @@ fn assert_turned_back(keys: &str, variable: &str, reason: &str) {
     host.assert_stays_on("v1");
     host.wait().exits(1).says(reason);
     until("v2 is gone", || host.containers().len() == 1);
-    host.apply(rolling("v3", WATCHED));
+    host.apply(rolling("v3", LONG_HOLD));
     host.await_weight("v3", 50);
     load.assert_flawless();
 }
 
 #[test]
-fn a_failing_version_is_rolled_back_and_stays_back() {
-    assert_turned_back(WATCHED, "APP_ERROR_PERCENT: '20'", "%");
+fn a_failing_version_is_rolled_back_and_not_tried_again() {
+    assert_rolled_back(LONG_HOLD, "APP_ERROR_PERCENT: '20'", "%");
 }
 
 #[test]
-fn a_slow_version_is_rolled_back_and_stays_back() {
-    assert_turned_back(WATCHED, "APP_DELAY_MS: '300'", "ms");
+fn a_slow_version_is_rolled_back_and_not_tried_again() {
+    assert_rolled_back(LONG_HOLD, "APP_DELAY_MS: '300'", "ms");
 }
 
 #[test]
 fn a_version_that_crashes_is_rolled_back_although_the_fallback_hides_it() {
-    // Under any limit, the requests that it dropped may turn it back before its end is seen.
+    // Turn off the error limit. Otherwise the requests that the crash dropped may fail the rollout
+    // before the controller sees the crash itself.
     let keys =
         "steps: [{weight: 50, hold: 10m}], analysis: {maxErrorIncrease: 100%, latencyFloor: 30s}";
-    assert_turned_back(keys, "APP_CRASH_AFTER: '20'", "crashed");
+    assert_rolled_back(keys, "APP_CRASH_AFTER: '20'", "crashed");
 }
 
 #[test]
@@ -57,7 +59,7 @@ fn a_slowdown_below_the_latency_floor_fails_nothing() {
 }
 
 #[test]
-fn with_no_traffic_nothing_is_promoted_and_the_deadline_turns_it_back() {
+fn with_no_traffic_nothing_is_promoted_and_the_deadline_aborts_the_rollout() {
     let host = Host::new();
     let keys = "steps: [{weight: 50}], analysis: {minRequests: 77}, deadline: 3s";
     host.deploy(rolling("v1", keys));
@@ -102,7 +104,7 @@ fn checked_by(check: &str) -> (Host, Load) {
     (host, load)
 }
 
-fn prometheus_says(value: &str) -> String {
+fn prometheus_response(value: &str) -> String {
     let sample = json!({"metric": {}, "value": [1_700_000_000, value]});
     json!({"status": "success", "data": {"resultType": "vector", "result": [sample]}}).to_string()
 }
@@ -121,9 +123,9 @@ fn a_prometheus_threshold_holds_then_fails_then_passes_a_candidate() {
     assert!(prometheus.received()[0].path.starts_with("/api/v1/query"));
     host.await_step(1, "holding");
 
-    prometheus.respond_with(200, &prometheus_says("12.5"));
+    prometheus.respond_with(200, &prometheus_response("12.5"));
     host.wait().exits(1).says("orders").says("12.5");
-    prometheus.respond_with(200, &prometheus_says("1"));
+    prometheus.respond_with(200, &prometheus_response("1"));
     host.cutover("retry web").exits(0);
     host.wait().exits(0);
     host.assert_serves("v2");

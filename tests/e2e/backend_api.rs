@@ -14,8 +14,8 @@ fn with_api(api: &str) -> String {
 }
 
 fn call(port: u16, request: Request) -> (u16, String) {
-    let answer = request.send(port).unwrap();
-    (answer.status, answer.body)
+    let response = request.send(port).unwrap();
+    (response.status, response.body)
 }
 
 fn edit(host: &Host, action: &str, fields: &str) -> (u16, String) {
@@ -44,7 +44,7 @@ fn assert_refused((status, body): (u16, String), expected: u16, words: &str) {
 }
 
 #[test]
-fn a_script_releases_with_no_failed_request_and_each_answer_comes_once_it_is_true() {
+fn a_script_releases_with_no_failed_request_and_each_call_returns_once_it_has_taken_effect() {
     let host = Host::without_docker();
     let _apps = [host.start_app("v1"), host.start_app("v2")];
     host.deploy(with_api("127.0.0.1:$OTHER_PORT"));

@@ -1,4 +1,4 @@
-//! A manifest that is wrong, missing or half written takes nothing away.
+//! A manifest that is wrong, missing or half written removes nothing from the host.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -84,7 +84,7 @@ fn a_file_is_not_read_while_its_writer_is_part_way_through() {
 }
 
 #[test]
-fn a_file_as_people_save_it_gives_the_same_result_as_a_clean_one() {
+fn a_byte_order_mark_crlf_empty_documents_and_anchors_make_no_difference() {
     let host = Host::bare();
     let render = |text: &str| {
         host.write(text);
@@ -107,7 +107,7 @@ fn a_file_as_people_save_it_gives_the_same_result_as_a_clean_one() {
 }
 
 #[test]
-fn common_slips_get_a_message_that_names_the_cause() {
+fn common_mistakes_get_a_message_that_names_the_cause() {
     let host = Host::bare();
     let clean = web("v1").to_string();
     for (text, cause) in [
@@ -126,7 +126,7 @@ fn common_slips_get_a_message_that_names_the_cause() {
 }
 
 #[test]
-fn a_thousand_services_load_and_what_passes_the_limits_is_refused() {
+fn a_thousand_services_load_and_input_over_the_limits_is_refused() {
     let host = Host::bare();
     let services: Vec<_> = (0..1000)
         .map(|number| service(&format!("s{number}"), "v1").to_string())

@@ -83,7 +83,7 @@ fn validate_and_render_need_neither_docker_nor_envoy() {
 }
 
 #[test]
-fn validate_checks_a_temporary_file_as_if_it_stood_at_its_destination() {
+fn validate_checks_a_temporary_file_as_if_it_were_at_its_destination() {
     let host = Host::bare();
     host.write_file("etc/app.env", "A=1\n");
     host.write_file("tmp/upload", web("v1").container("envFile: app.env"));

@@ -1,4 +1,4 @@
-//! What docs/compatibility.md promises. Add to these; a change to one breaks somebody's host.
+//! What docs/compatibility.md promises. Only add to these lists: changing an entry breaks existing hosts.
 
 use cutover_test_support::*;
 

@@ -24,7 +24,7 @@ fn secret(host: &Host) -> String {
 }
 
 #[test]
-fn an_env_file_is_read_as_people_write_it_and_reordering_rolls_nothing() {
+fn an_env_file_takes_the_usual_syntax_and_reordering_it_replaces_nothing() {
     let host = configured();
     let containers = host.containers();
     host.write_file(

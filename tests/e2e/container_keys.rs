@@ -109,7 +109,7 @@ fn an_address_that_docker_gives_to_another_container_gets_none_of_the_traffic() 
         "docker create --name stranger-$OWNER --network net-$OWNER {environment} $IMAGE"
     ))
     .exits(0);
-    // With no replacement to take it, the freed address goes to the stranger.
+    // No replacement instance takes the freed address, so Docker gives it to the unrelated container.
     proxy.inject(Fault::Hang("/containers/create"));
     let load = host.load();
     host.shell(&format!(

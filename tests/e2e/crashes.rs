@@ -16,7 +16,7 @@ fn a_release_is_finished_whenever_the_controller_is_killed_in_it() {
     for (release, millis) in (1..).zip([0, 10, 30, 60, 100, 150, 200, 300, 400, 550, 700, 1000]) {
         let version = format!("v{release}");
         host.write(web(&version).journaled());
-        // Not a wait: this picks the moment of the crash.
+        // This sleep waits for nothing. It varies the point in the release at which the crash happens.
         thread::sleep(Duration::from_millis(millis));
         host.restart();
         host.wait().exits(0);
@@ -68,7 +68,7 @@ fn sigterm_leaves_everything_serving_and_a_converged_restart_writes_nothing() {
             .stdout
     };
     let snapshot = || (host.containers(), host.envoy_processes(), files());
-    // A retired name may lead to the default for a while, but a first deploy has retired none.
+    // After a release, removing the retired clusters is a later write. A first deploy has none.
     let (load, before) = (host.load(), snapshot());
     host.stop(Signal::TERM).exits(0);
     load.advance(200);

@@ -24,9 +24,9 @@ fn sockets(names: &str) -> String {
 }
 
 #[track_caller]
-fn assert_answered_by(host: &Host, names: &str) {
-    let answers = host.responses(200, &get("/"));
-    let seen: BTreeSet<_> = answers.iter().map(Response::version).collect();
+fn assert_served_by(host: &Host, names: &str) {
+    let responses = host.responses(200, &get("/"));
+    let seen: BTreeSet<_> = responses.iter().map(Response::version).collect();
     assert_eq!(seen, names.split(' ').collect());
 }
 
@@ -35,7 +35,7 @@ fn message(host: &Host) -> String {
 }
 
 #[test]
-fn a_changed_list_changes_the_members_of_the_same_revision() {
+fn a_changed_list_changes_the_endpoints_of_the_same_revision() {
     let host = Host::without_docker();
     let _apps = ["a", "b", "c"].map(|name| host.start_app(name));
     host.write_file("servers", sockets("a"));
@@ -57,7 +57,7 @@ fn a_changed_list_changes_the_members_of_the_same_revision() {
         watch.output().stdout.contains("warming up v1")
     });
     host.wait().exits(0);
-    assert_answered_by(&host, "a b c");
+    assert_served_by(&host, "a b c");
     assert!(
         message(&host).contains("nothing.sock (GET /healthz: nothing listens"),
         "{}",
@@ -68,7 +68,7 @@ fn a_changed_list_changes_the_members_of_the_same_revision() {
     until("a drains", || {
         message(&host).contains("draining v1: 1 in flight")
     });
-    assert_answered_by(&host, "b c");
+    assert_served_by(&host, "b c");
     drop(held);
     host.wait().exits(0);
 
@@ -77,11 +77,11 @@ fn a_changed_list_changes_the_members_of_the_same_revision() {
         host.revision("v1")["ready"] == 1
     });
     host.wait().exits(0);
-    assert_answered_by(&host, if sick == "b" { "c" } else { "b" });
+    assert_served_by(&host, if sick == "b" { "c" } else { "b" });
 
     host.write_file("servers", sockets("a"));
     host.wait().exits(0);
-    assert_answered_by(&host, "a");
+    assert_served_by(&host, "a");
     assert_eq!(host.revision("v1")["id"], revision);
     assert!(
         host.events()
@@ -112,7 +112,7 @@ fn a_failed_lookup_keeps_the_last_list_across_a_restart() {
             message.contains("servers fails") && message.contains(words),
             "{message}"
         );
-        assert_answered_by(&host, "a b");
+        assert_served_by(&host, "a b");
     }
     host.stop(Signal::TERM);
     host.shell("rm state/state/services/*.json").exits(0);
@@ -121,11 +121,11 @@ fn a_failed_lookup_keeps_the_last_list_across_a_restart() {
         host.await_phase("web", "degraded")
             .contains("keeping the last list, of 2")
     );
-    assert_answered_by(&host, "a b");
+    assert_served_by(&host, "a b");
 
     host.write_file("servers", sockets("b"));
     host.wait().exits(0);
-    assert_answered_by(&host, "b");
+    assert_served_by(&host, "b");
     load.assert_flawless();
 }
 
@@ -143,7 +143,7 @@ fn a_version_with_no_server_takes_nothing_over() {
         host.await_phase("web", "waiting")
             .contains("waiting for a server of v1")
     );
-    assert_answered_by(&host, "a");
+    assert_served_by(&host, "a");
     host.stop(Signal::TERM);
     host.write_file("new", sockets("b"));
     host.plan("")
@@ -151,7 +151,7 @@ fn a_version_with_no_server_takes_nothing_over() {
         .says("add to the servers of v1: unix:")
         .says("route 100% to v1");
     host.run("--once").exits(0);
-    assert_answered_by(&host, "b");
+    assert_served_by(&host, "b");
     host.plan("").exits(0);
     load.assert_flawless();
 }
@@ -206,7 +206,7 @@ fn await_ready(host: &Host, servers: usize) {
 }
 
 #[test]
-fn an_etcd_prefix_is_followed_and_outlasts_etcd() {
+fn an_etcd_prefix_is_watched_and_its_last_list_survives_an_outage() {
     let (mut host, mut etcd) = (Host::without_docker(), Etcd::start(1));
     let [(a, _a), (b, _b)] = ["a", "b"].map(start_on_port);
     let _local = host.start_app("local");
@@ -227,7 +227,7 @@ fn an_etcd_prefix_is_followed_and_outlasts_etcd() {
         .exits(0);
     host.restart();
     await_ready(&host, 1);
-    assert_answered_by(&host, "a");
+    assert_served_by(&host, "a");
     let load = host.load();
 
     etcd.ctl(&format!(
@@ -240,18 +240,18 @@ fn an_etcd_prefix_is_followed_and_outlasts_etcd() {
         host.await_phase("web", "degraded")
             .contains("the etcd prefix /servers/web/ fails")
     );
-    assert_answered_by(&host, "a b");
+    assert_served_by(&host, "a b");
     etcd.revive(0);
     until("etcd is back", || {
         etcd.ctl("del /servers/web/a").succeeded()
     });
     await_ready(&host, 1);
-    assert_answered_by(&host, "b");
+    assert_served_by(&host, "b");
     load.assert_flawless();
 }
 
 #[test]
-fn a_consul_service_is_followed_by_its_checks_and_outlasts_consul() {
+fn a_consul_service_is_watched_with_its_checks_and_its_last_list_survives_an_outage() {
     let (mut host, consul) = (Host::without_docker(), Consul::start());
     let [(a, _a), (b, _b)] = ["a", "b"].map(start_on_port);
     host.set_env("CONSUL_HTTP_ADDR", format!("127.0.0.1:{}", consul.port));
@@ -268,7 +268,7 @@ fn a_consul_service_is_followed_by_its_checks_and_outlasts_consul() {
         ))
         .exits(0);
     await_ready(&host, 2);
-    assert_answered_by(&host, "a b");
+    assert_served_by(&host, "a b");
     consul.ctl("maint -enable -service a").exits(0);
     await_ready(&host, 1);
     drop(consul);
@@ -276,6 +276,6 @@ fn a_consul_service_is_followed_by_its_checks_and_outlasts_consul() {
         host.await_phase("web", "degraded")
             .contains("the Consul service web fails")
     );
-    assert_answered_by(&host, "b");
+    assert_served_by(&host, "b");
     load.assert_flawless();
 }

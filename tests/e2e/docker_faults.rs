@@ -2,8 +2,9 @@
 
 use cutover_test_support::*;
 
-/// Asks for a release during the fault: traffic goes on, nothing is removed, and it ends once healed.
-fn assert_rides_out(fault: Fault) {
+/// Starts a release during the fault. Asserts that traffic goes on, that nothing is removed, and
+/// that the release finishes once the fault ends.
+fn assert_survives(fault: Fault) {
     let mut host = Host::new();
     let proxy = DockerProxy::install(&mut host);
     host.deploy(web("v1"));
@@ -23,13 +24,13 @@ fn assert_rides_out(fault: Fault) {
 }
 
 #[test]
-fn a_hung_docker_is_named_and_loses_nothing() {
-    assert_rides_out(Fault::Hang(""));
+fn a_hung_docker_is_reported_and_nothing_is_lost() {
+    assert_survives(Fault::Hang(""));
 }
 
 #[test]
-fn a_restarting_docker_is_named_and_loses_nothing() {
-    assert_rides_out(Fault::Down);
+fn a_restarting_docker_is_reported_and_nothing_is_lost() {
+    assert_survives(Fault::Down);
 }
 
 #[test]
@@ -64,7 +65,7 @@ fn a_failed_start_is_tried_again_and_leaks_no_container() {
 }
 
 #[test]
-fn a_death_is_noticed_although_the_event_stream_was_cut() {
+fn a_container_exit_is_noticed_although_the_event_stream_was_cut() {
     let mut host = Host::new();
     let proxy = DockerProxy::install(&mut host);
     host.deploy(web("v1").worker());

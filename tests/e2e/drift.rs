@@ -63,7 +63,7 @@ fn a_deleted_socket_or_link_is_repaired() {
 fn a_rendered_file_that_is_edited_or_deleted_is_restored() {
     let host = Host::new();
     host.deploy(web("v1"));
-    // Each write has a number of its own.
+    // Each write has a new config version, so the comparison leaves that out.
     let rendered = || {
         host.shell(r#"tail -n +1 state/envoy/*.json | sed 's/"version_info": "[0-9]*"//'"#)
             .stdout

@@ -1,4 +1,4 @@
-//! Versions follow the call.
+//! `egress`: a call from one service to another reaches the version with the caller's version name.
 
 use cutover_test_support::*;
 
@@ -22,7 +22,7 @@ fn an_instance_reaches_the_version_of_its_own_name_or_else_the_default() {
 }
 
 #[test]
-fn only_the_listed_services_can_be_reached_and_only_this_way() {
+fn only_the_listed_services_can_be_reached_and_only_through_the_egress_socket() {
     let host = Host::new();
     host.deploy(
         web("v1")
@@ -35,7 +35,7 @@ fn only_the_listed_services_can_be_reached_and_only_this_way() {
 }
 
 #[test]
-fn a_rollback_takes_the_whole_chain_back() {
+fn a_rollback_of_the_caller_also_moves_its_calls_back() {
     let host = Host::new();
     let chain = |version, api| {
         rolling(version, "standby: 10m")

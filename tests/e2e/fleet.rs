@@ -9,8 +9,9 @@ fn member(name: &str, url: &str) -> (Host, [Process; 2]) {
     member_on(Host::without_docker(), name, url)
 }
 
-/// Its silence is noticed sooner. An election can take longer than this lease.
-fn brisk_member(name: &str, url: &str) -> (Host, [Process; 2]) {
+/// A host with a short lease, so that the fleet notices sooner when it goes silent. Not for tests
+/// that kill etcd's leader, because the election can take longer than this lease.
+fn short_lease_member(name: &str, url: &str) -> (Host, [Process; 2]) {
     let mut host = Host::without_docker();
     host.set_env("CUTOVER_LEASE", "10s");
     member_on(host, name, url)
@@ -29,14 +30,14 @@ fn release(version: &str) -> Service {
         .endpoint(version, format!("unix:${{node.labels.dir}}/{version}.sock"))
 }
 
-fn gated(version: &str) -> Service {
+fn needing_approval(version: &str) -> Service {
     release(version).with(
         "rollout: {steps: [{weight: 5, hold: 100ms, approve: true}], analysis: false, standby: 0s}",
     )
 }
 
 #[test]
-fn a_release_goes_on_when_etcd_loses_its_leader_and_people_steer_every_host() {
+fn a_release_goes_on_when_etcd_loses_its_leader_and_fleet_commands_reach_every_host() {
     let mut etcd = Etcd::start(3);
     let publisher = Publisher::new(etcd.url("shop"));
     let members = [
@@ -52,18 +53,18 @@ fn a_release_goes_on_when_etcd_loses_its_leader_and_people_steer_every_host() {
         .says("nothing has been published")
         .says("no release yet");
     publisher
-        .publish(gated("v1"), "--wait")
+        .publish(needing_approval("v1"), "--wait")
         .exits(0)
         .says("3 hosts");
     let loads = [a, b, c].map(Host::load);
 
     publisher
-        .publish(gated("v2"), "--waves 1,2,100% -m 'the second'")
+        .publish(needing_approval("v2"), "--waves 1,2,100% -m 'the second'")
         .exits(0)
         .says("wave 3: c");
     publisher.await_approval(0);
     etcd.kill(etcd.leader());
-    // A host that is made in mid-release gets the last good one.
+    // A host that joins in mid-release gets the last good release.
     let (late, _apps) = member("d", &publisher.url);
     late.wait().exits(0);
     late.assert_serves("v1");
@@ -80,15 +81,15 @@ fn a_release_goes_on_when_etcd_loses_its_leader_and_people_steer_every_host() {
     publisher.await_approval(0);
     publisher.fleet("promote").exits(0).says("web past step 1");
     publisher
-        .publish(gated("v2"), "--wait")
+        .publish(needing_approval("v2"), "--wait")
         .exits(0)
         .says("nothing to publish");
-    [a, b, c, &late]
-        .iter()
-        .for_each(|host| host.assert_serves("v2"));
+    for host in [a, b, c, &late] {
+        host.assert_serves("v2");
+    }
     assert_eq!(publisher.status()["hosts"][2]["traffic"]["web"]["v2"], 100);
 
-    // Neither way back waits for an approval.
+    // Neither `fleet rollback` nor `fleet abort` waits for an approval.
     publisher
         .fleet("rollback --wait")
         .exits(0)
@@ -98,15 +99,17 @@ fn a_release_goes_on_when_etcd_loses_its_leader_and_people_steer_every_host() {
         .fleet("rollback")
         .exits(2)
         .says("already a rollback");
-    [a, b, c, &late]
-        .iter()
-        .for_each(|host| host.assert_serves("v1"));
+    for host in [a, b, c, &late] {
+        host.assert_serves("v1");
+    }
     publisher
         .publish(release("v2"), "--waves 1 --dry-run")
         .exits(1)
         .says("-  v1:")
         .says("wave 2: b, c, d");
-    publisher.publish(gated("v2"), "--waves 1").exits(0);
+    publisher
+        .publish(needing_approval("v2"), "--waves 1")
+        .exits(0);
     publisher.await_approval(0);
     publisher.fleet("abort").exits(0).says("aborted");
     a.wait().exits(0);
@@ -125,9 +128,9 @@ fn a_release_goes_on_when_etcd_loses_its_leader_and_people_steer_every_host() {
         .says("the second; changes web")
         .says("rollback to release 1")
         .says("aborted by");
-    loads
-        .into_iter()
-        .for_each(|load| drop(load.assert_flawless()));
+    for load in loads {
+        load.assert_flawless();
+    }
 }
 
 #[test]
@@ -150,13 +153,13 @@ fn bad_release_and_cut_off_host(
     url: &str,
     far: &str,
     relay: &Relay,
-    before_its_return: impl FnOnce(),
+    before_reconnecting: impl FnOnce(),
 ) {
     let publisher = Publisher::new(url.to_owned());
     let members = [
-        brisk_member("a", url),
-        brisk_member("b", url),
-        brisk_member("c", far),
+        short_lease_member("a", url),
+        short_lease_member("b", url),
+        short_lease_member("c", far),
     ];
     let [a, b, c] = members.each_ref().map(|(host, _)| host);
     publisher.await_hosts(3);
@@ -200,16 +203,16 @@ fn bad_release_and_cut_off_host(
     c.cutover(&format!("plan -f {}", publisher.url))
         .exits(1)
         .says("v2");
-    before_its_return();
+    before_reconnecting();
     relay.mend();
     c.wait().exits(0);
     c.assert_serves("v2");
-    until("the fleet has heard", || {
+    until("the host has reported release 3", || {
         publisher.status()["hosts"][2]["release"] == 3
     });
-    loads
-        .into_iter()
-        .for_each(|load| drop(load.assert_flawless()));
+    for load in loads {
+        load.assert_flawless();
+    }
 
     // With no controller, the commands ask the store themselves.
     b.stop(Signal::TERM);
@@ -299,7 +302,7 @@ fn publish_checks_every_role_and_every_live_host_and_reads_no_secret() {
     etcd.ctl("get --prefix /").says("job.env").omits("hunter2");
     assert_eq!(host.status()["services"].as_array().unwrap().len(), 1);
 
-    // A host that has lost its labels does not take that for an order to remove everything.
+    // A host that has lost its labels matches no document, and must not remove its services for that.
     host.stop(Signal::TERM);
     host.start("--label role=wbe --remove-after 0s");
     host.wait().exits(2).says("nothing in it is for this host");
@@ -341,10 +344,11 @@ fn a_fleet_hook_runs_on_one_host_and_its_result_holds_for_all() {
     until("the release has failed", || {
         publisher.status()["release"]["stage"] == "failed"
     });
-    hosts
-        .iter()
-        .for_each(|host| drop(host.await_phase("web", "failed")));
-    // With no release to return to they keep the failed one, and the same text must get another try.
+    for host in &hosts {
+        host.await_phase("web", "failed");
+    }
+    // The hosts have no earlier release, so they keep the failed one. Publishing the same text again
+    // must run the hook again.
     publisher.host.write_file("journal/up", "");
     publisher
         .publish(migrating("v1", "test -e /journal/up"), "--wait")
@@ -379,11 +383,13 @@ fn a_host_that_does_not_run_the_release_opens_no_wave_and_fails_it_in_time() {
     publisher.await_hosts(2);
     publisher.publish(release("v1"), "--wait").exits(0);
 
-    publisher.publish(gated("v2"), "--waves 1").exits(0);
+    publisher
+        .publish(needing_approval("v2"), "--waves 1")
+        .exits(0);
     publisher.await_approval(0);
     a.cutover("rollback web").exits(0);
     a.wait().exits(0);
-    until("the fleet has heard of the pin", || {
+    until("the host has reported the pin", || {
         publisher.status()["hosts"][0]["phase"] == "degraded"
     });
     publisher
@@ -430,9 +436,10 @@ fn a_host_returns_to_its_last_good_release_though_the_store_has_lost_it() {
     let (host, _apps) = member("a", &publisher.url);
     publisher.await_hosts(1);
     publisher.publish(release("v1"), "--wait").exits(0);
-    until("the host has heard that it finished", || {
-        host.path("state/state/fleet/good.json").exists()
-    });
+    until(
+        "the host has stored the release as its last good one",
+        || host.path("state/state/fleet/good.json").exists(),
+    );
     host.stop(Signal::KILL);
     etcd.ctl("del --prefix /shop/").exits(0);
     host.start("");
@@ -444,7 +451,7 @@ fn a_host_returns_to_its_last_good_release_though_the_store_has_lost_it() {
     host.wait().exits(0);
     host.assert_serves("v1");
 
-    // What `--once` has put in force is what a restart without the store goes on with.
+    // A controller that starts while the store is down keeps the release that `--once` applied.
     publisher.publish(release("v1"), "--wait").exits(0);
     host.stop(Signal::TERM);
     publisher.publish(release("v2"), "").exits(0);

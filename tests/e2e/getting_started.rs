@@ -57,7 +57,7 @@ services:
 }
 
 #[test]
-fn init_heeds_what_compose_reads_beside_the_file() {
+fn init_takes_account_of_the_other_files_that_compose_reads() {
     let host = Host::bare();
     host.write_file(
         "compose.yaml",

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use cutover_test_support::*;
 
 #[test]
-fn a_taken_port_is_named_and_is_used_once_it_is_free() {
+fn a_taken_port_is_reported_and_is_used_once_it_is_free() {
     let host = Host::new();
     host.deploy(web("v1"));
     let load = host.load();
@@ -76,7 +76,7 @@ fn on_small_disk() -> Host {
     host
 }
 
-fn assert_rides_out(fault: &str, cause: &str, cure: &str) {
+fn assert_survives(fault: &str, cause: &str, cure: &str) {
     let host = on_small_disk();
     host.deploy(web("v1 v2"));
     let (load, containers) = (host.load(), host.containers());
@@ -97,8 +97,8 @@ fn assert_rides_out(fault: &str, cause: &str, cure: &str) {
 }
 
 #[test]
-fn a_full_disk_is_named_and_loses_nothing() {
-    assert_rides_out(
+fn a_full_disk_is_reported_and_nothing_is_lost() {
+    assert_survives(
         "head -c 16M /dev/zero >state/filler || true",
         "No space left",
         "rm state/filler",
@@ -106,9 +106,9 @@ fn a_full_disk_is_named_and_loses_nothing() {
 }
 
 #[test]
-fn a_read_only_disk_is_named_and_loses_nothing() {
+fn a_read_only_disk_is_reported_and_nothing_is_lost() {
     // The kernel refuses to remount a file system with files open for writing, so a read-only view covers it.
-    assert_rides_out(
+    assert_survives(
         "mount --bind -o ro state state",
         "Read-only",
         "umount --lazy state",

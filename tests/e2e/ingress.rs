@@ -29,7 +29,7 @@ fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
     }))
 }
 
-/// Waits until the ingress is converged with so many servers for each version.
+/// Waits until the ingress is converged with this many servers for each version.
 #[track_caller]
 fn await_servers(ingress: &Host, expected: &[u64]) {
     until("the ingress has found the hosts", || {
@@ -46,7 +46,7 @@ fn await_servers(ingress: &Host, expected: &[u64]) {
 fn instances(host: &Host) -> BTreeSet<String> {
     host.responses(150, &get("/"))
         .iter()
-        .map(|answer| answer.instance().to_owned())
+        .map(|response| response.instance().to_owned())
         .collect()
 }
 
@@ -78,9 +78,9 @@ fn canary_promotion_removal_and_drain(url: &str, in_mid_release: impl FnOnce()) 
         !hosts[2].revision("v2").is_null()
     });
     in_mid_release();
-    hosts
-        .iter()
-        .for_each(|host| host.write_file("journal/go", ""));
+    for host in &hosts {
+        host.write_file("journal/go", "");
+    }
     canary.finish().exits(0);
     await_servers(&ingress, &[3, 3]);
     assert_eq!(
@@ -130,7 +130,7 @@ fn on_consul_no_request_fails() {
 }
 
 #[test]
-fn a_service_that_only_a_gateway_leads_to_is_found() {
+fn a_service_that_only_a_gateway_routes_to_is_discovered() {
     let etcd = Etcd::start(1);
     let url = etcd.url("shop");
     let ingress = Host::without_docker().join_fleet("in", "front", &url);

@@ -1,4 +1,4 @@
-//! The reference pages keep up with the binary.
+//! The reference pages list every key, command, flag and status field that the binary has.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use cutover_test_support::*;
 
-/// Asserts that each name stands as code in one of the pages.
+/// Asserts that each name appears as code in one of the pages.
 #[track_caller]
 fn assert_documented<'a>(names: impl IntoIterator<Item = &'a str>, pages: &[&str]) {
     let text: String = pages

@@ -9,12 +9,12 @@ use rustix::process::Signal;
 
 use cutover_test_support::*;
 
-fn ask(host: &Host, request: Request) -> Response {
+fn fetch(host: &Host, request: Request) -> Response {
     request.send(host.other_port).unwrap()
 }
 
 fn metric(host: &Host, series: &str) -> Option<f64> {
-    let metrics = ask(host, get("/metrics")).body;
+    let metrics = fetch(host, get("/metrics")).body;
     metrics.lines().find_map(|line| {
         line.strip_prefix("cutover_")?
             .strip_prefix(series)?
@@ -77,7 +77,7 @@ fn metrics_count_by_service_and_version_and_satisfy_promtool() {
         metric(&host, "rejected_files") == Some(1.0)
     });
 
-    let metrics = ask(&host, get("/metrics")).body;
+    let metrics = fetch(&host, get("/metrics")).body;
     fs::write(host.path("metrics"), &metrics).unwrap();
     let verdict = promtool
         .args(["check", "metrics"])
@@ -205,26 +205,26 @@ fn the_alert_rules_are_valid_and_page_only_when_users_are_affected() {
 #[test]
 fn readyz_follows_the_traffic_and_a_drain_and_healthz_the_controller() {
     let host = Host::without_docker();
-    let answers = |path: &str, status: u16| ask(&host, get(path)).status == status;
+    let responses = |path: &str, status: u16| fetch(&host, get(path)).status == status;
     host.write(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
     host.start("--http $OTHER_PORT");
-    assert!(answers("/healthz", 200) && answers("/readyz", 503));
+    assert!(responses("/healthz", 200) && responses("/readyz", 503));
     let app = host.start_app("v1");
     host.wait().exits(0);
-    assert!(answers("/readyz", 200));
+    assert!(responses("/readyz", 200));
 
     host.cutover("drain --settle 0s").exits(0);
-    assert!(answers("/readyz", 503) && answers("/healthz", 200));
+    assert!(responses("/readyz", 503) && responses("/healthz", 200));
     host.cutover("undrain").exits(0);
-    assert!(answers("/readyz", 200));
+    assert!(responses("/readyz", 200));
 
     let broken = service("broken", "v1").endpoint("v1", "unix:$DIR/nothing.sock");
     host.write(web("v1").endpoint("v1", "unix:$DIR/v1.sock").and(broken));
     host.await_phase("broken", "progressing");
-    assert!(answers("/readyz", 200), "one service took the host out");
+    assert!(responses("/readyz", 200), "one service took the host out");
     drop(app);
-    until("the host is not ready", || answers("/readyz", 503));
-    assert!(answers("/healthz", 200));
+    until("the host is not ready", || responses("/readyz", 503));
+    assert!(responses("/healthz", 200));
 }
 
 #[test]
@@ -244,12 +244,12 @@ fn a_token_is_required_off_loopback_and_guards_all_but_the_health_checks() {
         .says("missing");
 
     host.start("--http $OTHER_PORT");
-    assert_eq!(ask(&host, get("/state.json")).status, 200);
+    assert_eq!(fetch(&host, get("/state.json")).status, 200);
     assert_eq!(
-        ask(&host, get("/state.json").host("rebound.example.com")).status,
+        fetch(&host, get("/state.json").host("rebound.example.com")).status,
         403
     );
-    assert_eq!(ask(&host, post("/state.json", 0)).status, 405);
+    assert_eq!(fetch(&host, post("/state.json", 0)).status, 405);
     host.cutover("run --state-dir other --http $OTHER_PORT")
         .exits(2)
         .says("cannot serve --http");
@@ -258,7 +258,7 @@ fn a_token_is_required_off_loopback_and_guards_all_but_the_health_checks() {
     host.start("--http $OTHER_PORT --http-token-file token");
     for path in ["/", "/page.js", "/state.json", "/metrics"] {
         let with = |value: &str| {
-            ask(
+            fetch(
                 &host,
                 get(path)
                     .host("any.example.com")
@@ -266,7 +266,7 @@ fn a_token_is_required_off_loopback_and_guards_all_but_the_health_checks() {
             )
             .status
         };
-        assert_eq!(ask(&host, get(path)).status, 401, "{path}");
+        assert_eq!(fetch(&host, get(path)).status, 401, "{path}");
         assert_eq!(
             [
                 with("Bearer 0123456789abcde"),
@@ -280,15 +280,15 @@ fn a_token_is_required_off_loopback_and_guards_all_but_the_health_checks() {
     }
     assert_eq!(
         [
-            ask(&host, get("/healthz")).status,
-            ask(&host, get("/readyz")).status
+            fetch(&host, get("/healthz")).status,
+            fetch(&host, get("/readyz")).status
         ],
         [200, 503]
     );
 }
 
 #[test]
-fn systemd_hears_of_readiness_progress_life_and_the_end() {
+fn systemd_is_notified_of_readiness_progress_liveness_and_shutdown() {
     let mut host = Host::without_docker();
     let systemd = UnixDatagram::bind(host.path("notify")).unwrap();
     systemd.set_nonblocking(true).unwrap();
@@ -305,7 +305,7 @@ fn systemd_hears_of_readiness_progress_life_and_the_end() {
     let _app = host.start_app("v1");
     host.write(web("v1").endpoint("v1", "unix:$DIR/v1.sock"));
     let run = host.command(&format!("run {}", host.envoy_flags));
-    // The watchdog's variables name the process that is meant.
+    // systemd's watchdog variables must hold the controller's own pid.
     let controller = Command::new("sh")
         .args([
             "-c",

@@ -108,13 +108,13 @@ fn the_page_takes_a_token_shows_markup_as_text_and_holds_no_secret() {
     );
     assert_eq!(browser.errors, [""; 0]);
     for path in ["/state.json", "/metrics"] {
-        let answer = get(path)
+        let response = get(path)
             .header("authorization", &format!("Bearer {TOKEN}"))
             .send(host.other_port)
             .unwrap();
         assert!(
-            answer.body.contains("constructor") && !answer.body.contains("hunter2"),
-            "{answer:?}"
+            response.body.contains("constructor") && !response.body.contains("hunter2"),
+            "{response:?}"
         );
     }
 }
@@ -145,7 +145,7 @@ fn the_page_shows_a_gateway_that_cannot_listen() {
 }
 
 #[test]
-fn the_page_shows_the_fleets_hosts_and_outlasts_the_store() {
+fn the_page_shows_the_fleets_hosts_and_survives_a_store_outage() {
     let (mut etcd, mut browser) = (Etcd::start(1), Browser::start());
     let (host, other) = (Host::without_docker(), Host::without_docker());
     let (_app, url) = (host.start_app("v1"), etcd.url("shop"));

@@ -31,11 +31,11 @@ impl GrpcClient {
 
     /// The version that answers an ordinary call, unless the call fails.
     fn call(&mut self) -> Option<String> {
-        let answer = self.runtime.block_on(self.client.check(HealthCheckRequest {
+        let response = self.runtime.block_on(self.client.check(HealthCheckRequest {
             service: "work".into(),
         }));
         Some(
-            answer
+            response
                 .ok()?
                 .metadata()
                 .get("x-app-version")?
@@ -91,8 +91,10 @@ fn grpc_failures_count_against_a_candidate() {
     host.deploy(grpc("v1", "").with(rollout));
     host.apply(grpc("v2", "APP_ERROR_PERCENT: '50'").with(rollout));
     let mut client = GrpcClient::connect(&host);
-    until("v2 is turned back", || {
-        (0..20).for_each(|_| drop(client.call()));
+    until("v2 is rolled back", || {
+        for _ in 0..20 {
+            client.call();
+        }
         host.service("web")["phase"] == "failed"
     });
     assert!(host.service("web")["rollout"]["state"] == "failed");

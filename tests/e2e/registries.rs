@@ -10,7 +10,7 @@ fn from(image: &str, version: &str) -> Service {
     web(version).container(format!("image: '{image}'"))
 }
 
-fn impatient(service: Service) -> Service {
+fn with_short_start_timeout(service: Service) -> Service {
     service.with("health: {path: /healthz, startTimeout: 1s}")
 }
 
@@ -30,7 +30,7 @@ fn a_pull_needs_the_password_in_dockers_config() {
     let host = Host::new();
     let registry = Registry::start(&host);
     let image = registry.push("1", "pulled");
-    host.apply(impatient(from(&image, "v1")));
+    host.apply(with_short_start_timeout(from(&image, "v1")));
     await_failure(&host, "auth").says(&image);
     registry.log_in();
     host.deploy(from(&image, "v2"));
@@ -46,10 +46,10 @@ fn a_credential_helper_is_asked_for_the_password() {
         host.expand(format!("$DIR/bin:{}", env::var("PATH").unwrap())),
     );
     let registry = Registry::start(&host);
-    let answer = json!({"Username": Registry::USER, "Secret": Registry::PASSWORD});
+    let response = json!({"Username": Registry::USER, "Secret": Registry::PASSWORD});
     host.write_file(
         "bin/docker-credential-test",
-        format!("#!/bin/sh\ncat >/dev/null\necho '{answer}'\n"),
+        format!("#!/bin/sh\ncat >/dev/null\necho '{response}'\n"),
     );
     host.shell("chmod +x bin/*").exits(0);
     host.write_file(
@@ -70,7 +70,7 @@ fn an_error_inside_the_pull_stream_is_a_failure() {
     // Docker has answered 200 by the time it finds that the blob does not match its digest.
     host.shell("grep -rl APP_VERSION=whole registry/data | xargs sed -i s/=whole/=torn_/g")
         .exits(0);
-    host.apply(impatient(from(&image, "v2")));
+    host.apply(with_short_start_timeout(from(&image, "v2")));
     await_failure(&host, "verification failed");
     host.assert_serves("v1");
 }
@@ -81,7 +81,7 @@ fn pull_never_does_not_pull() {
     let registry = Registry::start(&host);
     registry.log_in();
     let image = registry.push("1", "pulled");
-    host.apply(impatient(from(&image, "v1")).container("pull: never"));
+    host.apply(with_short_start_timeout(from(&image, "v1")).container("pull: never"));
     await_failure(&host, "never").says(&image);
     assert!(registry.pulled().is_empty());
 }

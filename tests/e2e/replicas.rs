@@ -8,7 +8,8 @@ fn three(version: &str) -> Service {
     web(version).journaled().container("replicas: 3")
 }
 
-/// The fewest and the most instances that ran at once, by the journal, after the first so many had started.
+/// The fewest and the most instances that ran at once, according to the journal, once `first`
+/// instances had started.
 fn running_range(host: &Host, first: usize) -> (i32, i32) {
     let changes = host
         .journal()
@@ -35,8 +36,8 @@ fn three_replicas_are_replaced_under_load_with_never_fewer_than_three() {
     host.deploy(three("v1"));
     let load = host.load();
     host.deploy(three("v2"));
-    let answers = host.responses(100, &get("/"));
-    let answering: BTreeSet<_> = answers.iter().map(Response::instance).collect();
+    let responses = host.responses(100, &get("/"));
+    let answering: BTreeSet<_> = responses.iter().map(Response::instance).collect();
     assert_eq!(Vec::from_iter(answering), host.instances("web", "v2"));
     assert_eq!(running_range(&host, 3), (3, 6));
     load.assert_flawless();
@@ -83,9 +84,9 @@ fn a_busy_replica_gets_fewer_requests() {
     let to_busy = host
         .responses(400, &get("/"))
         .iter()
-        .filter(|answer| answer.instance() == busy)
+        .filter(|response| response.instance() == busy)
         .count();
-    // Taking turns would give it 200; the better of two random picks gives it 100.
+    // Round robin would give it 200 requests. The less busy of two random choices gives it 100.
     assert!(
         to_busy < 150,
         "the busy replica got {to_busy} of 400 requests"

@@ -17,7 +17,7 @@ fn a_server_that_closes_idle_connections_after_a_second_never_causes_a_503() {
             200,
             "around a pause of {pause:?}"
         );
-        // Not a wait: this aims the next request at the moment when the server closes.
+        // This sleep waits for nothing. It times the next request to meet the server's idle timeout.
         thread::sleep(pause);
     }
 }
@@ -66,10 +66,10 @@ fn a_circuit_breaker_refuses_what_exceeds_it() {
 fn connections_to_the_application_are_reused_as_far_as_upstream_allows() {
     let host = Host::new();
     let connections = || {
-        let answers = host.responses(20, &get("/"));
-        answers
+        let responses = host.responses(20, &get("/"));
+        responses
             .iter()
-            .map(|answer| answer.header("x-app-connection"))
+            .map(|response| response.header("x-app-connection"))
             .collect::<BTreeSet<_>>()
             .len()
     };
@@ -80,15 +80,15 @@ fn connections_to_the_application_are_reused_as_far_as_upstream_allows() {
 }
 
 #[test]
-fn maintenance_answers_while_the_containers_keep_running() {
+fn maintenance_responds_while_the_containers_keep_running() {
     let host = Host::new();
     host.deploy(web("v1"));
     let instance = host.instance("v1");
     host.deploy(web("v1").with("maintenance: true"));
     assert_eq!(host.get("/").status, 503);
     host.deploy(web("v1").with("maintenance: {status: 418, body: back soon}"));
-    let answer = host.get("/");
-    assert_eq!((answer.status, &*answer.body), (418, "back soon"));
+    let response = host.get("/");
+    assert_eq!((response.status, &*response.body), (418, "back soon"));
     host.deploy(web("v1"));
     assert_eq!(host.get("/").instance(), instance);
 }

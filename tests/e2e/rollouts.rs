@@ -1,17 +1,17 @@
-//! The steps of a rollout, and the commands that steer it.
+//! The steps of a rollout, and the operator commands that control it.
 
 use rustix::process::Signal;
 
 use cutover_test_support::*;
 
-const GATED: &str =
+const TWO_APPROVALS: &str =
     "steps: [{weight: 20, approve: true}, {weight: 50, approve: true}], analysis: false";
 
 /// A host on which v2 awaits its first approval.
-fn at_first_gate() -> Host {
+fn awaiting_first_approval() -> Host {
     let host = Host::new();
-    host.deploy(rolling("v1", GATED));
-    host.apply(rolling("v2", GATED));
+    host.deploy(rolling("v1", TWO_APPROVALS));
+    host.apply(rolling("v2", TWO_APPROVALS));
     host.await_step(1, "awaitingApproval");
     host.await_weight("v2", 20);
     host
@@ -40,7 +40,7 @@ fn a_good_version_goes_through_every_step_under_load_with_no_failed_request() {
 
 #[test]
 fn each_approval_moves_one_step_and_progress_survives_a_restart() {
-    let host = at_first_gate();
+    let host = awaiting_first_approval();
     let (load, manifest) = (host.load(), host.read_file(host.source));
     host.await_phase("web", "waiting");
     host.split(get("/")).assert_near(&[("v1", 80), ("v2", 20)]);
@@ -62,7 +62,7 @@ fn each_approval_moves_one_step_and_progress_survives_a_restart() {
 
 #[test]
 fn an_aborted_revision_stays_out_until_someone_says_retry() {
-    let host = at_first_gate();
+    let host = awaiting_first_approval();
     let load = host.load();
     host.cutover("abort web").exits(0);
     host.wait().exits(1);
@@ -92,11 +92,11 @@ fn a_paused_rollout_holds_its_step_until_it_is_resumed() {
 
 #[test]
 fn a_newer_release_in_mid_rollout_starts_afresh_from_the_last_good_revision() {
-    let host = at_first_gate();
+    let host = awaiting_first_approval();
     let load = host.load();
     host.cutover("promote web").exits(0);
     host.await_weight("v2", 50);
-    host.apply(rolling("v3", GATED));
+    host.apply(rolling("v3", TWO_APPROVALS));
     host.await_weight("v3", 20);
     host.split(get("/")).assert_near(&[("v1", 80), ("v3", 20)]);
     until("v2 is gone", || host.instances("web", "v2").is_empty());
@@ -106,8 +106,8 @@ fn a_newer_release_in_mid_rollout_starts_afresh_from_the_last_good_revision() {
 #[test]
 fn changing_the_defaults_settings_in_place_is_a_rollout_too() {
     let host = Host::new();
-    host.deploy(rolling("v1", GATED));
-    host.apply(rolling("v1", GATED).container("env: {APP_VERSION: edited}"));
+    host.deploy(rolling("v1", TWO_APPROVALS));
+    host.apply(rolling("v1", TWO_APPROVALS).container("env: {APP_VERSION: edited}"));
     host.await_step(1, "awaitingApproval");
     host.await_serves("edited");
     host.split(get("/"))
@@ -117,7 +117,7 @@ fn changing_the_defaults_settings_in_place_is_a_rollout_too() {
 }
 
 #[test]
-fn steering_what_has_no_rollout_is_refused_with_a_reason() {
+fn a_rollout_command_for_a_service_with_no_rollout_is_refused_with_a_reason() {
     let host = Host::new();
     host.deploy(web("v1"));
     for command in ["promote", "abort", "pause", "rollback"] {

@@ -42,17 +42,17 @@ fn a_change_of_weights_or_default_touches_no_container_and_no_listener() {
 }
 
 #[test]
-fn the_header_picks_a_version_and_an_unknown_value_gets_the_ordinary_split() {
+fn the_header_selects_a_version_and_an_unknown_value_gets_the_ordinary_split() {
     let host = Host::new();
     host.deploy(web("v1 v2 v3").with("canary: {v2: 50}"));
     host.split(get("/").version("v3"))
         .assert_near(&[("v3", 100)]);
     host.split(get("/").version("v9"))
         .assert_near(&[("v1", 50), ("v2", 50)]);
-    for answer in host.responses(30, &get("/header/x-server-version").version("v9")) {
+    for response in host.responses(30, &get("/header/x-server-version").version("v9")) {
         assert_eq!(
-            answer.body,
-            answer.version(),
+            response.body,
+            response.version(),
             "the application is told the chosen version"
         );
     }
@@ -84,7 +84,7 @@ fn the_version_header_is_honoured_only_from_those_who_may_send_it() {
 }
 
 #[test]
-fn the_share_of_a_canary_that_is_not_ready_stays_with_the_default() {
+fn the_traffic_of_a_canary_that_is_not_ready_stays_with_the_default() {
     let host = Host::new();
     host.deploy(web("v1"));
     host.apply(

@@ -10,8 +10,8 @@ fn sticky(by: &str, share: u8) -> Service {
         .with(format!("canary: {{v2: {share}}}"))
 }
 
-fn versions(answers: &[Response]) -> BTreeSet<&str> {
-    answers.iter().map(Response::version).collect()
+fn versions(responses: &[Response]) -> BTreeSet<&str> {
+    responses.iter().map(Response::version).collect()
 }
 
 #[test]
@@ -66,12 +66,12 @@ fn a_sticky_cookie_is_issued_to_everyone_and_keeps_the_version() {
 fn one_address_stays_on_one_version() {
     let host = Host::new();
     host.deploy(sticky("sourceIp: true", 50));
-    let answers: Vec<_> = (0..30).map(|_| host.get("/")).collect();
-    assert_eq!(versions(&answers).len(), 1);
+    let responses: Vec<_> = (0..30).map(|_| host.get("/")).collect();
+    assert_eq!(versions(&responses).len(), 1);
 }
 
 #[test]
-fn warmup_ramps_a_new_instances_share() {
+fn warmup_ramps_up_a_new_instances_weight() {
     let host = Host::new();
     let warming = |replicas: u8| {
         web("v1")
@@ -85,7 +85,7 @@ fn warmup_ramps_a_new_instances_share() {
     let to_new = || {
         host.responses(200, &get("/"))
             .iter()
-            .filter(|answer| answer.instance() != old)
+            .filter(|response| response.instance() != old)
             .count()
     };
     until("the new instance gets requests", || to_new() > 0);
@@ -98,7 +98,7 @@ fn warmup_ramps_a_new_instances_share() {
 }
 
 #[test]
-fn a_mirror_gets_copies_whose_answers_are_discarded_and_whose_errors_are_shown() {
+fn a_mirror_gets_copies_whose_responses_are_discarded_and_whose_errors_are_shown() {
     let host = Host::new();
     host.deploy(
         web("v1 v2")

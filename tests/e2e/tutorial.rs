@@ -27,7 +27,7 @@ fn blocks(page: &str) -> Vec<(&str, &str)> {
     blocks
 }
 
-/// `...` stands for anything, and runs of white space are all alike.
+/// In `promised`, `...` matches any text. All runs of white space are equal.
 fn matches(promised: &str, printed: &str) -> bool {
     let squeeze = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
     let printed = squeeze(printed);

@@ -1,4 +1,4 @@
-//! A user's text stays text, and an application stays in its own directory.
+//! A user's text is never interpreted, and an application stays in its own directory.
 
 use cutover_test_support::*;
 

@@ -1,49 +1,27 @@
 //! Certificates from Pebble, the test authority of Let's Encrypt.
 
-use std::process::Command;
-
 use rustix::process::Signal;
-use serde_json::json;
 
-use super::tls::Authority;
-use super::{curl, gateway, pipeline};
+use super::{gateway, pipeline};
 use cutover_test_support::*;
 
-/// Applies a gateway that orders from Pebble. Gives Pebble, yet to be started, and its management port.
-/// It looks for the answers to its challenges on `challenge_port`.
-fn order(host: &Host, challenge_port: u16) -> (Command, u16) {
-    let mut pebble = unpacked("pebble", "usr/bin/pebble");
-    let (directory, management) = (free_port(), free_port());
-    Authority::new(host, "root").issue(host, "pebble", "127.0.0.1");
-    let settings = json!({"pebble": {
-        "listenAddress": format!("127.0.0.1:{directory}"), "managementListenAddress": format!("127.0.0.1:{management}"),
-        "certificate": "$DIR/pebble.pem", "privateKey": "$DIR/pebble.key",
-        "httpPort": challenge_port, "tlsPort": host.port, "certificateValidityPeriod": 15,
-    }});
-    host.write_file("pebble.json", settings);
-    let acme = json!({
-        "email": "ops@example.com", "hosts": "localhost", "httpListen": "127.0.0.1:$OTHER_PORT",
-        "directory": format!("https://127.0.0.1:{directory}/dir"), "ca": "root.pem",
-    });
+/// Applies a gateway that orders from Pebble, and returns Pebble, which is not started yet. Pebble
+/// sends its challenges to `challenge_port`.
+fn order(host: &Host, challenge_port: u16) -> Pebble {
+    let pebble = Pebble::new(host, challenge_port, 15);
+    let acme = pebble.gateway_settings();
     host.apply(
         gateway(format!(
             "tls: {{acme: {acme}}}\nroutes: [{{pipeline: api}}]"
         )) + &pipeline("api", "[{respond: {body: hello}}]"),
     );
     pebble
-        .arg("-config")
-        .arg(host.path("pebble.json"))
-        .env("PEBBLE_VA_NOSLEEP", "1");
-    pebble
-        .env("PEBBLE_WFE_NONCEREJECT", "0")
-        .env("PEBBLE_AUTHZREUSE", "0");
-    (pebble, management)
 }
 
 #[test]
 fn a_failed_challenge_is_explained_and_not_tried_again_for_minutes_even_after_a_restart() {
     let host = Host::without_docker();
-    let (mut pebble, _) = order(&host, free_port());
+    let mut pebble = order(&host, free_port());
     let _pebble = pebble.start();
     let message = || {
         host.status()["gateways"][0]["message"]
@@ -70,7 +48,7 @@ fn a_failed_challenge_is_explained_and_not_tried_again_for_minutes_even_after_a_
 #[test]
 fn a_certificate_is_issued_once_the_authority_answers_and_is_then_renewed() {
     let host = Host::without_docker();
-    let (mut pebble, management) = order(&host, host.other_port);
+    let mut pebble = order(&host, host.other_port);
     until("the failure is reported", || {
         let gateway = &host.status()["gateways"][0];
         gateway["phase"] == "degraded"
@@ -81,13 +59,9 @@ fn a_certificate_is_issued_once_the_authority_answers_and_is_then_renewed() {
     });
     assert!(Connection::open(host.port).is_err());
 
-    let pebble = pebble.start();
+    let server = pebble.start();
     host.wait().exits(0);
-    curl(
-        &host,
-        &format!("--cacert root.pem -o issuer.pem https://127.0.0.1:{management}/roots/0"),
-    )
-    .unwrap();
+    pebble.download_root(&host);
     let through_redirect = "-L --cacert issuer.pem http://localhost:$OTHER_PORT/";
     until("HTTP leads to HTTPS", || {
         curl(&host, through_redirect).as_deref() == Some("hello 200")
@@ -110,7 +84,7 @@ fn a_certificate_is_issued_once_the_authority_answers_and_is_then_renewed() {
         "600\n"
     );
 
-    drop(pebble);
+    drop(server);
     host.stop(Signal::KILL);
     host.plan("--diff")
         .omits("PRIVATE KEY")

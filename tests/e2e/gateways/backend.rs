@@ -1,4 +1,4 @@
-//! A server that says what it was sent, and misbehaves as each request asks.
+//! A server that echoes what it received, and misbehaves as each request asks.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -7,8 +7,8 @@ use std::thread;
 
 use cutover_test_support::Head;
 
-/// It answers `NAME|X-TRAIL|BODY-LENGTH`, or for a path with `/show` its whole request. The header
-/// `x-NAME` is a status to answer with, or `drop`. The backend `stuck` answers only its probes.
+/// It responds with `NAME|X-TRAIL|BODY-LENGTH`, or for a path with `/show` its whole request. The header
+/// `x-NAME` is a status to respond with, or `drop`. The backend `stuck` answers only its probes.
 pub struct Backend {
     name: &'static str,
     port: u16,
@@ -68,9 +68,9 @@ fn serve(name: &str, mut stream: &TcpStream, seen: &Mutex<Vec<Vec<u8>>>) -> io::
             false => format!("{name}|{}|{}", head.header("x-trail"), body.len()),
         };
         let (status, length) = (asked.parse().unwrap_or(200), text.len());
-        let answer = format!(
+        let response = format!(
             "HTTP/1.1 {status} Said\r\nx-user: from-{name}\r\ncontent-length: {length}\r\n\r\n{text}"
         );
-        stream.write_all(answer.as_bytes())?;
+        stream.write_all(response.as_bytes())?;
     }
 }

@@ -1,4 +1,5 @@
-//! The manual's account of pipelines as a small program, and a real Envoy held to it.
+//! A reference interpreter of pipelines, written from the manual. The test compares a real Envoy
+//! with it on random pipelines and requests.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,19 +11,19 @@ use super::{access_log, gateway, pipeline};
 use cutover_test_support::*;
 
 #[derive(Debug, PartialEq)]
-struct Seen {
+struct Observed {
     status: u16,
-    /// `None` where the words are Envoy's.
+    /// `None` if Envoy writes the body, in which case it is not compared.
     body: Option<String>,
     stamp: String,
     allows_origin: bool,
 }
 
-/// What a step comes to.
+/// What running one step does to the request.
 enum Effect {
     Pass,
-    /// A result, with the answer that it ends in unless it jumps.
-    Give(&'static str, u16, Option<String>),
+    /// A result, and the response that ends the pipeline unless the result has a jump.
+    Result(&'static str, u16, Option<String>),
     End(&'static str, u16, String),
     Fail,
 }
@@ -34,9 +35,9 @@ struct Interpreter {
 }
 
 impl Interpreter {
-    /// The answer, and the outcome in the access log.
-    fn run(&mut self, pipelines: &[(&str, &[Step])], mut call: Call) -> (Seen, String) {
-        let mut seen = Seen {
+    /// Returns the response, and the outcome that the access log should show.
+    fn run(&mut self, pipelines: &[(&str, &[Step])], mut call: Call) -> (Observed, String) {
+        let mut observed = Observed {
             status: 0,
             body: None,
             stamp: String::new(),
@@ -45,12 +46,12 @@ impl Interpreter {
         for (name, steps) in pipelines {
             let mut at = 0;
             while let Some(step) = steps.get(at) {
-                let (result, status, body) = match self.step(name, step, &mut call, &mut seen) {
+                let (result, status, body) = match self.step(name, step, &mut call, &mut observed) {
                     Effect::Pass => {
                         at += 1;
                         continue;
                     }
-                    Effect::Give(result, status, body) => {
+                    Effect::Result(result, status, body) => {
                         let target = step
                             .jumps
                             .get(result)
@@ -71,19 +72,19 @@ impl Interpreter {
                     Effect::Fail => {
                         let names: Vec<_> = pipelines.iter().map(|(name, _)| *name).collect();
                         return (
-                            Seen {
+                            Observed {
                                 status: 500,
-                                ..seen
+                                ..observed
                             },
                             format!("{}:stopped", names.join("+")),
                         );
                     }
                 };
                 return (
-                    Seen {
+                    Observed {
                         status,
                         body,
-                        ..seen
+                        ..observed
                     },
                     format!("{name}/{}:{result}", step.name),
                 );
@@ -92,13 +93,19 @@ impl Interpreter {
         unreachable!("a route's pipeline always answers")
     }
 
-    fn step(&mut self, pipeline: &str, step: &Step, call: &mut Call, seen: &mut Seen) -> Effect {
+    fn step(
+        &mut self,
+        pipeline: &str,
+        step: &Step,
+        call: &mut Call,
+        observed: &mut Observed,
+    ) -> Effect {
         let sent = call.headers.clone();
         let header = |name: &str| sent.get(name).map_or("", String::as_str);
         let client = header("x-forwarded-for").rsplit(", ").next().unwrap();
         let unless = |passes: bool, result, status| match passes {
             true => Effect::Pass,
-            false => Effect::Give(result, status, Some(format!("{result}\n"))),
+            false => Effect::Result(result, status, Some(format!("{result}\n"))),
         };
         match &step.action {
             Action::Validate {
@@ -150,7 +157,7 @@ impl Interpreter {
                 let asked = Some(header("access-control-request-method"))
                     .filter(|asked| call.method == "OPTIONS" && !asked.is_empty());
                 let is_welcome = header("origin") == GOOD_ORIGIN && asked != Some("DELETE");
-                seen.allows_origin |= is_welcome;
+                observed.allows_origin |= is_welcome;
                 match asked {
                     Some(_) if is_welcome => Effect::End("preflight", 204, String::new()),
                     _ => unless(is_welcome, "rejected", 403),
@@ -160,9 +167,9 @@ impl Interpreter {
                 call.headers.insert("x-trail", step.name.clone());
                 call.headers
                     .extend(plan.map(|plan| ("x-plan", plan.to_owned())));
-                // An answer passes the steps backward, so the first has the last word.
-                if seen.stamp.is_empty() {
-                    seen.stamp.clone_from(&step.name);
+                // A response passes the steps in reverse order, so the first step's value wins.
+                if observed.stamp.is_empty() {
+                    observed.stamp.clone_from(&step.name);
                 }
                 Effect::Pass
             }
@@ -184,11 +191,11 @@ impl Interpreter {
                     .unwrap_or(service);
                 let body = format!("{service}|{}|{}", header("x-trail"), call.length);
                 match (service, header(&format!("x-{service}"))) {
-                    ("stuck", _) => Effect::Give("timeout", 504, None),
-                    (_, "drop") => Effect::Give("unavailable", 503, None),
+                    ("stuck", _) => Effect::Result("timeout", 504, None),
+                    (_, "drop") => Effect::Result("unavailable", 503, None),
                     (_, asked) => match asked.parse().unwrap_or(200) {
                         status @ 500.. if status == 502 || !only_502_fails => {
-                            Effect::Give("failureCode", status, Some(body))
+                            Effect::Result("failureCode", status, Some(body))
                         }
                         status => Effect::End("ok", status, body),
                     },
@@ -201,7 +208,7 @@ impl Interpreter {
 const PIPELINES: usize = 25;
 const CALLS: usize = 24;
 
-/// `PIPELINE_ROUNDS=100` searches further.
+/// Set `PIPELINE_ROUNDS=100` to try more random pipelines.
 #[test]
 fn envoy_agrees_with_the_reference_interpreter() {
     let host = Host::without_docker();
@@ -228,7 +235,7 @@ fn envoy_agrees_with_the_reference_interpreter() {
         let pipelines: String = before
             .iter()
             .chain(&own)
-            .map(|(name, steps)| pipeline(name, model::written(steps)))
+            .map(|(name, steps)| pipeline(name, model::to_manifest(steps)))
             .collect();
         host.write(
             gateway(format!(
@@ -254,26 +261,27 @@ fn envoy_agrees_with_the_reference_interpreter() {
             let mut request =
                 post(&format!("{}{}", call.path, call.query), call.length).host(&own.0);
             request.method = call.method;
-            let answer = host.send(call.headers.iter().fold(request, |request, (name, value)| {
-                request.header(name, value)
-            }));
-            let seen = Seen {
-                status: answer.status,
-                body: expected.body.as_ref().map(|_| answer.body.clone()),
-                stamp: answer.header("x-stamp").to_owned(),
-                allows_origin: answer.header("access-control-allow-origin") == GOOD_ORIGIN,
+            let response =
+                host.send(call.headers.iter().fold(request, |request, (name, value)| {
+                    request.header(name, value)
+                }));
+            let observed = Observed {
+                status: response.status,
+                body: expected.body.as_ref().map(|_| response.body.clone()),
+                stamp: response.header("x-stamp").to_owned(),
+                allows_origin: response.header("access-control-allow-origin") == GOOD_ORIGIN,
             };
             let steps: Vec<_> = passed
                 .iter()
-                .map(|(_, steps)| model::written(steps).to_string())
+                .map(|(_, steps)| model::to_manifest(steps).to_string())
                 .collect();
             assert_eq!(
-                seen,
+                observed,
                 expected,
-                "{answer:?}\nshould be {outcome}, for {call:?}\nin {}",
+                "{response:?}\nshould be {outcome}, for {call:?}\nin {}",
                 steps.join("\nand ")
             );
-            assert_eq!(answer.header("x-cutover-outcome"), "");
+            assert_eq!(response.header("x-cutover-outcome"), "");
             outcomes.insert(call.path, outcome);
         }
     }

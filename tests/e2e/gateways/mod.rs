@@ -4,9 +4,9 @@ mod acme;
 mod backend;
 mod interpreter;
 mod model;
-mod peers;
 mod pipelines;
 mod routes;
+mod third_party;
 mod tls;
 
 use std::fmt::Display;
@@ -31,7 +31,7 @@ fn apps(name: &str, versions: &str) -> Service {
     versions.split(' ').fold(service(name, versions), endpoint)
 }
 
-/// The lines of the access log, leaving out those of relays.
+/// The lines of the access log, without those of internal listeners.
 fn access_log(host: &Host) -> Vec<Value> {
     let text = host.read_file("state/logs/access.log");
     let lines = text
@@ -40,26 +40,18 @@ fn access_log(host: &Host) -> Vec<Value> {
     lines.filter(|line| line["relayed"] != true).collect()
 }
 
-/// Returns when Envoy has answered two more writes of a file that it has refused. `stats` is how its
-/// counters for that file begin.
+/// Waits until Envoy has accepted or rejected two more writes of a file that it rejected before.
+/// `stats` is the prefix of Envoy's counters for that file.
 fn await_rewrites(host: &Host, stats: &str) {
-    let answers = || -> u32 {
+    let update_count = || -> u32 {
         let lines = host.envoy_stats(&format!("^{stats}.*update_(success|rejected)$"));
         lines
             .iter()
             .filter_map(|line| line.rsplit(' ').next()?.parse::<u32>().ok())
             .sum()
     };
-    let before = answers();
+    let before = update_count();
     until("the file is written again, twice", || {
-        answers() >= before + 2
+        update_count() >= before + 2
     });
-}
-
-/// `None` for curl's own failure, such as a refused certificate. Else the body, a space and the status.
-fn curl(host: &Host, arguments: &str) -> Option<String> {
-    let output = host.shell(&format!(
-        "curl -q -sS --noproxy '*' -m 60 -w ' %{{http_code}}' {arguments}"
-    ));
-    output.succeeded().then_some(output.stdout)
 }

@@ -20,7 +20,7 @@ pub const GOOD_ORIGIN: &str = "https://a.shop.test";
 pub struct Step {
     pub name: String,
     pub action: Action,
-    /// To a step's name, or `END`.
+    /// For each result, the name of the step that it jumps to, or `END`.
     pub jumps: BTreeMap<&'static str, String>,
 }
 
@@ -40,7 +40,7 @@ pub enum Action {
     },
     Authorize,
     Cors,
-    /// Sets `x-trail` on the request and `x-stamp` on the answer to its name, and perhaps sets the plan.
+    /// Sets `x-trail` on the request and `x-stamp` on the response to the step's name. May also set `x-plan`.
     Headers {
         plan: Option<&'static str>,
     },
@@ -100,14 +100,18 @@ fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())].clone()
 }
 
-fn action(rng: &mut Rng, answers: bool) -> Action {
+fn action(rng: &mut Rng, is_terminal: bool) -> Action {
     use {Clause::*, Credentials::*};
     let clauses = |rng: &mut Rng, least| {
         (0..rng.u8(least..3))
             .map(|_| pick(rng, &[Office, AdminPath, Debugging, GoldInOffice]))
             .collect()
     };
-    match if answers { rng.u8(9..12) } else { rng.u8(..9) } {
+    match if is_terminal {
+        rng.u8(9..12)
+    } else {
+        rng.u8(..9)
+    } {
         0 => Action::Validate {
             plans: Some(&["gold", "silver"]),
             credentials: pick(rng, &[None, Some(Jwt)]),
@@ -159,8 +163,8 @@ pub fn pipeline(rng: &mut Rng, falls_through: bool) -> Vec<Step> {
         rng.usize(3..9)
     };
     for number in (0..length).rev() {
-        let answers = !falls_through && (steps.is_empty() || rng.usize(..length) < number);
-        let action = action(rng, answers);
+        let is_terminal = !falls_through && (steps.is_empty() || rng.usize(..length) < number);
+        let action = action(rng, is_terminal);
         let is_proxy = |step: &&Step| matches!(step.action, Action::Proxy { .. });
         let leads_to_proxy = |step: &Step| {
             steps
@@ -175,7 +179,7 @@ pub fn pipeline(rng: &mut Rng, falls_through: bool) -> Vec<Step> {
         let responds = steps
             .iter()
             .filter(|step| matches!(step.action, Action::Respond { .. }));
-        let targets: Vec<_> = if answers {
+        let targets: Vec<_> = if is_terminal {
             responds.chain(second).collect()
         } else {
             steps.iter().collect()
@@ -206,8 +210,8 @@ pub fn pipeline(rng: &mut Rng, falls_through: bool) -> Vec<Step> {
     steps
 }
 
-/// JSON, which is YAML too.
-pub fn written(steps: &[Step]) -> Value {
+/// The steps as a manifest has them. They are JSON, which is valid YAML.
+pub fn to_manifest(steps: &[Step]) -> Value {
     let clause = |clause: &Clause| match clause {
         Clause::Office => json!("10.1.0.0/16"),
         Clause::AdminPath => json!({"path": {"regex": ".*/admin"}}),
@@ -258,7 +262,8 @@ pub fn written(steps: &[Step]) -> Value {
                 "failureCodes": only_502_fails.then_some(502),
             }}),
         };
-        (step["name"], step["jumpIf"]) = (json!(name), json!(jumps));
+        step["name"] = json!(name);
+        step["jumpIf"] = json!(jumps);
         without_nulls(step)
     };
     steps.iter().map(step).collect()
@@ -331,7 +336,7 @@ pub fn call(rng: &mut Rng, number: usize) -> Call {
         ("x-judge", &["", "", "", "", "401", "drop"]),
         ("x-a", &["", "500", "502", "drop"]),
         ("x-b", &["", "", "404", "503", "drop"]),
-        // None of these may make any difference.
+        // Forged internal headers. None of them may change the outcome.
         ("x-cutover-host", &["", "relay|tracing-1", "exits|0"]),
         ("x-cutover-result", &["", "left"]),
         ("x-envoy-attempt-count", &["", "2"]),

@@ -1,4 +1,4 @@
-//! What the reference interpreter leaves out: shares, mirrors, secrets, scripts and tracing.
+//! What the reference interpreter does not cover: weights, mirrors, secrets, scripts and tracing.
 
 use serde_json::json;
 
@@ -34,7 +34,7 @@ fn a_change_of_weights_writes_only_routes_and_refills_no_limiter() {
 }
 
 #[test]
-fn a_share_picks_a_service_apart_from_its_canaries_and_a_mirror_gets_copies() {
+fn a_weighted_candidate_is_chosen_independently_of_canaries_and_a_mirror_gets_copies() {
     let host = Host::without_docker();
     let _apps = ["v1", "v2", "v3"].map(|version| host.start_app(version));
     let copies = Backend::start("copies");
@@ -78,14 +78,14 @@ fn credentials_work_and_are_shown_nowhere() {
             .header("authorization", &format!("Bearer {token}"));
         host.send(request.header("x-sub", "root").header("x-role", "root"))
     };
-    let (answer, refused) = (call("shop"), call("elsewhere"));
+    let (response, refused) = (call("shop"), call("elsewhere"));
     assert!(
-        answer.body.contains("x-sub: ada\n") && answer.body.contains("x-user: from-judge\n"),
-        "{answer:?}"
+        response.body.contains("x-sub: ada\n") && response.body.contains("x-user: from-judge\n"),
+        "{response:?}"
     );
     assert!(
-        !answer.body.contains("root") && answer.header("x-lua") == "ran",
-        "{answer:?}"
+        !response.body.contains("root") && response.header("x-lua") == "ran",
+        "{response:?}"
     );
     assert_eq!(
         (refused.status, refused.header("www-authenticate")),
@@ -107,7 +107,7 @@ fn credentials_work_and_are_shown_nowhere() {
 }
 
 #[test]
-fn no_jump_lets_a_client_fill_in_a_header_that_a_step_vouches_for() {
+fn no_jump_lets_a_client_forge_a_header_that_a_step_sets() {
     let host = Host::without_docker();
     let (a, judge) = (Backend::start("a"), Backend::start("judge"));
     let steps = json!([
@@ -184,7 +184,7 @@ fn an_authorizer_in_maintenance_denies_whatever_its_status() {
 }
 
 #[test]
-fn a_script_that_fails_on_the_answer_lets_none_of_it_out() {
+fn a_script_that_fails_on_the_response_leaks_none_of_it() {
     let host = Host::without_docker();
     let source = "function envoy_on_response(answer)
         local status = answer:headers():get(':status')
@@ -197,12 +197,12 @@ fn a_script_that_fails_on_the_answer_lets_none_of_it_out() {
         gateway(format!("before: common\n{ROUTE}")) + &pipelines + &Backend::start("a").service(),
     );
     let seen = ["200", "201", "202"].map(|status| {
-        let answer = host.send(get("/").header("x-a", status));
+        let response = host.send(get("/").header("x-a", status));
         format!(
             "{}|{}|{}",
-            answer.status,
-            answer.header("x-user"),
-            answer.body
+            response.status,
+            response.header("x-user"),
+            response.body
         )
     });
     assert_eq!(seen, ["200|from-a|edited", "500||", "500||"]);
@@ -216,7 +216,7 @@ fn a_script_that_fails_on_the_answer_lets_none_of_it_out() {
 }
 
 #[test]
-fn a_script_that_envoy_refuses_leaves_the_old_pipeline_in_force() {
+fn a_script_that_envoy_rejects_leaves_the_old_pipeline_active() {
     let host = Host::without_docker();
     let manifest = |source: &str, body| {
         gateway(ROUTE)
@@ -242,7 +242,7 @@ fn a_script_that_envoy_refuses_leaves_the_old_pipeline_in_force() {
 }
 
 #[test]
-fn a_request_that_waits_in_a_pipeline_ends_in_it_though_it_is_replaced() {
+fn a_request_in_flight_finishes_in_the_old_pipeline_when_that_is_replaced() {
     let host = Host::without_docker();
     let read_body = "function envoy_on_request(request) request:body() end";
     let manifest = |body| {

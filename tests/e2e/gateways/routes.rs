@@ -1,10 +1,10 @@
-//! A gateway's routes and defences, and its life on a host.
+//! A gateway's routes and defences, and how it is added, changed and removed.
 
 use rustix::process::Signal;
 use tokio_tungstenite::tungstenite;
 
 use super::backend::Backend;
-use super::{apps, curl, gateway, pipeline};
+use super::{apps, gateway, pipeline};
 use cutover_test_support::*;
 
 #[test]
@@ -98,7 +98,7 @@ fn no_spelling_of_a_path_slips_past_its_guard() {
 }
 
 #[test]
-fn forwarded_headers_are_believed_only_from_trusted_proxies() {
+fn forwarded_headers_are_accepted_only_from_trusted_proxies() {
     let host = Host::without_docker();
     let keys = "trustedProxies: [127.0.0.2]\nroutes: [{prefix: /relayed, pipeline: relayed}, {service: a}]";
     let relayed = pipeline(
@@ -178,7 +178,9 @@ fn the_body_limit_is_exact_however_the_body_comes() {
                 );
             }
             // The client may be cut off while it still sends.
-            assert!(send("/large", (3 << 20) + 1).is_none_or(|answer| answer.ends_with(" 413")));
+            assert!(
+                send("/large", (3 << 20) + 1).is_none_or(|response| response.ends_with(" 413"))
+            );
         }
     }
     assert_eq!(
@@ -266,14 +268,14 @@ fn fifty_edits_under_load_fail_no_request_and_keep_a_websocket() {
         load.advance(10);
     }
     println!("{} requests", load.assert_flawless().sent);
-    for (socket, answer) in sockets.iter_mut().zip(["v1 hello", "v2 hello", "v1 hello"]) {
+    for (socket, response) in sockets.iter_mut().zip(["v1 hello", "v2 hello", "v1 hello"]) {
         socket.send("hello".into()).unwrap();
-        assert_eq!(socket.read().unwrap().to_text().unwrap(), answer);
+        assert_eq!(socket.read().unwrap().to_text().unwrap(), response);
     }
 }
 
 #[test]
-fn every_way_to_a_service_follows_its_release() {
+fn every_kind_of_route_to_a_service_follows_its_release() {
     let host = Host::new();
     let front = gateway(
         "routes: [{hosts: piped, pipeline: piped}, {hosts: relayed, pipeline: relayed}, {service: web}]",
@@ -295,7 +297,7 @@ fn every_way_to_a_service_follows_its_release() {
         assert!(
             host.responses(20, &way.clone().version("v2"))
                 .iter()
-                .all(|answer| answer.version() == "v2")
+                .all(|response| response.version() == "v2")
         );
         let from_afar = way
             .clone()
@@ -304,7 +306,7 @@ fn every_way_to_a_service_follows_its_release() {
         assert!(
             host.responses(50, &from_afar)
                 .iter()
-                .any(|answer| answer.version() == "v1")
+                .any(|response| response.version() == "v1")
         );
     }
 
@@ -326,7 +328,7 @@ fn every_way_to_a_service_follows_its_release() {
     assert_eq!(host.containers(), [host.instance("v3")]);
     load.assert_flawless();
 
-    // Clients see only the `respond`, and the analysis must see through it.
+    // Clients get the `respond` step's response, but the analysis must still count the errors.
     let rollout = "rollout: {steps: [{weight: 50, hold: 5m}], analysis: {minRequests: 30}}";
     let failing = service("web", "v4")
         .version("v4", "env: {APP_ERROR_PERCENT: '50'}")
@@ -346,8 +348,8 @@ fn every_way_to_a_service_follows_its_release() {
 fn a_gateway_outlives_bad_input_can_be_rolled_back_and_leaves_when_removed() {
     let mut host = Host::without_docker();
     host.source = "manifests";
-    let answer = |text| pipeline("api", format!("[{{respond: {{body: {text}}}}}]"));
-    host.write_file("manifests/api.yaml", answer("one"));
+    let response = |text| pipeline("api", format!("[{{respond: {{body: {text}}}}}]"));
+    host.write_file("manifests/api.yaml", response("one"));
     host.write_file(
         "manifests/public.yaml",
         gateway("routes: [{pipeline: api}]"),
@@ -376,10 +378,10 @@ fn a_gateway_outlives_bad_input_can_be_rolled_back_and_leaves_when_removed() {
         ),
         ("one", &"waiting".into())
     );
-    host.write_file("manifests/api.yaml", answer("one"));
+    host.write_file("manifests/api.yaml", response("one"));
     host.wait().exits(0);
 
-    host.write_file("manifests/api.yaml", answer("two"));
+    host.write_file("manifests/api.yaml", response("two"));
     host.wait().exits(0);
     assert_eq!(host.get("/").body, "two");
     host.cutover("rollback --all").exits(0).says("pipeline/api");
@@ -401,7 +403,7 @@ fn a_gateway_outlives_bad_input_can_be_rolled_back_and_leaves_when_removed() {
 }
 
 #[test]
-fn wait_takes_a_gateway_or_a_pipeline_and_minds_only_what_concerns_it() {
+fn wait_takes_a_gateway_or_a_pipeline_and_ignores_everything_else() {
     let mut host = Host::without_docker();
     host.source = "manifests";
     host.write_file(

@@ -2,37 +2,10 @@
 
 use std::process::Command;
 
-use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
-};
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 
-use super::{await_rewrites, curl, gateway, pipeline};
+use super::{await_rewrites, gateway, pipeline};
 use cutover_test_support::*;
-
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
-
-impl Authority {
-    /// Writes `NAME.pem`.
-    pub fn new(host: &Host, name: &str) -> Self {
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        host.write_file(&format!("{name}.pem"), issuer.pem());
-        Self(issuer)
-    }
-
-    /// Writes `FILE.pem` and `FILE.key`.
-    pub fn issue(&self, host: &Host, file: &str, name: &str) {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([name.to_owned()])
-            .unwrap()
-            .signed_by(&key, &self.0)
-            .unwrap();
-        host.write_file(&format!("{file}.key"), key.serialize_pem());
-        host.write_file(&format!("{file}.pem"), certificate.pem());
-    }
-}
 
 fn manifest(tls: &str) -> String {
     gateway(format!("tls: {tls}\nroutes: [{{pipeline: api}}]"))
@@ -40,11 +13,11 @@ fn manifest(tls: &str) -> String {
 }
 
 fn greets(host: &Host, name: &str, flags: &str) -> bool {
-    let answer = curl(
+    let response = curl(
         host,
         &format!("--resolve {name}:$PORT:127.0.0.1 {flags} https://{name}:$PORT/"),
     );
-    answer.as_deref() == Some("hello 200")
+    response.as_deref() == Some("hello 200")
 }
 
 #[test]
@@ -93,25 +66,26 @@ fn a_connection_outlives_the_renewal_of_its_certificate() {
     host.deploy(manifest(
         "{certificates: [{cert: shop.pem, key: shop.key}]}",
     ));
-    // It asks until it is stopped, and could not connect again once the certificate has changed.
+    // This curl sends requests until it is stopped. It trusts only the old authority, so it would
+    // fail if it had to reconnect after the certificate has changed.
     let arguments = "-q -sS --noproxy * --http1.1 --fail-early --rate 20/s --cacert $DIR/old.pem https://localhost:$PORT/[1-99999] -N";
     let mut held = Command::new("curl")
         .args(host.expand(arguments).split(' '))
         .start();
-    let mut answers = || held.output().stdout.matches("hello").count();
-    until("the connection is open", || answers() > 0);
+    let mut responses = || held.output().stdout.matches("hello").count();
+    until("the connection is open", || responses() > 0);
 
     new.issue(&host, "shop", "localhost");
     until("the new certificate is served", || {
         greets(&host, "localhost", "--cacert new.pem")
     });
     host.wait().exits(0);
-    let so_far = answers();
-    until("the connection goes on", || answers() > so_far + 5);
+    let so_far = responses();
+    until("the connection goes on", || responses() > so_far + 5);
 }
 
 #[test]
-fn a_certificate_that_only_envoy_refuses_is_never_reported_as_in_force() {
+fn a_certificate_that_only_envoy_rejects_is_never_reported_as_active() {
     let host = Host::without_docker();
     let authority = Authority::new(&host, "root");
     authority.issue(&host, "shop", "shop.test");

@@ -106,8 +106,9 @@ impl Entries {
     }
 
     fn write(&self, f: &mut fmt::Formatter, indent: &str) -> fmt::Result {
-        self.0
-            .iter()
-            .try_for_each(|(key, value)| writeln!(f, "{indent}{key}: {value}"))
+        for (key, value) in &self.0 {
+            writeln!(f, "{indent}{key}: {value}")?;
+        }
+        Ok(())
     }
 }

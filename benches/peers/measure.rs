@@ -9,7 +9,7 @@ pub fn percentile<T: Copy + PartialOrd>(values: &[T], percent: usize) -> T {
     sorted[sorted.len() * percent / 100]
 }
 
-/// The first row is the floor.
+/// The first row is the baseline that the others are compared with.
 pub fn print_times(title: &str, rows: &[(String, Vec<Duration>)]) {
     println!("\n{title}, over {} rounds", rows[0].1.len());
     let floor = percentile(&rows[0].1, 50);
@@ -35,7 +35,7 @@ pub fn resident_megabytes(pid: u32) -> f64 {
         / 1e6
 }
 
-/// Over all its threads.
+/// The processor time of all the process's threads.
 pub fn processor_time(pid: u32) -> Duration {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let stats =

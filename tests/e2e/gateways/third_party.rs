@@ -156,13 +156,13 @@ fn a_wasm_module_gives_results_that_no_client_can_forge() {
         "[{wasm: {file: classify.wasm, results: {bot: 403, vip: 400}}, jumpIf: {vip: lounge}},
                   {respond: {body: hall}}, {name: lounge, respond: {body: lounge}}]";
     host.deploy(gateway("routes: [{pipeline: api}]") + &pipeline("api", steps));
-    let answer = |name, value| {
-        let answer = host.send(get("/").header(name, value));
-        format!("{} {}", answer.status, answer.body.trim())
+    let response = |name, value| {
+        let response = host.send(get("/").header(name, value));
+        format!("{} {}", response.status, response.body.trim())
     };
-    assert_eq!(answer("x-class", "vip"), "200 lounge");
-    assert_eq!(answer("x-class", "bot"), "403 bot");
-    assert_eq!(answer("x-cutover-result", "vip"), "200 hall");
-    assert_eq!(answer("x-class", "undeclared"), "500 ");
-    assert_eq!(answer("x-class", "!"), "503 ");
+    assert_eq!(response("x-class", "vip"), "200 lounge");
+    assert_eq!(response("x-class", "bot"), "403 bot");
+    assert_eq!(response("x-cutover-result", "vip"), "200 hall");
+    assert_eq!(response("x-class", "undeclared"), "500 ");
+    assert_eq!(response("x-class", "!"), "503 ");
 }

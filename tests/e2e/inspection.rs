@@ -1,4 +1,4 @@
-//! What an operator looks into a host with: `status`, `events`, `logs`, `exec` and the access log.
+//! The ways to inspect a host: `status`, `events`, `logs`, `exec` and the access log.
 
 use std::fs;
 use std::net::TcpListener;
@@ -34,7 +34,7 @@ fn logs_shows_what_the_containers_printed() {
 }
 
 #[test]
-fn logs_has_the_last_words_of_an_instance_that_is_gone() {
+fn logs_has_the_log_excerpt_of_an_instance_that_is_gone() {
     let host = Host::new();
     host.deploy(web("v1"));
     host.apply(web("v2").container("command: [sh, -c, 'echo no database; exit 3']"));
@@ -53,7 +53,7 @@ fn logs_has_the_last_words_of_an_instance_that_is_gone() {
 }
 
 #[test]
-fn a_gateway_that_cannot_listen_is_named_by_status_wait_and_events() {
+fn a_gateway_that_cannot_listen_is_reported_by_status_wait_and_events() {
     let host = Host::without_docker();
     let _squatter = TcpListener::bind(("127.0.0.1", host.other_port)).unwrap();
     let gateway = "kind: Gateway\nname: admin\nlisten: 127.0.0.1:$OTHER_PORT\nroutes: [{redirect: {path: /}}]";

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use cutover_test_support::*;
 
 #[test]
-fn events_tell_what_changed_and_outlive_the_controller() {
+fn events_record_what_changed_and_outlive_the_controller() {
     let host = Host::new();
     host.deploy(web("v1"));
     host.deploy(web("v2"));
@@ -30,7 +30,7 @@ fn events_tell_what_changed_and_outlive_the_controller() {
 }
 
 #[test]
-fn each_turn_of_a_rollout_is_posted_and_a_refused_notice_is_tried_again() {
+fn each_rollout_event_is_posted_and_a_refused_notice_is_tried_again() {
     let host = Host::new();
     let (receiver, slack) = (Mock::responding(503, ""), Mock::responding(200, "ok"));
     let notify = format!(

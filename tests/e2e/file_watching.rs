@@ -11,7 +11,7 @@ fn defaulting_to(version: &str) -> Service {
         .with(format!("default: {version}"))
 }
 
-/// Runs each script with a manifest in `next` that names the other default, and sees it take over.
+/// Runs each script with a manifest in `next` that names the other default, and asserts that it takes over.
 fn assert_each_takes_effect(source: &'static str, first: &str, scripts: &[&str]) {
     let mut host = Host::without_docker();
     host.source = source;

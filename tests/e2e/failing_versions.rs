@@ -1,4 +1,4 @@
-//! A version dies, falls ill, or never comes up.
+//! A version crashes, turns unhealthy, or never starts.
 
 use std::collections::BTreeSet;
 
@@ -62,7 +62,7 @@ fn a_dead_default_hands_its_requests_to_a_canary_but_not_to_a_header_only_versio
 }
 
 #[test]
-fn a_canary_that_turns_unhealthy_loses_its_share_and_is_replaced() {
+fn a_canary_that_turns_unhealthy_loses_its_traffic_and_is_replaced() {
     let host = Host::new();
     host.deploy(web("v1 v2").with("canary: {v2: 50}"));
     let (load, ill) = (host.load(), host.instance("v2"));
@@ -71,7 +71,7 @@ fn a_canary_that_turns_unhealthy_loses_its_share_and_is_replaced() {
     until("v2 gets no requests", || {
         host.responses(30, &get("/"))
             .iter()
-            .all(|answer| answer.version() == "v1")
+            .all(|response| response.version() == "v1")
     });
     assert_eq!(host.send(get("/").version("v2")).version(), "v1");
     until("v2 is replaced", || {
@@ -95,7 +95,7 @@ fn a_crash_loop_backs_off_and_shows_the_exit_code_and_the_last_lines() {
         .says("code 42")
         .says("crashing as asked");
     host.cutover("status").says("crashing as asked");
-    // Without a backoff, ten seconds hold some thirty starts.
+    // Without a backoff there would be about thirty starts in ten seconds.
     let starts = host.journal_count("v2 start");
     assert!((2..12).contains(&starts), "v2 was started {starts} times");
     load.assert_flawless();
@@ -142,7 +142,7 @@ fn an_image_that_cannot_be_pulled_leaves_the_old_version_serving() {
 }
 
 #[test]
-fn the_health_check_takes_any_answer_below_500_or_the_statuses_it_is_given() {
+fn the_health_check_accepts_any_status_below_500_or_the_statuses_it_is_given() {
     let host = Host::new();
     host.deploy(web("v1").without("health"));
     host.deploy(web("v2").with("health: {path: /status/302, status: [200, 300-399]}"));

@@ -1,4 +1,4 @@
-//! Where Envoy comes from, how it is upgraded, and what happens when it does not take an update.
+//! Where Envoy comes from, how it is upgraded, and what happens when it does not apply an update.
 
 use std::fs;
 use std::process::Command;
@@ -173,7 +173,7 @@ fn an_external_envoy_is_only_configured() {
 }
 
 #[test]
-fn an_envoy_that_is_too_old_is_named_as_such() {
+fn an_envoy_that_is_too_old_is_reported() {
     let host = Host::bare();
     host.write_file(
         "envoy",

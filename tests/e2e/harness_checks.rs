@@ -1,4 +1,5 @@
-//! A count of zero failures means something only if the harness can see one.
+//! Tests of the harness itself. A count of zero failures means something only if the harness can
+//! detect a failure.
 
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! The demo's versions: images where Docker answers, plain processes where it does not.
+//! The demo's versions: images if Docker is running, and plain processes otherwise.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +7,14 @@ use cutover_test_support::{Host, Image, Process, docker_is_running};
 /// Each version, and the percentage of requests that it fails.
 const VERSIONS: [(&str, u8); 3] = [("v1", 0), ("v2", 0), ("v3", 30)];
 
-pub struct Stage {
+pub struct Setup {
     pub host: Host,
-    /// What the manifest says of each version.
+    /// Each version's `image` or `endpoints` entry in the manifest.
     sources: BTreeMap<&'static str, String>,
     _processes: Vec<Process>,
 }
 
-impl Stage {
+impl Setup {
     pub fn build() -> Self {
         let (mut sources, mut processes) = (BTreeMap::new(), Vec::new());
         let host = if docker_is_running() {
