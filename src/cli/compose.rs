@@ -58,9 +58,9 @@ pub fn convert(path: &Path, destination: &Path) -> anyhow::Result<(Conversion, u
 fn read(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     (&file)
-        .take(ManifestFile::LARGEST as u64 + 1)
+        .take(ManifestFile::MAX_SIZE as u64 + 1)
         .read_to_end(&mut bytes)?;
-    if bytes.len() > ManifestFile::LARGEST {
+    if bytes.len() > ManifestFile::MAX_SIZE {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     Ok((bytes, file.metadata()?))

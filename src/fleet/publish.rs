@@ -325,7 +325,7 @@ fn changed_hosts(
     for (name, member) in census.hosts.iter().filter(|(_, member)| !has_left(member)) {
         let host = member.facts(name);
         let [old, new] = [0, 1].map(|side| {
-            let view = views[side].entry(outlines[side].likeness(&host));
+            let view = views[side].entry(outlines[side].host_key(&host));
             Arc::clone(view.or_insert_with(|| Arc::new(View::of(texts[side], &host))))
         });
         if !member.is_live {

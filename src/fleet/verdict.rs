@@ -97,7 +97,7 @@ fn substitutes<'a>(
         census,
         ..
     } = evidence;
-    let role = |name: &str| Some(outline.likeness(&census.hosts.get(name)?.facts(name)).0);
+    let role = |name: &str| Some(outline.host_key(&census.hosts.get(name)?.facts(name)).0);
     let mut untried: BTreeSet<_> = skipped.iter().filter_map(|name| role(name)).collect();
     for proven in provers.iter().filter_map(|name| role(name)) {
         untried.remove(&proven);

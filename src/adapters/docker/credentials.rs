@@ -46,8 +46,8 @@ pub(super) async fn find(registry: &str) -> Result<Option<DockerCredentials>> {
         return Ok(None);
     };
     let path = folder.join("config.json");
-    let found = match tokio::fs::read_to_string(&path).await {
-        Ok(text) => look_up(&text, registry).await,
+    let found = match tokio::fs::read(&path).await {
+        Ok(bytes) => look_up(bytes, registry).await,
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error.into()),
     };
@@ -59,8 +59,9 @@ pub(super) async fn find(registry: &str) -> Result<Option<DockerCredentials>> {
     })
 }
 
-async fn look_up(config: &str, registry: &str) -> Lookup {
-    let config: Config = match config.trim_start_matches('\u{feff}') {
+async fn look_up(config: impl AsRef<[u8]>, registry: &str) -> Lookup {
+    let config = cutover_core::yaml::decode(config.as_ref()).map_err(|finding| finding.message)?;
+    let config: Config = match config.as_str() {
         text if text.trim().is_empty() => Config::default(),
         text => serde_json::from_str(text).map_err(|error| {
             format!(

@@ -69,7 +69,7 @@ impl Prober {
             let is_same = |target: &&Probe| {
                 target.target == followed.place
                     && target.protocol == followed.protocol
-                    && target.health.asks_the_same_as(&followed.health.borrow())
+                    && target.health.is_same_probe_as(&followed.health.borrow())
             };
             let Some(target) = wanted.get(id).filter(is_same) else {
                 forgotten.push(id.clone());

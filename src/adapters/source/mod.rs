@@ -20,7 +20,7 @@ use std::{
 
 use cutover_core::{
     base::ServiceName,
-    manifest::{Candidate, HostFacts, ManifestFile, Object, Outside, Service, admit},
+    manifest::{Candidate, HostFacts, ManifestFile, Object, OtherManifests, Service, admit},
     yaml::{Finding, Problem},
 };
 
@@ -136,7 +136,7 @@ impl Source {
                             resolver.resolve_objects(&manifest.objects, &mut loaded.findings),
                         )
                     };
-                    loaded.services = services.filter(|_| manifest.is_sound() && objects.is_some());
+                    loaded.services = services.filter(|_| manifest.is_valid() && objects.is_some());
                     loaded.objects = objects
                         .filter(|_| loaded.services.is_some())
                         .unwrap_or_default();
@@ -149,7 +149,7 @@ impl Source {
         }
         resolver.finish(&mut reading);
         reading.is_partial = files.iter().any(|file| file.manifest.skipped > 0);
-        let is_for_others = |file: &Loaded| file.manifest.fitted == 0 && file.manifest.skipped > 0;
+        let is_for_others = |file: &Loaded| file.manifest.matched == 0 && file.manifest.skipped > 0;
         let has_something = !in_force.is_empty() || !self.objects_in_force.is_empty();
         if reading.is_partial && has_something && files.iter().all(is_for_others) {
             reading.problems.push(self.nothing_applies());
@@ -201,7 +201,7 @@ impl Source {
         cached: Option<(Vec<u8>, Arc<ManifestFile>)>,
     ) -> Result<Arc<ManifestFile>, ReadError> {
         let bytes = match (&entry.path, &self.stdin) {
-            (Some(path), _) => disk::read(path, ManifestFile::LARGEST, &self.writers)?,
+            (Some(path), _) => disk::read(path, ManifestFile::MAX_SIZE, &self.writers)?,
             (None, _) if let Some(given) = &self.given => given.bytes(&entry.origin),
             (None, Some(bytes)) => bytes.clone(),
             (None, None) => self
@@ -209,7 +209,7 @@ impl Source {
                 .insert(disk::read_bounded(
                     std::io::stdin(),
                     0,
-                    ManifestFile::LARGEST,
+                    ManifestFile::MAX_SIZE,
                 )?)
                 .clone(),
         };
@@ -237,7 +237,7 @@ impl Source {
         in_force: &[Arc<Service>],
     ) -> BTreeMap<String, Vec<Finding>> {
         let candidates = entries.iter().zip(files).map(|(entry, file)| Candidate {
-            is_sound: file.services.is_some(),
+            is_valid: file.services.is_some(),
             ..file.manifest.candidate(&entry.origin)
         });
         admit(
@@ -250,23 +250,23 @@ impl Source {
 
     /// The services beside the place where a stand-in would be. They only count as targets: the
     /// folder need not be a source as a whole, so a clash with them proves nothing.
-    fn siblings(&self) -> Outside {
+    fn siblings(&self) -> OtherManifests {
         let Some(siblings) = self.layout.siblings() else {
-            return Outside::Nothing;
+            return OtherManifests::Nothing;
         };
         let Ok(paths) = siblings else {
-            return Outside::Unknown;
+            return OtherManifests::Unknown;
         };
         let (mut services, mut objects) = (BTreeSet::new(), BTreeSet::new());
         for path in paths {
-            let Ok(bytes) = disk::read(&path, ManifestFile::LARGEST, &self.writers) else {
-                return Outside::Unknown;
+            let Ok(bytes) = disk::read(&path, ManifestFile::MAX_SIZE, &self.writers) else {
+                return OtherManifests::Unknown;
             };
             let file = ManifestFile::parse_for(&self.host, &bytes, "", &path);
             services.extend(file.drafts.iter().map(|draft| draft.service.name.clone()));
             objects.extend(file.objects.iter().map(|draft| draft.object.name.clone()));
         }
-        Outside::Names { services, objects }
+        OtherManifests::Names { services, objects }
     }
 
     /// Lets callers tell an unchanged service by its pointer.

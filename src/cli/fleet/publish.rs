@@ -190,7 +190,7 @@ fn suits_every_host(
         .samples()
         .into_iter()
         .chain(census.live().map(|(host, _)| host));
-    for host in hosts.filter(|host| checked.insert((host.is_sample(), outline.likeness(host)))) {
+    for host in hosts.filter(|host| checked.insert((host.is_sample(), outline.host_key(host)))) {
         source.read_as(host.clone());
         let reading = source.read(&[]);
         warnings.extend(secrets::likely(&reading));

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use serde::{Deserialize, Serialize};
 
 /// The longest path, in bytes, that fits in the address of a Unix socket.
-pub const LONGEST_SOCKET: usize = 107;
+pub const MAX_SOCKET_PATH_LEN: usize = 107;
 
 /// Where Envoy connects to reach an instance.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use super::{
-    Candidate, Draft, HostFacts, ObjectDraft, Outside, admit,
+    Candidate, Draft, HostFacts, ObjectDraft, OtherManifests, admit,
     check::{ObjectChecker, check},
     host::Fitter,
     unchanged::{self, Document, Earlier, Unchanged},
@@ -18,11 +18,11 @@ use crate::yaml::{
 
 #[derive(Default)]
 pub struct ManifestFile {
-    /// Incomplete, and only good for finding more errors, unless the file [is sound](Self::is_sound).
+    /// Incomplete, and only good for finding more errors, unless the file [is sound](Self::is_valid).
     pub drafts: Vec<Draft>,
     pub objects: Vec<ObjectDraft>,
     /// How many documents are for this host, and how many for others.
-    pub fitted: usize,
+    pub matched: usize,
     pub skipped: usize,
     /// The values that were made up for a sample host, and so are not judged.
     guessed: BTreeSet<Span>,
@@ -33,7 +33,7 @@ pub struct ManifestFile {
 
 impl ManifestFile {
     /// In bytes.
-    pub const LARGEST: usize = 16 << 20;
+    pub const MAX_SIZE: usize = 16 << 20;
 
     #[cfg(any(test, feature = "test-util"))]
     pub fn parse(bytes: &[u8], origin: &str, folder: &Path) -> Self {
@@ -51,7 +51,7 @@ impl ManifestFile {
             }
         };
         let mut file = Self::read(host, &text, Unchanged::default(), origin, folder);
-        if file.fitted + file.skipped == 0 && file.is_sound() {
+        if file.matched + file.skipped == 0 && file.is_valid() {
             let message = if bytes.is_empty() {
                 "the file is empty"
             } else {
@@ -67,7 +67,7 @@ impl ManifestFile {
     pub fn parse_edit(&self, host: &HostFacts, bytes: &[u8], origin: &str, folder: &Path) -> Self {
         // A made-up value depends on its line.
         if let Ok(text) = text::decode(bytes)
-            && self.is_sound()
+            && self.is_valid()
             && self.guessed.is_empty()
         {
             let earlier = Earlier {
@@ -79,7 +79,7 @@ impl ManifestFile {
             let (unchanged, rest) = unchanged::find(&earlier, &text);
             let file = Self::read(host, &rest, unchanged, origin, folder);
             // What is wrong is best told from the text as it was written.
-            if file.is_sound() && file.fitted > 0 {
+            if file.is_valid() && file.matched > 0 {
                 return Self { text, ..file };
             }
         }
@@ -100,7 +100,7 @@ impl ManifestFile {
         } = unchanged;
         let (mut objects, mut bulk) = (Vec::new(), notes.bulk);
         let mut fitter = Fitter::new(host);
-        fitter.fitted = drafts.len();
+        fitter.matched = drafts.len();
         let is_whole = yaml::parse(text, &mut notes, |document, notes| {
             let before = std::mem::replace(&mut bulk, notes.bulk);
             documents.push(Document {
@@ -143,7 +143,7 @@ impl ManifestFile {
         }
         let Fitter {
             guessed,
-            fitted,
+            matched,
             skipped,
             ..
         } = fitter;
@@ -156,7 +156,7 @@ impl ManifestFile {
         Self {
             drafts,
             objects,
-            fitted,
+            matched,
             skipped,
             guessed,
             documents,
@@ -170,7 +170,7 @@ impl ManifestFile {
         &self.text
     }
 
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         self.notes.findings.is_empty()
     }
 
@@ -186,13 +186,18 @@ impl ManifestFile {
             drafts,
             objects,
             guessed,
-            is_sound: self.is_sound(),
+            is_valid: self.is_valid(),
         }
     }
 
     /// What is wrong with it as a host's only manifest, leaving aside the files that it names.
     pub fn problems_alone(&self, origin: &str) -> Vec<Problem> {
-        let rejected = admit(&[self.candidate(origin)], &[], &[], &Outside::Nothing);
+        let rejected = admit(
+            &[self.candidate(origin)],
+            &[],
+            &[],
+            &OtherManifests::Nothing,
+        );
         self.problems(origin, rejected.into_values().flatten())
     }
 
@@ -276,7 +281,7 @@ pub fn objects_from(
     text: &str,
 ) -> std::collections::BTreeMap<super::ObjectName, std::sync::Arc<super::Object>> {
     let file = ManifestFile::parse(text.as_bytes(), "gateway.yaml", Path::new("/"));
-    assert!(file.is_sound(), "{text}");
+    assert!(file.is_valid(), "{text}");
     file.objects
         .into_iter()
         .map(|draft| (draft.object.name.clone(), draft.object))

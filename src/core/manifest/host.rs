@@ -88,7 +88,7 @@ pub(super) struct Fitter<'a> {
     pub host: &'a HostFacts,
     /// The values that a sample had to make up.
     pub guessed: BTreeSet<Span>,
-    pub fitted: usize,
+    pub matched: usize,
     pub skipped: usize,
     lacks_label: bool,
 }
@@ -98,7 +98,7 @@ impl<'h> Fitter<'h> {
         Self {
             host,
             guessed: BTreeSet::new(),
-            fitted: 0,
+            matched: 0,
             skipped: 0,
             lacks_label: false,
         }
@@ -111,7 +111,7 @@ impl<'h> Fitter<'h> {
             self.skipped += 1;
             return None;
         }
-        self.fitted += 1;
+        self.matched += 1;
         let document = own_keys(document);
         let fitted = document
             .rewrite(&mut |text, at| self.fill_in(text, at, notes))

@@ -27,7 +27,7 @@ mod traffic;
 mod unchanged;
 mod written;
 
-pub use admit::{Candidate, Outside, admit};
+pub use admit::{Candidate, OtherManifests, admit};
 pub use check::{Draft, FileUse, ObjectDraft, Reference};
 pub use container::*;
 pub use env_file::parse_env_file;

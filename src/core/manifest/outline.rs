@@ -82,7 +82,7 @@ impl Outline {
     }
 
     /// Hosts for which this is equal read the same.
-    pub fn likeness(&self, host: &HostFacts) -> (Vec<bool>, Vec<Option<String>>) {
+    pub fn host_key(&self, host: &HostFacts) -> (Vec<bool>, Vec<Option<String>>) {
         let matches = self.selectors.iter().map(|selector| host.matches(selector));
         (
             matches.collect(),

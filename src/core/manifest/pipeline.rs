@@ -54,16 +54,22 @@ pub enum StepAction {
     Cors(Cors),
     Headers(HeaderEdits),
     Respond(Response),
-    Lua {
-        source: Content,
-        results: Results,
-    },
-    Wasm {
-        module: PathBuf,
-        config: Secret,
-        results: Results,
-    },
+    Lua(Lua),
+    Wasm(Wasm),
     Proxy(ProxyStep),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lua {
+    pub source: Content,
+    pub results: Results,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wasm {
+    pub module: PathBuf,
+    pub config: Secret,
+    pub results: Results,
 }
 
 /// The results that a script may give, with the status of each.
@@ -78,7 +84,7 @@ impl StepAction {
             Self::Authorize(_) => vec![DENIED],
             Self::Cors(_) => vec![REJECTED],
             Self::Headers(_) | Self::Respond(_) => Vec::new(),
-            Self::Lua { results, .. } | Self::Wasm { results, .. } => {
+            Self::Lua(Lua { results, .. }) | Self::Wasm(Wasm { results, .. }) => {
                 results.keys().map(String::as_str).collect()
             }
             Self::Proxy(_) => vec![FAILURE_CODE, TIMEOUT, UNAVAILABLE],
@@ -91,7 +97,7 @@ impl StepAction {
     }
 
     /// The request headers in which it tells later steps and the service what it has verified.
-    pub fn vouched_headers(&self) -> Vec<&String> {
+    pub fn verified_headers(&self) -> Vec<&String> {
         match self {
             Self::Validate(checks) => checks
                 .jwt

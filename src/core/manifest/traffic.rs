@@ -31,7 +31,7 @@ pub struct Health {
 
 impl Health {
     /// Whether an answer that passes one passes the other.
-    pub fn asks_the_same_as(&self, other: &Self) -> bool {
+    pub fn is_same_probe_as(&self, other: &Self) -> bool {
         let Self {
             path,
             host,
@@ -148,10 +148,10 @@ impl Default for Upstream {
 pub struct Maintenance {
     /// From 200 to 599.
     pub status: u16,
-    /// At most [`Maintenance::LARGEST_BODY`] bytes.
+    /// At most [`Maintenance::MAX_BODY_SIZE`] bytes.
     pub body: String,
 }
 
 impl Maintenance {
-    pub const LARGEST_BODY: usize = 64 * 1024;
+    pub const MAX_BODY_SIZE: usize = 64 * 1024;
 }

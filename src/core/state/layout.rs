@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    base::{LONGEST_SOCKET, Owner, digest},
+    base::{MAX_SOCKET_PATH_LEN, Owner, digest},
     xds::{FileId, TableId},
 };
 
@@ -29,7 +29,10 @@ impl Layout {
     /// By how many bytes the directory's path is too long for the sockets under it.
     pub fn excess_length(&self) -> usize {
         let longest = self.egress_socket("0123456789ab");
-        longest.as_os_str().len().saturating_sub(LONGEST_SOCKET)
+        longest
+            .as_os_str()
+            .len()
+            .saturating_sub(MAX_SOCKET_PATH_LEN)
     }
 
     /// An empty file, which says that a controller has taken the directory.

@@ -2,28 +2,23 @@
 
 use super::finding::{Finding, Span};
 
-/// The text of a file however it was saved: without a byte-order mark, and with `\n` line ends.
+/// Decodes a file as UTF-8, or as UTF-16 if its byte-order mark says so. The result has no
+/// byte-order mark, and its lines end with `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, Finding> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),
-            Err(error) => {
-                let good =
-                    String::from_utf8_lossy(bytes.get(..error.valid_up_to()).unwrap_or_default());
-                return Err(Finding::new(
-                    end_of(&good),
-                    "the text is not UTF-8",
-                    "save the file as UTF-8",
-                ));
-            }
-        },
-    };
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    if has_errors {
+        // The decoder has put a replacement character where the bad bytes were.
+        let before = text.split(char::REPLACEMENT_CHARACTER).next();
+        return Err(Finding::new(
+            end_of(before.unwrap_or_default()),
+            format!("the text is not {}", encoding.name()),
+            "save the file as UTF-8",
+        ));
+    }
     let text = if text.contains('\r') {
         text.replace("\r\n", "\n").replace('\r', "\n")
     } else {
-        text
+        text.into_owned()
     };
     match text.split_once('\0') {
         // The parser would take it for the end, and drop the rest in silence.
@@ -34,18 +29,6 @@ pub fn decode(bytes: &[u8]) -> Result<String, Finding> {
         )),
         None => Ok(text),
     }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Finding> {
-    let (pairs, odd) = bytes.as_chunks();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    text.ok().filter(|_| odd.is_empty()).ok_or_else(|| {
-        Finding::new(
-            Span::default(),
-            "the text is damaged UTF-16",
-            "save the file as UTF-8",
-        )
-    })
 }
 
 fn end_of(text: &str) -> Span {
@@ -89,4 +72,35 @@ pub fn quote(text: &str) -> String {
         escape(&start),
         if chars.next().is_some() { "…" } else { "" }
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_selects_the_encoding() {
+        for bytes in [
+            &b"\xef\xbb\xbf\xc3\xa9\r\n"[..],
+            b"\xff\xfe\xe9\0\r\0\n\0",
+            b"\xfe\xff\0\xe9\0\r\0\n",
+        ] {
+            assert_eq!(decode(bytes).unwrap(), "é\n");
+        }
+    }
+
+    #[test]
+    fn bad_bytes_are_reported_at_their_position() {
+        for (bytes, message) in [
+            (&b"a\nb\xe9c"[..], "the text is not UTF-8"),
+            (b"\xff\xfea\0\n\0b\0\0\xd8c\0", "the text is not UTF-16LE"),
+            (b"\xfe\xff\0a\0\n\0b\0", "the text is not UTF-16BE"),
+        ] {
+            let finding = decode(bytes).unwrap_err();
+            assert_eq!(
+                (finding.at, &*finding.message),
+                (Span::new(2, 2, 0), message)
+            );
+        }
+    }
 }

@@ -32,11 +32,11 @@ pub struct Candidate<'a> {
     /// The values that were made up for a sample host, and so reject nothing.
     pub guessed: &'a BTreeSet<Span>,
     /// False for a file that is already rejected, or is being written.
-    pub is_sound: bool,
+    pub is_valid: bool,
 }
 
 /// What a manifest may name beside the candidates.
-pub enum Outside {
+pub enum OtherManifests {
     Nothing,
     Names {
         services: BTreeSet<ServiceName>,
@@ -50,7 +50,7 @@ pub fn admit(
     files: &[Candidate],
     in_force: &[Arc<Service>],
     objects_in_force: &[Arc<Object>],
-    outside: &Outside,
+    outside: &OtherManifests,
 ) -> BTreeMap<String, Vec<Finding>> {
     let mut judge = Judge {
         in_force: in_force
@@ -80,7 +80,7 @@ pub fn admit(
     };
     let mut rejected: BTreeSet<&str> = files
         .iter()
-        .filter(|file| !file.is_sound)
+        .filter(|file| !file.is_valid)
         .map(|file| file.origin)
         .collect();
     loop {
@@ -114,7 +114,7 @@ pub fn admit(
         }
     }
     // These are rejected anyway, but their authors want to hear of everything at once.
-    for file in files.iter().filter(|file| !file.is_sound) {
+    for file in files.iter().filter(|file| !file.is_valid) {
         judge.review(
             &members(file).collect::<Vec<_>>(),
             &object_members(file).collect::<Vec<_>>(),
@@ -177,7 +177,7 @@ struct Judge<'a> {
     objects_in_force: HashMap<&'a ObjectName, &'a Object>,
     declared_objects: HashMap<&'a ObjectName, &'a Object>,
     guessed: HashMap<&'a str, &'a BTreeSet<Span>>,
-    outside: &'a Outside,
+    outside: &'a OtherManifests,
     findings: BTreeMap<&'a str, Findings>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use super::{Judge, Outside, Scope, absent::Need, claims::Named};
+use super::{Judge, OtherManifests, Scope, absent::Need, claims::Named};
 use crate::{
     base::ServiceName,
     manifest::{Object, ObjectName, Protocol, Service, StepAction, check::ObjectPlaces},
@@ -248,9 +248,9 @@ impl<'a> Judge<'a> {
         let is_known =
             self.declared_objects.contains_key(name) || self.objects_in_force.contains_key(name);
         let is_outside = match self.outside {
-            Outside::Nothing => false,
-            Outside::Names { objects, .. } => objects.contains(name),
-            Outside::Unknown => true,
+            OtherManifests::Nothing => false,
+            OtherManifests::Names { objects, .. } => objects.contains(name),
+            OtherManifests::Unknown => true,
         };
         if objects.contains_key(name) || is_outside || scope == Scope::File && is_known {
             return;
@@ -298,7 +298,7 @@ impl<'a> Judge<'a> {
                 .values()
                 .chain(self.objects_in_force.values())
                 .any(is_before)
-            || !matches!(self.outside, Outside::Nothing)
+            || !matches!(self.outside, OtherManifests::Nothing)
             || scope == Scope::File;
         match members.iter().find(routes_to_it) {
             Some(gateway) if self.is_unchanged(member) => self.blame_object(

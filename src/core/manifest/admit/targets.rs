@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Judge, Member, Outside, Scope, absent::Need, claims::Named};
+use super::{Judge, Member, OtherManifests, Scope, absent::Need, claims::Named};
 use crate::{
     base::ServiceName,
     manifest::{Service, check::Places},
@@ -58,9 +58,9 @@ impl<'a> Judge<'a> {
 
     pub(super) fn exists_elsewhere(&self, target: &ServiceName, scope: Scope) -> bool {
         let is_outside = match self.outside {
-            Outside::Nothing => false,
-            Outside::Names { services, .. } => services.contains(target),
-            Outside::Unknown => true,
+            OtherManifests::Nothing => false,
+            OtherManifests::Names { services, .. } => services.contains(target),
+            OtherManifests::Unknown => true,
         };
         is_outside
             || scope == Scope::File

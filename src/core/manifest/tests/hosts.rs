@@ -104,7 +104,15 @@ fn made_up_values_neither_reject_a_file_nor_hide_its_errors() {
     };
     let text = named("db-${node.name}", "") + &named("web", "dependsOn: db-${node.name}");
     let file = ManifestFile::parse(text.as_bytes(), "a.yaml", Path::new("/"));
-    assert!(admit(&[file.candidate("a.yaml")], &[], &[], &Outside::Nothing).is_empty());
+    assert!(
+        admit(
+            &[file.candidate("a.yaml")],
+            &[],
+            &[],
+            &OtherManifests::Nothing
+        )
+        .is_empty()
+    );
 
     let many: String = (0..300)
         .map(|n| named(&format!("s{n}"), "timeout: ${node.labels.patience}"))

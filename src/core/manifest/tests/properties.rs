@@ -176,7 +176,7 @@ fn an_edit_is_read_exactly_as_the_whole_file_would_be() {
             (
                 file.problems("a", more),
                 file.objects.len(),
-                file.fitted,
+                file.matched,
                 file.skipped,
             )
         };

@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::{Numeric, accept, host_path, is_host_name, is_line, is_word};
 use crate::{
-    base::LONGEST_SOCKET,
+    base::MAX_SOCKET_PATH_LEN,
     manifest::{EGRESS_MOUNT, PRIVATE_MOUNT, SECRETS_MOUNT, Volume, VolumeSource},
     yaml::finding::{Refusal, suggest},
 };
@@ -70,7 +70,7 @@ fn check_mount(folder: &Path) -> Result<(), Refusal> {
 
 fn socket(text: &str) -> Result<PathBuf, Refusal> {
     let path = PathBuf::from(container_path(text)?);
-    if text.ends_with('/') || path.as_os_str().len() > LONGEST_SOCKET {
+    if text.ends_with('/') || path.as_os_str().len() > MAX_SOCKET_PATH_LEN {
         return Err(Refusal::not(
             text,
             "the path of a socket",

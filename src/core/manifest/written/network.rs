@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{Numeric, accept, is_line, is_word, whole};
 use crate::{
-    base::{LONGEST_SOCKET, Secret},
+    base::{MAX_SOCKET_PATH_LEN, Secret},
     manifest::Endpoint,
     yaml::{Hidden, finding::Refusal, text::is_unprintable},
 };
@@ -62,7 +62,7 @@ fn endpoint(text: &str) -> Option<Endpoint> {
     if let Some(path) = text.strip_prefix("unix:") {
         let path = path.strip_prefix("//").unwrap_or(path);
         let is_valid =
-            path.starts_with('/') && !path.ends_with('/') && is_line(path, LONGEST_SOCKET);
+            path.starts_with('/') && !path.ends_with('/') && is_line(path, MAX_SOCKET_PATH_LEN);
         return is_valid.then(|| Endpoint::Unix(path.into()));
     }
     let (host, port) = text.rsplit_once(':')?;

@@ -60,7 +60,7 @@ scalar!(OpaRule(String) from String as String, |text| {
     accept(is_word(&text, "._-/", 255), text, "an OPA rule", "write it like `shop/allow`")
 });
 scalar!(Text(String) from String as Hidden, |text| bounded(text, 64 * 1024));
-scalar!(Body(String) from String as Hidden, |text| bounded(text, Maintenance::LARGEST_BODY));
+scalar!(Body(String) from String as Hidden, |text| bounded(text, Maintenance::MAX_BODY_SIZE));
 scalar!(VariableName(String) from Hidden as String, |Hidden(text)| variable_name(text));
 scalar!(SecretText(Secret) from Hidden as Hidden, |Hidden(text)| variable_value(text));
 scalar!(Argument(String) from Hidden as Hidden, |Hidden(text)| bounded(text, LONGEST_ARGUMENT));

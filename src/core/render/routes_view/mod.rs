@@ -89,7 +89,7 @@ pub fn of(table: TableId, file: &RoutesFile, virtual_hosts: String) -> View {
     View {
         serial: file.config_version.0.to_string(),
         name: table.to_string(),
-        largest_body: Maintenance::LARGEST_BODY,
+        largest_body: Maintenance::MAX_BODY_SIZE,
         virtual_hosts,
     }
 }

@@ -14,8 +14,8 @@ use crate::{
     base::{Secret, digest},
     manifest::{
         Access, AccessRule, BLOCKED, Cors, DENIED, Edits, Fields, HeaderEdits, INVALID, Jwt,
-        JwtKeys, NO_RESULT, Object, Pattern, PipelineStep, RATE_LIMITED, REJECTED, Response,
-        Results, StepAction, Validate, parse_users, regex_literal,
+        JwtKeys, Lua, NO_RESULT, Object, Pattern, PipelineStep, RATE_LIMITED, REJECTED, Response,
+        Results, StepAction, Validate, Wasm, parse_users, regex_literal,
     },
     xds::{
         Filter, FilterChain, FilterChainId, Forward, InternalRoute, InternalRouteKey,
@@ -125,7 +125,7 @@ impl Compiler<'_> {
         let vouched = self
             .steps
             .iter()
-            .flat_map(|step| step.action.vouched_headers());
+            .flat_map(|step| step.action.verified_headers());
         let names: BTreeSet<_> = vouched
             .filter(|name| !CREDENTIALS.contains(&name.as_str()))
             .cloned()
@@ -178,7 +178,7 @@ impl Compiler<'_> {
                 Some(self.outcome(step, NO_RESULT)),
                 RuleAction::Answer(response.clone()),
             ),
-            StepAction::Lua { source, results } => {
+            StepAction::Lua(Lua { source, results }) => {
                 let mut branches =
                     self.script_results(step, results, |result| Test::Said(result.to_owned()));
                 branches.push((no_result, next));
@@ -188,11 +188,11 @@ impl Compiler<'_> {
                     Next::Fail,
                 );
             }
-            StepAction::Wasm {
+            StepAction::Wasm(Wasm {
                 module,
                 config,
                 results,
-            } => {
+            }) => {
                 // An earlier module's result is not this one's.
                 let request = Edits {
                     remove: vec![RESULT_HEADER.to_owned()],

@@ -10,8 +10,8 @@ use crate::{
     base::{Secret, Weight},
     manifest::{
         Access, AccessRule, Authorize, BasicAuth, Content, Cors, Edits, FileKind, HeaderEdits, Jwt,
-        JwtKeys, LimitBy, Pattern, ProxyCandidate, ProxyStep, RateLimit, Response, Results,
-        StepAction, Validate, is_password_hash, regex_literal,
+        JwtKeys, LimitBy, Lua, Pattern, ProxyCandidate, ProxyStep, RateLimit, Response, Results,
+        StepAction, Validate, Wasm, is_password_hash, regex_literal,
         written::{
             Range, {self},
         },
@@ -95,20 +95,20 @@ impl ObjectChecker<'_> {
                 );
                 let file = self.file(&step.file, FileKind::Lua).map(Content::File);
                 let source = value!(step.source).map(Content::Inline).or(file)?;
-                Some(StepAction::Lua {
+                Some(StepAction::Lua(Lua {
                     source,
                     results: results(&step.results),
-                })
+                }))
             }),
             wasm.located().and_then(|(step, at)| {
                 self.base.need(&step.file, at, "file: filter.wasm");
                 let config = value!(step.config).unwrap_or_else(|| "".into());
                 let module = self.file(&step.file, FileKind::Wasm)?;
-                Some(StepAction::Wasm {
+                Some(StepAction::Wasm(Wasm {
                     module,
                     config,
                     results: results(&step.results),
-                })
+                }))
             }),
             proxy
                 .located()
