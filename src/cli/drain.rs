@@ -77,7 +77,7 @@ async fn falls_quiet(envoy: &Admin, settle: Duration, patience: Duration) -> Res
             Err(error) if error.is_absent() => return Ok(()),
             Err(error) => format!(
                 "Envoy cannot be asked: {}",
-                crate::adapters::os::causes::causes(&error)
+                crate::adapters::os::errors::causes(&error)
             ),
             Ok((is_busy, arrivals)) => {
                 if count.replace(arrivals) != Some(arrivals) {

@@ -14,7 +14,7 @@ use tracing_subscriber::{
 };
 
 use super::progress;
-use crate::adapters::os::clock;
+use crate::adapters::os::system;
 
 #[derive(Args)]
 pub struct Logging {
@@ -66,7 +66,7 @@ pub fn start(logging: &Logging) {
 
 /// As the events have it, so that the two can be laid side by side.
 fn write_time(writer: &mut Writer<'_>) -> std::fmt::Result {
-    writer.write_str(&clock::rfc3339(clock::now()))
+    writer.write_str(&system::rfc3339(system::now()))
 }
 
 /// Whether stderr is systemd's journal, which stamps each line itself.

@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use super::{Exit, Outcome, args::Logs, output, require_history};
 use crate::adapters::{
     docker::{self, Engine, Inventory, LogStream},
-    os::clock,
+    os::system,
     store,
 };
 
@@ -116,7 +116,7 @@ fn losses(memory: &ServiceState, args: &Logs) -> Vec<String> {
             )| {
                 printable(&format!(
                     "At {}, {instance} of {version} {account}",
-                    clock::rfc3339(*at)
+                    system::rfc3339(*at)
                 ))
             },
         )
@@ -135,7 +135,7 @@ async fn print_log(
         let chunk = match chunk {
             // One container that goes must not end the others' logs.
             Err(error) if args.follow => {
-                tracing::warn!("{}", crate::adapters::os::causes::causes(&error));
+                tracing::warn!("{}", crate::adapters::os::errors::causes(&error));
                 break;
             }
             chunk => chunk?,

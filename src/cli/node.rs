@@ -35,6 +35,6 @@ impl Node {
 }
 
 pub fn hostname() -> String {
-    let name = crate::adapters::os::machine::name();
+    let name = crate::adapters::os::system::hostname();
     HostFacts::parse_name(name.trim()).unwrap_or_else(|_| "localhost".to_owned())
 }

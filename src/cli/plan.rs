@@ -24,7 +24,7 @@ use similar::TextDiff;
 
 use super::{Exit, Outcome, args::Plan, input, output};
 use crate::{
-    adapters::os::clock,
+    adapters::os::system,
     controller::{Observation, drift_step, renderer},
 };
 
@@ -135,7 +135,7 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
         remembered,
         &images,
         &layout.links(),
-        clock::now(),
+        system::now(),
     );
     steps.extend(preview.steps.iter().cloned());
     let report = Report {
@@ -229,7 +229,7 @@ fn failing(desired: &Desired, remembered: &StoredState) -> Vec<Note> {
             .run;
         let is_overdue = run
             .starting_since
-            .is_some_and(|since| clock::now().since(since) > service.health.start_timeout);
+            .is_some_and(|since| system::now().since(since) > service.health.start_timeout);
         let message = format!(
             "{} has so far failed to get healthy; `cutover status` says why",
             service.default

@@ -9,7 +9,7 @@ use cutover_core::{
 };
 
 use super::effects::Effects;
-use crate::adapters::{envoy::logs, os::causes::causes};
+use crate::adapters::{envoy::logs, os::errors::causes};
 
 impl Effects {
     /// An Envoy in a container must see the folders of the Unix endpoints.

@@ -11,7 +11,7 @@ use super::{
     Controller,
     control::{Call, Request},
 };
-use crate::adapters::os::clock;
+use crate::adapters::os::system;
 
 impl Controller {
     /// Whoever asks gets an answer that takes in the source and the files as they are now. It
@@ -29,7 +29,7 @@ impl Controller {
             command,
             &self.remembered,
             &self.manifests.desired().services,
-            clock::now(),
+            system::now(),
         ) {
             Ok(steered) => {
                 steered.notices.iter().for_each(|notice| {

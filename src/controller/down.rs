@@ -24,7 +24,7 @@ use crate::adapters::{
         Admin, AdminError,
         process::{Launcher, Life, Supervisor},
     },
-    os::clock,
+    os::system,
     store,
 };
 
@@ -103,7 +103,7 @@ async fn drain(admin: &Admin, files: &mut Files, published: &mut Published, pati
         .filter(|listener| listener.address().is_none())
         .cloned()
         .collect();
-    let serial = published.next_config_version(clock::now());
+    let serial = published.next_config_version(system::now());
     let is_closing = files.publish(
         File::Listeners(Arc::new(ListenersFile {
             config_version: serial,
@@ -136,7 +136,7 @@ async fn falls_idle(admin: &Admin, closing: Option<ConfigVersion>, patience: Dur
 }
 
 fn empty_files(files: &mut Files, published: &mut Published) {
-    let serial = published.next_config_version(clock::now());
+    let serial = published.next_config_version(system::now());
     let tables = published
         .tables
         .keys()

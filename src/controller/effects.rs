@@ -27,7 +27,7 @@ use crate::adapters::{
             Supervisor, {self},
         },
     },
-    os::{causes::causes, clock},
+    os::{errors::causes, system},
     probe::through_envoy,
     webhook::{Client, Subject},
 };
@@ -72,7 +72,7 @@ impl Effects {
         context: Context,
         saved: Option<impl Future<Output = Result<(), String>> + Send + 'static>,
     ) {
-        let (this, key, began) = (self.clone(), job.key(), clock::now());
+        let (this, key, began) = (self.clone(), job.key(), system::now());
         tokio::spawn(async move {
             let work = async {
                 if let Some(saved) = saved {

@@ -129,7 +129,7 @@ impl Files {
         for listener in &file.listeners {
             if let Listener::Egress { service, version } = listener {
                 let folder = self.layout.egress_dir(&egress_key(service, version));
-                store::make_private(&folder)?;
+                crate::adapters::os::files::create_private_dir(&folder)?;
                 // For any user of the containers that it is mounted into. Its parent keeps others out.
                 fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
             }
@@ -159,7 +159,7 @@ impl Files {
             );
             self.bootstrap_trouble = written
                 .err()
-                .map(|error| crate::adapters::os::causes::causes(&error));
+                .map(|error| crate::adapters::os::errors::causes(&error));
         } else {
             self.bootstrap_trouble = None;
         }

@@ -13,7 +13,7 @@ use cutover_core::{
 };
 
 use crate::adapters::{
-    os::clock,
+    os::system,
     store::Event,
     webhook::{self, Client, Notifier},
 };
@@ -89,7 +89,7 @@ impl Journal {
             .and_then(|service| service.rollout.as_ref());
         if let Some(rollout) = rollout.filter(|_| kind.is_announced()) {
             let notice = webhook::Notice {
-                time: clock::rfc3339(clock::now()),
+                time: system::rfc3339(system::now()),
                 service: service.to_string(),
                 kind: kind.name().to_owned(),
                 revision: revision
@@ -200,7 +200,7 @@ impl Journal {
         } else {
             tracing::info!("{line}");
         }
-        let time = clock::rfc3339(clock::now());
+        let time = system::rfc3339(system::now());
         self.events.push(Event {
             time,
             service: service.cloned(),

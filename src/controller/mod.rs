@@ -59,7 +59,7 @@ use crate::{
             Admin, Interest, Monitor,
             process::{Launcher, Supervisor},
         },
-        os::{causes::causes, clock},
+        os::{errors::causes, system},
         probe::{OwnSocket, Prober},
         source::Watcher,
         statuses::Statuses,
@@ -261,7 +261,7 @@ impl Controller {
             self.vitals.note_turn();
             // On a large host observations are let pile up, so that one pass takes in many.
             let breath = Some(began.elapsed()).filter(|taken| *taken > QUICK_PASS);
-            let alarm = self.wake_at.map(|moment| moment.since(clock::now()));
+            let alarm = self.wake_at.map(|moment| moment.since(system::now()));
             tokio::select! {
                 biased;
                 () = self.source_changed.notified() => self.take_edit().await,
@@ -390,7 +390,7 @@ impl Controller {
                 }
                 self.observed
                     .jobs
-                    .end(key, result, (began, clock::now()), fastrand::u32(..));
+                    .end(key, result, (began, system::now()), fastrand::u32(..));
             }
         }
     }

@@ -26,7 +26,7 @@ use crate::adapters::{
     discovery::Discovery,
     docker::Engine,
     envoy::{Admin, EnvoySnapshot},
-    os::{causes::causes, clock},
+    os::{errors::causes, system},
     probe::Prober,
     store,
 };
@@ -71,7 +71,7 @@ impl Observation {
     /// Makes, once, each lookup that the plan asks for, and those of the versions that it would add.
     async fn look_up(&mut self, manifests: &Manifests) {
         let desired = manifests.desired();
-        let mut sources = plan(desired, &self.observed, &self.remembered, clock::now()).lookups;
+        let mut sources = plan(desired, &self.observed, &self.remembered, system::now()).lookups;
         let versions = desired
             .services
             .values()
@@ -144,7 +144,7 @@ impl Observation {
                 ..probe
             })
         };
-        let probes = plan(desired, &self.observed, &self.remembered, clock::now()).probes;
+        let probes = plan(desired, &self.observed, &self.remembered, system::now()).probes;
         let targets: Vec<_> = probes.into_iter().filter_map(as_endpoint).collect();
         let (count, wake) = (targets.len(), Arc::new(Notify::new()));
         let mut prober = Prober::new(
@@ -197,7 +197,7 @@ impl Observation {
             manifests.desired(),
             &survey.observed,
             &survey.remembered,
-            clock::now(),
+            system::now(),
         );
         let (observed, sight) = (&survey.observed, &survey.sight);
         let circumstances = Circumstances {
@@ -215,7 +215,7 @@ impl Observation {
 
     /// Nobody is asking a registry about `pull: always`, so that is nothing to wait for.
     fn take_tags_as_they_were(&mut self) {
-        let now = clock::now();
+        let now = system::now();
         for memory in self.remembered.services.values() {
             for revision in memory
                 .desired

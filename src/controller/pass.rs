@@ -21,7 +21,7 @@ use super::{
         Circumstances, {self},
     },
 };
-use crate::adapters::{envoy::Interest, os::clock};
+use crate::adapters::{envoy::Interest, os::system};
 
 /// A planner that did not come to rest must not keep the loop from its other work.
 const MOST_PASSES_IN_A_ROW: usize = 16;
@@ -45,7 +45,7 @@ impl Controller {
     pub(super) fn switch(&mut self) -> bool {
         self.observe();
         let desired = self.manifests.desired();
-        let plan = plan_switch(desired, &self.observed, &self.remembered, clock::now());
+        let plan = plan_switch(desired, &self.observed, &self.remembered, system::now());
         plan.is_some_and(|plan| commit_switch(&plan, self).has_changed)
     }
 
@@ -56,7 +56,7 @@ impl Controller {
             self.manifests.desired(),
             &self.observed,
             &self.remembered,
-            clock::now(),
+            system::now(),
         );
         if plan.files.is_empty() {
             self.files.nothing_is_due();
@@ -84,7 +84,7 @@ impl Controller {
             .and_then(|loaded| loaded.files.get(&FileId::Clusters));
         last.parts.len() > MANY_SERVICES
             && held.is_some_and(|held| *held < last.config_version)
-            && clock::now().since(last.config_version.timestamp()) < LONGEST_LOAD
+            && system::now().since(last.config_version.timestamp()) < LONGEST_LOAD
     }
 
     fn observe(&mut self) {
@@ -114,7 +114,7 @@ impl Controller {
         let is_new_bootstrap = self.files.refresh();
         let drifted = self.files.drifted(&self.observed.published);
         for file in &drifted {
-            let serial = self.observed.published.next_config_version(clock::now());
+            let serial = self.observed.published.next_config_version(system::now());
             if self.publish(file.clone().reissued(serial)) {
                 self.journal.step(drift_step(file.id()));
             }

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::adapters::{
     kv::{LARGEST_VALUE, Version, Write},
-    os::clock,
+    os::system,
 };
 
 /// How many releases the history holds, beside the last good one.
@@ -115,7 +115,7 @@ impl Fleet {
             number,
             id: format!("{number}-{:012x}", fastrand::u64(..1 << 48)),
             by: shorten(&proposal.by),
-            at: clock::rfc3339(clock::now()),
+            at: system::rfc3339(system::now()),
             message: shorten(&proposal.message),
             changes: shorten(&changes(&outlines)),
             digest: digest_of(&bytes),

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 pub use self::challenges::{Challenges, LocalChallenges};
-use crate::adapters::{os::clock, store};
+use crate::adapters::{os::system, store};
 
 /// After this, each pause is twice the last. Let's Encrypt allows five failed challenges an hour.
 const FIRST_PAUSE: Duration = Duration::from_secs(120);
@@ -124,11 +124,11 @@ impl Desk {
             16,
         );
         if state.error.is_some() && state.tried != settings {
-            (state.failures, state.next_try) = (0, clock::now());
+            (state.failures, state.next_try) = (0, system::now());
         }
         let mut uncounted = 0;
         loop {
-            while let left @ 1.. = state.next_try.since(clock::now()).as_millis() {
+            while let left @ 1.. = state.next_try.since(system::now()).as_millis() {
                 sleep(
                     LOOK_AT_CLOCK_EVERY
                         .min(Duration::from_millis(left.try_into().unwrap_or(u64::MAX))),
@@ -145,9 +145,9 @@ impl Desk {
                 Ok((certificate, renew_at)) => {
                     tracing::info!(
                         "got a certificate for {hosts}, good until {}",
-                        clock::rfc3339(certificate.expires)
+                        system::rfc3339(certificate.expires)
                     );
-                    let next_try = renew_at.max(clock::now() + FIRST_SHORT_PAUSE);
+                    let next_try = renew_at.max(system::now() + FIRST_SHORT_PAUSE);
                     state = OrderState {
                         certificate: Some(certificate),
                         next_try,
@@ -170,12 +170,12 @@ impl Desk {
                         "cannot get a certificate for {hosts}: {}",
                         printable(&trouble)
                     );
-                    (state.error, state.next_try) = (Some(trouble), clock::now() + pause);
+                    (state.error, state.next_try) = (Some(trouble), system::now() + pause);
                     state.tried.clone_from(&settings);
                 }
             }
             if let Err(error) = store::save_order(&self.layout, &key, &state) {
-                tracing::warn!("{}", crate::adapters::os::causes::causes(&error));
+                tracing::warn!("{}", crate::adapters::os::errors::causes(&error));
             }
             self.states.send_modify(|states| {
                 drop(Arc::make_mut(states).insert(key.clone(), state.clone()))

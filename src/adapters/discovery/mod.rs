@@ -21,7 +21,7 @@ use futures_util::{
 use tokio::sync::{Notify, watch};
 
 use crate::{
-    adapters::{os::causes::causes, source::FollowedFiles},
+    adapters::{os::errors::causes, source::FollowedFiles},
     fleet::Fleet,
 };
 

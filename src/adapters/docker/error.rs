@@ -8,7 +8,7 @@ use cutover_core::state::{
     status::printable,
 };
 
-use crate::adapters::os::causes::causes;
+use crate::adapters::os::errors::causes;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -21,7 +21,7 @@ use super::{
     start::Created,
     terminal,
 };
-use crate::adapters::os::causes::causes;
+use crate::adapters::os::errors::causes;
 
 impl Engine {
     /// Runs `command` on this process's standard streams, and returns its exit code.

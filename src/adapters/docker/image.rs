@@ -17,7 +17,7 @@ use super::{
     progress::Progress,
     reference::Reference,
 };
-use crate::adapters::os::causes::causes;
+use crate::adapters::os::errors::causes;
 
 /// How long a pull may go without a word from Docker.
 const STALL: Duration = Duration::from_secs(120);

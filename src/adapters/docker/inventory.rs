@@ -30,7 +30,7 @@ use super::{
     engine::short_id,
     inspect::{FAN_OUT, listed_id},
 };
-use crate::adapters::os::{causes::causes, clock};
+use crate::adapters::os::{errors::causes, system};
 
 const LISTING_INTERVAL: Duration = Duration::from_secs(3);
 const LISTING_INTERVAL_IN_TROUBLE: Duration = Duration::from_millis(500);
@@ -181,7 +181,7 @@ impl Watcher {
 
     async fn keep_following(self: Arc<Self>) {
         let mut pause = FIRST_RECONNECT;
-        let mut since = clock::now();
+        let mut since = system::now();
         loop {
             let began = Instant::now();
             if let Err(error) = self.follow(since).await {
@@ -193,7 +193,7 @@ impl Watcher {
             sleep(pause).await;
             pause = (pause * 2).min(LISTING_INTERVAL);
             // The listing covers all before this moment, and Docker replays all after it.
-            since = clock::now();
+            since = system::now();
             self.missed_events.store(true, Ordering::SeqCst);
             self.list_now.notify_one();
         }

@@ -16,7 +16,7 @@ use base64::{Engine as _, engine::general_purpose::STANDARD};
 use cutover_core::base::Secret;
 
 use super::{Error, Result, engine::EFFECT, labels::is_file_name};
-use crate::adapters::os::missing::if_present;
+use crate::adapters::os::files::{create_private_dir, if_present};
 
 /// The folder that the application can write. It is a mount point, so it cannot be swapped.
 pub(super) const PRIVATE: &str = "private";
@@ -34,7 +34,7 @@ impl RunDir {
         let operation = || format!("prepare {}", path.display());
         let wait = async {
             loop {
-                crate::adapters::store::make_private(&path)?;
+                create_private_dir(&path)?;
                 if let Some(held) = Self::try_hold(&path)? {
                     return io::Result::Ok(held);
                 }

@@ -18,7 +18,7 @@ use super::{
     network::Membership,
     run_dir::RunDir,
 };
-use crate::adapters::os::causes::causes;
+use crate::adapters::os::errors::causes;
 
 /// A container that has not started, and the networks that it has yet to join.
 pub(super) struct Created {

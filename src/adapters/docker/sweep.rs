@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, io, path::Path};
 use cutover_core::base::InstanceId;
 
 use super::{Engine, Error, Result, engine::short_id, labels, run_dir::RunDir};
-use crate::adapters::os::missing::if_present;
+use crate::adapters::os::files::if_present;
 
 /// Each folder that is held takes a file descriptor.
 const SWEEP_BATCH: usize = 128;

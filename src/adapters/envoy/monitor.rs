@@ -25,7 +25,7 @@ use super::{
     logs,
     process::{Life, Supervisor, too_old},
 };
-use crate::adapters::os::{causes::causes, clock};
+use crate::adapters::os::{errors::causes, system};
 
 const AT_REST: Duration = Duration::from_secs(1);
 /// Envoy needs about this long to load a small file, and asking sooner would only slow it.
@@ -224,7 +224,7 @@ impl Watch {
                 outdated,
                 predecessor,
             }) => {
-                let since = earlier.map_or_else(clock::now, |earlier| earlier.since);
+                let since = earlier.map_or_else(system::now, |earlier| earlier.since);
                 let predecessor = predecessor.map(|old| ObservedPredecessor {
                     busy: old.busy,
                     since,

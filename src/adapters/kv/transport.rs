@@ -14,7 +14,7 @@ use super::{
     Error, StoreUrl,
     url::{Tls, read},
 };
-use crate::adapters::os::causes::root_cause;
+use crate::adapters::os::errors::root_cause;
 
 /// For one request to one endpoint.
 pub const PATIENCE: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::Error;
-use crate::adapters::os::secret_file;
+use crate::adapters::os::files::read_secret;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -49,7 +49,7 @@ impl Secret {
     /// Read at each use, so that it can be rotated.
     pub fn read(&self) -> Result<String, Error> {
         match self {
-            Self::File(path) => secret_file::read(path).map_err(Error::Setup),
+            Self::File(path) => read_secret(path).map_err(Error::Setup),
             Self::Variable(name) => Ok(env::var(name)
                 .unwrap_or_default()
                 .trim_end_matches(['\r', '\n'])

@@ -1,8 +1,6 @@
-//! Small services of the operating system that the other adapters share.
+//! Helpers around the operating system, shared by the other adapters and by the layers above them.
 
-pub mod causes;
-pub mod clock;
-pub mod machine;
-pub mod missing;
-pub mod secret_file;
+pub mod errors;
+pub mod files;
 pub mod serve;
+pub mod system;

@@ -16,7 +16,7 @@ use tokio::{
 use tower_service::Service;
 
 use super::{grpc, http};
-use crate::adapters::os::causes::root_cause;
+use crate::adapters::os::errors::root_cause;
 
 /// Why a check did not pass. The same failure always has the same words.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -18,6 +18,7 @@ use rustix::{
 };
 
 use super::{OwnSocket, check::Miss};
+use crate::adapters::os::files::create_private_dir;
 
 /// Envoy may run as any user. The folder above the link keeps others out.
 const OPEN_TO_ALL: u32 = 0o666;
@@ -89,7 +90,7 @@ impl Link {
         ) else {
             return Err(io::Error::from(io::ErrorKind::InvalidInput).into());
         };
-        crate::adapters::store::make_private(links)?;
+        create_private_dir(links)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let folder = open(folder, flags, Mode::empty()).map_err(io::Error::from)?;
         linkat(folder, name, CWD, draft, AtFlags::empty()).map_err(io::Error::from)?;

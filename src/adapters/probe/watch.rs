@@ -18,7 +18,7 @@ use super::{
     resolve::NamedHost,
     tally::Tally,
 };
-use crate::adapters::os::clock;
+use crate::adapters::os::system;
 
 /// Long enough for an application that is making its socket anew.
 const SECOND_CHANCE: Duration = Duration::from_millis(20);
@@ -134,7 +134,7 @@ impl Watch {
                 }
                 Err(miss) => {
                     self.tally
-                        .miss(check.finding(&miss), miss.refused, health, clock::now());
+                        .miss(check.finding(&miss), miss.refused, health, system::now());
                     return false;
                 }
             }

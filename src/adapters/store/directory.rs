@@ -1,9 +1,9 @@
 //! Finding, claiming and clearing a state directory.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    fs::{self, File, Permissions, TryLockError},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{self, Path, PathBuf},
     thread,
     time::{Duration, Instant},
@@ -12,7 +12,7 @@ use std::{
 use cutover_core::{state::layout::Layout, xds::TableId};
 
 use super::Error;
-use crate::adapters::os::missing::if_present;
+use crate::adapters::os::files::{create_private_dir, if_present};
 
 /// A controller that was just killed may take a moment to let go.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
@@ -44,10 +44,6 @@ pub fn locate(dir: &Path) -> Result<Layout, Error> {
     }
 }
 
-pub fn make_private(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)
-}
-
 pub fn claim(layout: &Layout) -> Result<Lock, Error> {
     let root = layout.root();
     if let excess @ 1.. = layout.excess_length() {
@@ -72,7 +68,7 @@ pub fn claim(layout: &Layout) -> Result<Lock, Error> {
         refuse_foreign(layout)?;
         root.parent()
             .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| make_private(root))
+            .and_then(|()| create_private_dir(root))
             .map_err(Error::io("create", root))?;
         // A directory that holds other things is not ours to close.
         if fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_none()) {
@@ -93,7 +89,7 @@ pub fn claim(layout: &Layout) -> Result<Lock, Error> {
         layout.egress_dirs(),
         layout.logs(),
     ] {
-        make_private(&folder).map_err(Error::io("create", &folder))?;
+        create_private_dir(&folder).map_err(Error::io("create", &folder))?;
     }
     Ok(lock)
 }

@@ -14,7 +14,7 @@ use cutover_core::{
 use serde::{Deserialize, Serialize};
 
 use super::Error;
-use crate::adapters::os::missing::if_present;
+use crate::adapters::os::files::if_present;
 
 const FORMAT: u32 = 1;
 const LARGEST_FILE: u64 = 1 << 20;

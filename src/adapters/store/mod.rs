@@ -26,14 +26,14 @@ use cutover_core::{
     },
     xds::{File, Listener, Published},
 };
-pub use directory::{Lock, claim, clear, locate, make_private};
+pub use directory::{Lock, claim, clear, locate};
 pub use events::{Event, read_events};
 pub use record::{Durability, replace_file};
 pub use saver::Saver;
 use serde::de::DeserializeOwned;
 
 use self::record::Read;
-use crate::adapters::os::missing::if_present;
+use crate::adapters::os::files::if_present;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -10,7 +10,8 @@ use std::{
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Error, make_private};
+use super::Error;
+use crate::adapters::os::files::create_private_dir;
 
 /// Raise it only together with a migration from every earlier format.
 const FORMAT: u32 = 1;
@@ -97,7 +98,7 @@ pub fn replace_file(path: &Path, bytes: &[u8], durability: Durability) -> Result
     let replace = || {
         let mut file = match (create(), path.parent()) {
             (Err(error), Some(folder)) if error.kind() == io::ErrorKind::NotFound => {
-                make_private(folder).and_then(|()| create())?
+                create_private_dir(folder).and_then(|()| create())?
             }
             (file, _) => file?,
         };

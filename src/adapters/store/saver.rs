@@ -17,7 +17,7 @@ use cutover_core::{
 use tokio::sync::{Notify, watch};
 
 use super::{Error, Event, events, save};
-use crate::adapters::os::causes::causes;
+use crate::adapters::os::errors::causes;
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// While the disk refuses them, the oldest events beyond these are dropped.

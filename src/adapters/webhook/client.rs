@@ -10,7 +10,7 @@ use reqwest::{
 };
 use tokio::sync::OnceCell;
 
-use crate::adapters::os::causes::root_cause;
+use crate::adapters::os::errors::root_cause;
 
 pub(super) const MAX_BODY_BYTES: usize = 1 << 20;
 const MAX_QUOTE_CHARS: usize = 200;

@@ -11,7 +11,7 @@ use cutover_core::manifest::BackendApi;
 use sha2::{Digest, Sha256};
 
 use super::Refusal;
-use crate::adapters::os::secret_file;
+use crate::adapters::os::files::read_secret;
 
 pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> {
     let forbidden = |why: &str| Err(Refusal(StatusCode::FORBIDDEN, why.to_owned()));
@@ -67,7 +67,7 @@ fn is_own(host: &[u8], listen: IpAddr) -> bool {
         }
         Err(_) => {
             name.eq_ignore_ascii_case("localhost")
-                || name.eq_ignore_ascii_case(&crate::adapters::os::machine::name())
+                || name.eq_ignore_ascii_case(&crate::adapters::os::system::hostname())
         }
     }
 }
@@ -80,7 +80,7 @@ pub fn read_token(path: &Path) -> Result<String, String> {
             path.display()
         ));
     }
-    Ok(secret_file::read(path)?.trim().to_owned())
+    Ok(read_secret(path)?.trim().to_owned())
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use sha2::{Digest, Sha256};
 
-use crate::adapters::os::secret_file;
+use crate::adapters::os::files::read_secret;
 
 const SHORTEST_TOKEN: usize = 16;
 const LONGEST_TOKEN: usize = 1024;
@@ -39,7 +39,7 @@ impl Access {
             );
             return Ok(Self::Local);
         };
-        let text = secret_file::read(path).map_err(anyhow::Error::msg)?;
+        let text = read_secret(path).map_err(anyhow::Error::msg)?;
         let token = text.trim();
         ensure!(
             (SHORTEST_TOKEN..=LONGEST_TOKEN).contains(&token.len())

@@ -16,7 +16,7 @@ use tokio::{
 
 use super::Sources;
 use crate::{
-    adapters::os::causes::causes,
+    adapters::os::errors::causes,
     fleet::{
         Fleet, {self},
     },

@@ -30,7 +30,7 @@ use super::{
     traffic::{HISTORY, Point},
 };
 use crate::adapters::{
-    os::clock,
+    os::system,
     store::{
         Event, {self},
     },
@@ -159,9 +159,9 @@ async fn state(State(sources): State<Arc<Sources>>) -> Response {
         )
     });
     let document = Document {
-        host: crate::adapters::os::machine::name(),
+        host: crate::adapters::os::system::hostname(),
         version: env!("CARGO_PKG_VERSION"),
-        now: clock::now(),
+        now: system::now(),
         history: HISTORY.as_millis(),
         status: &status,
         steps: steps.collect(),

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::adapters::{
     envoy::Admin,
-    os::{causes::causes, clock},
+    os::{errors::causes, system},
 };
 
 const AT_REST: Duration = Duration::from_secs(15);
@@ -96,7 +96,7 @@ impl Sampler {
                 .traffic
                 .lock()
                 .await
-                .take(&present, counts, clock::now()),
+                .take(&present, counts, system::now()),
             Err(error) => tracing::debug!("cannot read Envoy's counts: {}", causes(&error)),
         }
         let has_pipelines = self

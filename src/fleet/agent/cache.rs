@@ -14,7 +14,7 @@ use serde::{
 use super::FleetSnapshot;
 use crate::{
     adapters::{
-        os::causes::causes,
+        os::errors::causes,
         store::{Durability, replace_file},
     },
     fleet::{

@@ -11,7 +11,7 @@ use super::{FleetSnapshot, Settings, Statuses, cache, membership::Standing};
 use crate::{
     adapters::{
         kv::{Backoff, Seen, Version, Write},
-        os::clock,
+        os::system,
     },
     fleet::{
         Error, Head, Record, Release, Report, Stage, format::encode, head::entry_in, keys,
@@ -251,7 +251,7 @@ impl Follower<'_> {
         let (arrivals, dated) = (
             self.standing.borrow().arrivals,
             Dated {
-                at: clock::rfc3339(clock::now()),
+                at: system::rfc3339(system::now()),
                 report,
             },
         );

@@ -19,7 +19,7 @@ use std::{
 use cutover_core::base::Owner;
 
 use super::{Error, Result, command::Launch};
-use crate::adapters::os::missing::if_present;
+use crate::adapters::os::files::if_present;
 
 /// Envoy reuses its socket names after this many epochs.
 const SLOTS: u32 = 3;

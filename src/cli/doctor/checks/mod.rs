@@ -154,7 +154,7 @@ pub async fn examine(
     let remedy = "run the version of cutover that wrote it, as the same user";
     checks
         .extend(unreadable.map(|error| {
-            Check::fail("state", crate::adapters::os::causes::causes(&error), remedy)
+            Check::fail("state", crate::adapters::os::errors::causes(&error), remedy)
         }));
     checks.push(files::shared_memory().matters_if(needs_envoy && launcher != Launcher::External));
     checks.push(files::path_length(layout));

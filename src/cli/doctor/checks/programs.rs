@@ -9,7 +9,7 @@ use crate::adapters::{
         Admin,
         process::{Launcher, MINIMUM, Supervisor, too_old},
     },
-    os::causes::causes,
+    os::errors::causes,
 };
 
 /// Docker 20.10.

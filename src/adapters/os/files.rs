@@ -1,23 +1,48 @@
-//! A token or a password that is kept in a file.
+//! File operations that several adapters need: optional files, private directories and secrets.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::{DirBuilder, File},
+    io::{self, Read},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+};
 
 use cutover_core::yaml::decode;
 
-const LARGEST: usize = 64 << 10;
+const MAX_SECRET_BYTES: usize = 64 << 10;
 
-/// Its one line, however an editor saved it. An error never quotes it.
-pub fn read(path: &Path) -> Result<String, String> {
-    line(path).map_err(|why| format!("cannot use the secret in {}: {why}", path.display()))
+/// Turns a "no such file" error into `None`. Every other error stays an error.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
 }
 
-fn line(path: &Path) -> Result<String, String> {
+/// Creates a directory and its missing parents with mode 0700. An existing one keeps its mode.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Reads a token or a password from a file that holds it on one line.
+///
+/// The file may be UTF-8 or UTF-16, with a byte order mark, blank lines and either line ending,
+/// because editors add those. An error never quotes the content.
+pub fn read_secret(path: &Path) -> Result<String, String> {
+    read_single_line(path)
+        .map_err(|why| format!("cannot use the secret in {}: {why}", path.display()))
+}
+
+fn read_single_line(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(LARGEST as u64 + 1).read_to_end(&mut bytes))
+        .and_then(|file| {
+            file.take(MAX_SECRET_BYTES as u64 + 1)
+                .read_to_end(&mut bytes)
+        })
         .map_err(|error| error.to_string())?;
-    if bytes.len() > LARGEST {
-        return Err(format!("it is larger than {} KiB", LARGEST >> 10));
+    if bytes.len() > MAX_SECRET_BYTES {
+        return Err(format!("it is larger than {} KiB", MAX_SECRET_BYTES >> 10));
     }
     let text = decode(&bytes).map_err(|finding| finding.message)?;
     let mut lines = text.lines().filter(|line| !line.trim().is_empty());
@@ -35,7 +60,7 @@ mod tests {
     fn read_saved(bytes: &[u8]) -> Result<String, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        read(file.path())
+        read_secret(file.path())
     }
 
     #[test]
@@ -52,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_file_that_cannot_be_a_secret_is_refused_and_not_quoted() {
-        let long = "hunter2".repeat(LARGEST);
+        let long = "hunter2".repeat(MAX_SECRET_BYTES);
         for (bytes, why) in [
             (&b"hunter2\xff"[..], "not UTF-8"),
             (b" \r\n", "empty"),

@@ -1,8 +1,8 @@
-//! Errors as text.
+//! Formats an error and its chain of causes, for log lines and status messages.
 
 use std::{error::Error, iter};
 
-/// An error and all its causes, on one line.
+/// Formats an error and all its causes on one line: `cannot write x: No space left on device`.
 pub fn causes(error: &(dyn Error + 'static)) -> String {
     chain(error)
         .map(ToString::to_string)
@@ -10,7 +10,8 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
         .join(": ")
 }
 
-/// The innermost cause, which is the one that says what happened.
+/// Formats only the innermost cause. It suits the errors of HTTP clients, whose outer layers say
+/// little more than that a request failed.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     chain(error).last().unwrap_or(error).to_string()
 }
