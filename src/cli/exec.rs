@@ -21,7 +21,7 @@ pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
     require_history(layout)?;
     let (name, remembered) = (
         ServiceName::from(args.service.as_str()),
-        store::load(layout)?.remembered,
+        store::load(layout)?.state,
     );
     let memory = remembered
         .services

@@ -136,7 +136,7 @@ async fn is_watched(layout: &Layout, file: &Path) -> bool {
     };
     let source = store::load(layout)
         .ok()
-        .and_then(|stored| real(stored.remembered.host.source.as_ref()?));
+        .and_then(|stored| real(stored.state.host.source.as_ref()?));
     let is_manifest = file
         .file_name()
         .is_some_and(crate::adapters::source::is_manifest_name);

@@ -40,7 +40,7 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
     let containers = engine.list().await?;
     let mut wanted: Vec<_> = containers.iter().filter(is_wanted).collect();
     let memory = store::load(layout)?
-        .remembered
+        .state
         .services
         .remove(&ServiceName::from(args.service.as_str()));
     let losses = memory
@@ -87,7 +87,7 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
         tokio::select! {
             Some(ended) = streams.next() => ended?,
             () = wake.notified() => {
-                let containers = inventory.seen().containers.unwrap_or_default();
+                let containers = inventory.snapshot().containers.unwrap_or_default();
                 let new = containers.iter().filter(is_wanted).filter(|seen| followed.insert(seen.id.clone()));
                 streams.extend(new.map(|seen| print_log(&engine, seen.clone(), args, None)));
             }

@@ -11,7 +11,7 @@ use crate::{adapters::store, controller::renderer};
 pub async fn render(layout: &Layout, args: &Render) -> Outcome {
     let remembered = store::load(layout)
         .ok()
-        .and_then(|stored| stored.remembered.host.node.clone());
+        .and_then(|stored| stored.state.host.node.clone());
     let host = args.node.facts_or(remembered.as_ref());
     let mut manifests = input::open(&args.file, None, host, Duration::ZERO).await?;
     if !input::accept(&mut manifests, &[], &args.format).await? {

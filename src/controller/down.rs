@@ -22,7 +22,7 @@ use crate::adapters::{
     docker::Engine,
     envoy::{
         Admin, AdminError,
-        process::{Launcher, Life, Supervisor},
+        process::{Launcher, ProcessState, Supervisor},
     },
     os::system,
     store,
@@ -41,7 +41,10 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
             .list()
             .await
             .is_ok_and(|containers| !containers.is_empty())
-        && !matches!(supervisor.look("").await, Ok(Life::Running { .. }))
+        && !matches!(
+            supervisor.observe("").await,
+            Ok(ProcessState::Running { .. })
+        )
     {
         return Ok(None);
     }
@@ -224,7 +227,7 @@ mod tests {
     #[tokio::test]
     async fn an_answer_that_fails_does_not_end_the_drain() {
         static LOOKS: AtomicU32 = AtomicU32::new(0);
-        let (admin, _folder) = Admin::answering(|query| match query {
+        let (admin, _folder) = Admin::stub(|query| match query {
             _ if !query.contains("downstream") => Some("{}"),
             _ => [
                 None,

@@ -184,7 +184,7 @@ impl Controller {
                 published: stored.published,
                 ..Observed::default()
             },
-            remembered: stored.remembered,
+            remembered: stored.state,
             saver: Saver::start(layout.clone(), wake.clone())?,
             prober: Prober::new(
                 layout.links(),

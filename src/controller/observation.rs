@@ -53,7 +53,7 @@ impl Observation {
                 certificates: Arc::new(store::load_orders(layout)?),
                 ..Observed::default()
             },
-            remembered: stored.remembered,
+            remembered: stored.state,
             layout: layout.clone(),
             engine: Engine::new(layout),
             sight: EnvoySnapshot::default(),
@@ -63,7 +63,7 @@ impl Observation {
     pub async fn look(&mut self, manifests: &Manifests) {
         let (layout, desired) = (self.layout.clone(), manifests.desired());
         (_, self.sight) = tokio::join!(self.list_containers(desired), look_at_envoy(&layout));
-        self.observed.envoy = self.sight.seen.clone();
+        self.observed.envoy = self.sight.observed.clone();
         self.look_up(manifests).await;
         self.probe(desired).await;
     }
@@ -152,14 +152,14 @@ impl Observation {
             wake.clone(),
             super::own_socket(self.engine.clone()),
         );
-        prober.follow(targets);
+        prober.set_targets(targets);
         let all_decided = async {
-            while prober.conditions().len() < count {
+            while prober.states().len() < count {
                 wake.notified().await;
             }
         };
         let _ = timeout(PROBE_PATIENCE, all_decided).await;
-        self.observed.probes = prober.conditions();
+        self.observed.probes = prober.states();
     }
 
     /// The local images that the desired versions name.
@@ -250,10 +250,10 @@ async fn look_at_envoy(layout: &Layout) -> EnvoySnapshot {
         ..EnvoySnapshot::default()
     };
     let Some(pid) = sight.pid else {
-        sight.seen.process = EnvoyProcess::Absent;
+        sight.observed.process = EnvoyProcess::Absent;
         return sight;
     };
-    sight.seen.process = EnvoyProcess::Running {
+    sight.observed.process = EnvoyProcess::Running {
         pid,
         outdated: false,
         predecessor: None,
@@ -269,10 +269,10 @@ async fn look_at_envoy(layout: &Layout) -> EnvoySnapshot {
     {
         Ok((server, loaded, in_flight)) => {
             sight.version = Some(server.version);
-            (sight.seen.loaded, sight.seen.in_flight) =
+            (sight.observed.loaded, sight.observed.in_flight) =
                 (Some(Arc::new(loaded)), Some(Arc::new(in_flight)));
         }
-        Err(error) => sight.seen.admin_error = Some(causes(&error)),
+        Err(error) => sight.observed.admin_error = Some(causes(&error)),
     }
     sight
 }

@@ -62,10 +62,10 @@ impl Controller {
             self.files.nothing_is_due();
         }
         let has_changed = commit(&plan, self).has_changed;
-        self.prober.follow(std::mem::take(&mut plan.probes));
+        self.prober.set_targets(std::mem::take(&mut plan.probes));
         self.discovery.follow(&plan.lookups);
         self.certifier.follow(std::mem::take(&mut plan.orders));
-        self.effects.monitor.follow(self.interest(&plan));
+        self.effects.monitor.set_interest(self.interest(&plan));
         self.wake_at = plan.wake_at;
         (plan, has_changed)
     }
@@ -92,13 +92,12 @@ impl Controller {
         while let Ok(report) = self.reports.try_recv() {
             self.take_report(report);
         }
-        let docker = self.effects.inventory.seen();
-        (self.observed.containers, self.observed.docker_error) =
-            (docker.containers, docker.trouble);
-        self.observed.probes = self.prober.conditions();
+        let docker = self.effects.inventory.snapshot();
+        (self.observed.containers, self.observed.docker_error) = (docker.containers, docker.error);
+        self.observed.probes = self.prober.states();
         self.observed.lookups = self.discovery.lookups();
         self.observed.certificates = self.certifier.states();
-        self.observed.envoy = self.effects.monitor.snapshot().seen;
+        self.observed.envoy = self.effects.monitor.snapshot().observed;
         self.observed.hook_claims = self.manifests.fed().map(|fed| fed.supply.turns.clone());
     }
 
@@ -209,7 +208,7 @@ impl Controller {
         let mut troubles = self.files.troubles();
         troubles.extend(
             self.saver
-                .trouble()
+                .error()
                 .map(|message| StatusError::new(StatusError::STATE, message)),
         );
         troubles.dedup_by(|one, other| one.source == other.source);

@@ -48,11 +48,11 @@ const EVENTS: [&str; 8] = [
 const EVENTS_AT_ONCE: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Seen {
+pub struct InventorySnapshot {
     /// The last known, in the order of their ids. `None` if Docker has never been listed.
     pub containers: Option<Arc<Vec<ObservedContainer>>>,
     /// Set while Docker does not answer.
-    pub trouble: Option<String>,
+    pub error: Option<String>,
 }
 
 /// The watch ends when the last clone is dropped.
@@ -63,7 +63,7 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// `wake` is notified whenever [`Self::seen`] has changed.
+    /// `wake` is notified whenever [`Self::snapshot`] has changed.
     pub fn watch(engine: Engine, wake: Arc<Notify>) -> Self {
         let watcher = Arc::new(Watcher {
             engine,
@@ -83,17 +83,17 @@ impl Inventory {
         }
     }
 
-    pub fn seen(&self) -> Seen {
-        self.watcher.picture.lock().seen()
+    pub fn snapshot(&self) -> InventorySnapshot {
+        self.watcher.picture.lock().snapshot()
     }
 
-    /// Returns once [`Self::seen`] shows this container as of now, or shows trouble.
+    /// Returns once [`Self::snapshot`] shows this container as of now, or shows trouble.
     pub async fn refresh(&self, id: &InstanceId) {
         // A failure has been recorded as trouble.
         let _ = self.watcher.inspect(id).await;
     }
 
-    /// Returns once [`Self::seen`] shows all containers as of now, or shows trouble.
+    /// Returns once [`Self::snapshot`] shows all containers as of now, or shows trouble.
     pub async fn relist(&self) {
         self.watcher.relist().await;
     }
@@ -117,7 +117,7 @@ impl Picture {
             .or_else(|| self.in_doubt.values().next())
     }
 
-    fn seen(&mut self) -> Seen {
+    fn snapshot(&mut self) -> InventorySnapshot {
         let Self {
             containers,
             shared,
@@ -129,9 +129,9 @@ impl Picture {
                 .get_or_insert_with(|| Arc::new(containers.values().cloned().collect()))
                 .clone()
         };
-        Seen {
+        InventorySnapshot {
             containers: is_complete.then(share),
-            trouble: self.trouble().cloned(),
+            error: self.trouble().cloned(),
         }
     }
 

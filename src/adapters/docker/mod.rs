@@ -26,7 +26,7 @@ mod version;
 
 pub use engine::{Engine, socket_paths};
 pub use error::{Error, Result};
-pub use inventory::Inventory;
+pub use inventory::{Inventory, InventorySnapshot};
 pub use labels::OWNER as OWNER_LABEL;
 pub use launch::Launch;
 pub use logs::{LogChunk, LogStream};

@@ -78,7 +78,7 @@ impl Admin {
 
     /// For the failures that a real Envoy cannot be made to show. `None` is answered with a 503.
     #[cfg(test)]
-    pub fn answering(answer: fn(&str) -> Option<&'static str>) -> (Self, tempfile::TempDir) {
+    pub fn stub(answer: fn(&str) -> Option<&'static str>) -> (Self, tempfile::TempDir) {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("admin.sock");
         let respond = async move |uri: hyper::Uri| {

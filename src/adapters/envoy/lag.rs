@@ -126,7 +126,7 @@ mod tests {
     async fn a_refusal_that_was_mended_is_not_blamed_for_a_slow_load() {
         let mut lag = Lag::default();
         let mut reasons = async |answer, files: &[FileId]| {
-            let (admin, folder) = Admin::answering(answer);
+            let (admin, folder) = Admin::stub(answer);
             let long_ago = Instant::now() - OVERDUE;
             lag.behind = Some(Behind {
                 since: long_ago,
@@ -156,7 +156,7 @@ mod tests {
     async fn nor_is_one_that_was_mended_before_it_was_overdue() {
         let mut lag = Lag::default();
         let mut reasons = async |answer, written, loaded, waited| {
-            let (admin, folder) = Admin::answering(answer);
+            let (admin, folder) = Admin::stub(answer);
             let clusters = |serial| [(FileId::Clusters, ConfigVersion(serial))].into();
             let files = lag.compare(&clusters(written), &clusters(loaded));
             let since = Instant::now() - waited;

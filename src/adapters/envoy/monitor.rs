@@ -23,7 +23,7 @@ use super::{
     },
     lag::Lag,
     logs,
-    process::{Life, Supervisor, too_old},
+    process::{ProcessState, Supervisor, too_old},
 };
 use crate::adapters::os::{errors::causes, system};
 
@@ -48,7 +48,7 @@ pub struct Interest {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EnvoySnapshot {
-    pub seen: ObservedEnvoy,
+    pub observed: ObservedEnvoy,
     pub pid: Option<u32>,
     pub version: Option<String>,
     /// The bootstrap that the process was last compared with.
@@ -102,7 +102,7 @@ impl Monitor {
         self.interest.borrow().is_changing
     }
 
-    pub fn follow(&self, interest: Interest) {
+    pub fn set_interest(&self, interest: Interest) {
         self.interest
             .send_if_modified(|current| std::mem::replace(current, interest) != *current);
     }
@@ -174,13 +174,16 @@ impl Watch {
             .looked
             .is_none_or(|looked| looked.elapsed() >= AT_REST - SLOWEST_ASK);
         if is_due
-            || self.sight.seen.admin_error.is_some()
+            || self.sight.observed.admin_error.is_some()
             || self.sight.bootstrap_digest != interest.bootstrap_digest
         {
             self.look(interest).await;
         }
-        (self.sight.seen.in_flight, self.sight.seen.admin_error) = (None, None);
-        if self.sight.seen.process == EnvoyProcess::Absent {
+        (
+            self.sight.observed.in_flight,
+            self.sight.observed.admin_error,
+        ) = (None, None);
+        if self.sight.observed.process == EnvoyProcess::Absent {
             return self.sight.rejections.clear();
         }
         match self.ask(interest).await {
@@ -190,16 +193,16 @@ impl Watch {
             Err(error) => {
                 let is_gone = matches!(error, admin::Error::Connect { .. });
                 self.unreachable = is_gone.then(|| self.unreachable.unwrap_or_else(Instant::now));
-                self.sight.seen.admin_error = Some(causes(&error));
+                self.sight.observed.admin_error = Some(causes(&error));
                 self.is_live = false;
             }
         }
         let is_deaf = self.lag.is_deaf();
-        if is_deaf && self.sight.seen.admin_error.is_none() {
-            self.sight.seen.admin_error =
+        if is_deaf && self.sight.observed.admin_error.is_none() {
+            self.sight.observed.admin_error =
                 Some("it no longer notices changes to its files".to_owned());
         }
-        if let EnvoyProcess::Running { outdated, .. } = &mut self.sight.seen.process {
+        if let EnvoyProcess::Running { outdated, .. } = &mut self.sight.observed.process {
             *outdated |= is_deaf
                 || self
                     .unreachable
@@ -212,14 +215,14 @@ impl Watch {
         self.sight
             .bootstrap_digest
             .clone_from(&interest.bootstrap_digest);
-        let earlier = match self.sight.seen.process {
+        let earlier = match self.sight.observed.process {
             EnvoyProcess::Running { predecessor, .. } => predecessor,
             _ => None,
         };
-        let (process, pid) = match self.supervisor.look(&interest.bootstrap_digest).await {
-            Ok(Life::Absent) => (EnvoyProcess::Absent, None),
-            Ok(Life::External) => (EnvoyProcess::External, self.admin.pid().await),
-            Ok(Life::Running {
+        let (process, pid) = match self.supervisor.observe(&interest.bootstrap_digest).await {
+            Ok(ProcessState::Absent) => (EnvoyProcess::Absent, None),
+            Ok(ProcessState::External) => (EnvoyProcess::External, self.admin.pid().await),
+            Ok(ProcessState::Running {
                 pid,
                 outdated,
                 predecessor,
@@ -244,37 +247,42 @@ impl Watch {
             (self.sight.version, self.is_live, self.unreachable) = (None, false, None);
             self.lag = Lag::default();
         }
-        (self.sight.seen.process, self.sight.pid) = (process, pid);
+        (self.sight.observed.process, self.sight.pid) = (process, pid);
     }
 
     async fn ask(&mut self, interest: &Interest) -> Result<(), admin::Error> {
         if !self.is_live {
             let server = self.admin.server().await?;
-            self.sight.seen.admin_error = too_old(&server.version).map(|error| error.to_string());
-            self.is_live = server.is_live && self.sight.seen.admin_error.is_none();
+            self.sight.observed.admin_error =
+                too_old(&server.version).map(|error| error.to_string());
+            self.is_live = server.is_live && self.sight.observed.admin_error.is_none();
             self.sight.version = Some(server.version);
             if !self.is_live {
                 self.sight
-                    .seen
+                    .observed
                     .admin_error
                     .get_or_insert_with(|| "it is still starting".to_owned());
                 return Ok(());
             }
         }
-        let loaded = Arc::new(self.admin.loaded(self.sight.seen.loaded.as_deref()).await?);
+        let loaded = Arc::new(
+            self.admin
+                .loaded(self.sight.observed.loaded.as_deref())
+                .await?,
+        );
         // The requests of an Envoy that has handed over are in nobody's statistics.
         let has_predecessor = matches!(
-            self.sight.seen.process,
+            self.sight.observed.process,
             EnvoyProcess::Running {
                 predecessor: Some(_),
                 ..
             }
         );
         if interest.awaits_drain && !has_predecessor && !interest.is_changing {
-            self.sight.seen.in_flight = Some(Arc::new(self.admin.in_flight().await?));
+            self.sight.observed.in_flight = Some(Arc::new(self.admin.in_flight().await?));
         }
         let behind = self.lag.compare(&interest.unconfirmed, &loaded.files);
-        self.sight.seen.loaded = Some(loaded);
+        self.sight.observed.loaded = Some(loaded);
         self.sight.rejections = self.lag.explain(&self.admin, &self.log, &behind).await?;
         Ok(())
     }

@@ -42,7 +42,7 @@ struct Followed {
 }
 
 impl Prober {
-    /// `wake` is notified whenever a probe has changed [`Self::conditions`].
+    /// `wake` is notified whenever a probe has changed [`Self::states`].
     pub fn new(link_dir: PathBuf, wake: Arc<Notify>, own_socket: OwnSocket) -> Self {
         Self {
             link_dir,
@@ -57,7 +57,7 @@ impl Prober {
 
     /// Probes these from now on, and forgets all others. A target that is reached or asked in
     /// another way counts as new, so that no verdict outlives its question. Workers are passed over.
-    pub fn follow(&mut self, targets: Vec<Probe>) {
+    pub fn set_targets(&mut self, targets: Vec<Probe>) {
         let probed = targets
             .into_iter()
             .filter(|target| target.protocol != Protocol::None);
@@ -90,7 +90,7 @@ impl Prober {
     }
 
     /// A target has no entry until its probes have told something.
-    pub fn conditions(&self) -> Arc<HashMap<InstanceId, ProbeState>> {
+    pub fn states(&self) -> Arc<HashMap<InstanceId, ProbeState>> {
         self.conditions.lock().clone()
     }
 

@@ -110,7 +110,7 @@ impl Bench {
     }
 
     fn follow(&mut self, place: ProbeTarget, protocol: Protocol, health: Health) {
-        self.prober.follow(vec![Probe {
+        self.prober.set_targets(vec![Probe {
             instance: "a".into(),
             target: place,
             protocol,
@@ -129,12 +129,12 @@ impl Bench {
 
     async fn until(&self, holds: impl Fn(&ProbeState) -> bool) {
         let wait = async {
-            while !self.prober.conditions().values().any(&holds) {
+            while !self.prober.states().values().any(&holds) {
                 self.wake.notified().await;
             }
         };
         let outcome = tokio::time::timeout(Duration::from_secs(20), wait).await;
-        assert!(outcome.is_ok(), "still {:?}", self.prober.conditions());
+        assert!(outcome.is_ok(), "still {:?}", self.prober.states());
     }
 
     async fn until_starting(&self, finding: &str) {
@@ -174,7 +174,7 @@ async fn verdict(
 async fn a_socket_is_followed_from_its_birth_through_its_death_to_its_successor() {
     let mut bench = Bench::new();
     bench.follow_socket("/200");
-    assert!(bench.prober.conditions().is_empty());
+    assert!(bench.prober.states().is_empty());
     bench
         .until_starting("GET /200: nothing listens on the socket yet")
         .await;
@@ -188,8 +188,8 @@ async fn a_socket_is_followed_from_its_birth_through_its_death_to_its_successor(
     fs::remove_file(bench.socket()).unwrap();
     serve(&bench.socket(), status_in_path);
     bench.until_ready().await;
-    bench.prober.follow(Vec::new());
-    assert!(bench.prober.conditions().is_empty());
+    bench.prober.set_targets(Vec::new());
+    assert!(bench.prober.states().is_empty());
 }
 
 #[tokio::test]
@@ -203,7 +203,7 @@ async fn a_new_question_voids_the_verdict_and_the_link_outlives_the_applications
     assert!(
         !bench
             .prober
-            .conditions()
+            .states()
             .values()
             .any(|now| matches!(now, ProbeState::Ready { .. }))
     );

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File, Permissions, TryLockError},
-    io,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{self, Path, PathBuf},
     thread,

@@ -70,7 +70,7 @@ impl Error {
 /// What a state directory holds.
 #[derive(Default)]
 pub struct Stored {
-    pub remembered: StoredState,
+    pub state: StoredState,
     pub published: Published,
     /// Records that could not be understood, and why. They count as missing.
     pub damaged: Vec<(PathBuf, String)>,
@@ -79,10 +79,10 @@ pub struct Stored {
 /// Changes nothing.
 pub fn load(layout: &Layout) -> Result<Stored, Error> {
     let mut stored = Stored::default();
-    stored.remembered.host = stored.read(&layout.host_record())?.unwrap_or_default();
+    stored.state.host = stored.read(&layout.host_record())?.unwrap_or_default();
     for path in records_in(&layout.service_records())? {
         if let Some((name, memory)) = stored.read::<(ServiceName, Arc<ServiceState>)>(&path)? {
-            stored.remembered.services.insert(name, memory);
+            stored.state.services.insert(name, memory);
         }
     }
     let damaged_before = stored.damaged.len();

@@ -33,7 +33,7 @@ fn assert_kept(stored: &Value, read: &Value, place: &str) {
 fn a_format_1_directory_opens_whole_and_loses_no_value() {
     let layout = format_1();
     let Stored {
-        remembered,
+        state: remembered,
         published,
         damaged,
     } = load(&layout).unwrap();
@@ -80,7 +80,7 @@ fn a_format_1_directory_opens_whole_and_loses_no_value() {
 
 #[test]
 fn a_format_1_directory_keeps_its_rollout_pin_backends_and_gateway() {
-    let remembered = load(&format_1()).unwrap().remembered;
+    let remembered = load(&format_1()).unwrap().state;
     let service = |name: &str| &remembered.services[&ServiceName::from(name)];
     let rollout = service("web").rollout.as_ref().unwrap();
     assert_eq!(rollout.candidate.as_str(), "main-23cafd0ce4");
@@ -109,7 +109,7 @@ fn a_format_1_directory_keeps_its_rollout_pin_backends_and_gateway() {
 
 #[test]
 fn format_1_definitions_still_ask_for_the_revisions_that_run() {
-    for memory in load(&format_1()).unwrap().remembered.services.values() {
+    for memory in load(&format_1()).unwrap().state.services.values() {
         let service = memory.definition.as_ref().unwrap();
         let (name, version) = service.versions.first_key_value().unwrap();
         let id = memory.desired[name].revision.as_ref().unwrap();

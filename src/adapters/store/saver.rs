@@ -71,7 +71,7 @@ impl Saver {
         self.progress.borrow().tried < self.sent
     }
 
-    pub fn trouble(&self) -> Option<String> {
+    pub fn error(&self) -> Option<String> {
         self.progress.borrow().trouble.clone()
     }
 

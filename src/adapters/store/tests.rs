@@ -28,7 +28,7 @@ fn a_record_is_private_and_names_that_differ_in_punctuation_do_not_collide() {
     for name in ["a.b", "a-b", "../a/b"] {
         save(&layout, &Update::Service(name.into(), Some(Arc::default()))).unwrap();
     }
-    assert_eq!(load(&layout).unwrap().remembered.services.len(), 3);
+    assert_eq!(load(&layout).unwrap().state.services.len(), 3);
     for record in records_in(&layout.service_records()).unwrap() {
         assert_eq!(
             fs::metadata(record).unwrap().permissions().mode() & 0o777,
@@ -57,7 +57,7 @@ fn a_damaged_record_is_set_aside_without_being_quoted_and_the_rest_loads() {
     ] {
         fs::write(&record, damage).unwrap();
         let stored = load(&layout).unwrap();
-        assert!(stored.remembered.host.settled);
+        assert!(stored.state.host.settled);
         assert!(
             matches!(&stored.damaged[..], [(path, reason)] if *path == record && !reason.contains("hush"))
         );

@@ -32,7 +32,7 @@ pub struct Doctor {
 pub async fn doctor(layout: &Layout, args: &Doctor) -> Outcome {
     // A state directory that cannot be read has a check of its own.
     let memory = store::load(layout)
-        .map(|stored| stored.remembered.host)
+        .map(|stored| stored.state.host)
         .unwrap_or_default();
     let usual = PathBuf::from("desired.yaml");
     let source = args

@@ -57,7 +57,7 @@ impl Launcher {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Life {
+pub enum ProcessState {
     /// No Envoy of ours accepts connections, though one may be draining.
     Absent,
     External,
@@ -128,9 +128,9 @@ impl Supervisor {
     }
 
     /// During a hot restart this is the old Envoy, until the new one has taken over.
-    pub async fn look(&self, bootstrap_digest: &str) -> Result<Life> {
+    pub async fn observe(&self, bootstrap_digest: &str) -> Result<ProcessState> {
         if self.0.launcher == Launcher::External {
-            return Ok(Life::External);
+            return Ok(ProcessState::External);
         }
         let idle = self.0.turn.try_lock();
         let known = self.0.memory.lock().envoys.clone();
@@ -142,7 +142,7 @@ impl Supervisor {
             false => self.rescan()?,
         };
         let Some(current) = roles.current else {
-            return Ok(Life::Absent);
+            return Ok(ProcessState::Absent);
         };
         // The controller may have been killed just before it could do this.
         if let Ok(_turn) = idle
@@ -155,7 +155,7 @@ impl Supervisor {
             .iter()
             .map(|old| clients::has_clients(old.pid))
             .max();
-        Ok(Life::Running {
+        Ok(ProcessState::Running {
             pid: current.pid,
             outdated: self.is_outdated(&current.launch, bootstrap_digest).await,
             predecessor: busy.map(|busy| Predecessor { busy }),

@@ -96,8 +96,8 @@ pub async fn examine(
         Err(error) => (Default::default(), Some(error)),
     };
     if let Ok(manifests) = &mut manifests {
-        manifests.hold(&stored.remembered);
-        manifests.read(&stored.remembered.definitions());
+        manifests.hold(&stored.state);
+        manifests.read(&stored.state.definitions());
     }
     let nothing = Desired::default();
     let desired = manifests.as_ref().map_or(&nothing, Manifests::desired);
@@ -131,7 +131,7 @@ pub async fn examine(
         .collect();
     wanted.extend(gateways.iter().flat_map(|gateway| gateway.addresses()));
     let files = inotify::files(&wanted, &gateways);
-    wanted.extend(unopened_apis(layout, desired, &stored.remembered).await);
+    wanted.extend(unopened_apis(layout, desired, &stored.state).await);
 
     let mut checks = vec![
         check_manifests(source, &manifests),
