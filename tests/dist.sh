@@ -25,7 +25,7 @@ fail() {
 
 # usage: follow_tutorial BINARY
 follow_tutorial() {
-    CI=true CUTOVER_TEST_BINARY=$1 "$cargo" test --quiet --locked --test e2e tutorial:: | tee "$scratch/result"
+    CUTOVER_TEST_BINARY=$1 "$cargo" test --quiet --locked --test e2e tutorial:: | tee "$scratch/result"
     grep -q ' 1 passed' "$scratch/result" || fail "the tutorial was not followed"
 }
 
@@ -47,11 +47,18 @@ check_git() {
     cargo_install --git "file://$PWD" --rev "$(git rev-parse HEAD)"
 }
 
+# The two crates as they would be published. The packaged cutover looks for cutover-core in the
+# registry, so the packaged core is patched in, which changes the lock file.
 check_crate() {
-    "$cargo" package --quiet --locked --no-verify --allow-dirty --target-dir "$scratch/packaged"
-    mkdir "$scratch/crate"
-    tar -xzf "$scratch"/packaged/package/cutover-*.crate -C "$scratch/crate" --strip-components=1
-    cargo_install --path "$scratch/crate"
+    local name patch="patch.crates-io.cutover-core.path='$scratch/cutover-core'"
+    "$cargo" package --quiet --locked --no-verify --allow-dirty --target-dir "$scratch/packaged" \
+        -p cutover-core -p cutover
+    for name in cutover-core cutover; do
+        mkdir "$scratch/$name"
+        tar -xzf "$scratch/packaged/package/$name"-[0-9]*.crate -C "$scratch/$name" --strip-components=1
+    done
+    "$cargo" update --quiet --manifest-path "$scratch/cutover/Cargo.toml" --config "$patch" --workspace
+    cargo_install --path "$scratch/cutover" --config "$patch"
 }
 
 check_tarball() {
