@@ -25,7 +25,7 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
 const LOOK_AT_STALLS_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub(super) struct Conductor {
+pub struct Conductor {
     pub host: String,
     /// Tells this process from the one before a restart.
     pub run: String,

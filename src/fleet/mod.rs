@@ -26,16 +26,16 @@ mod verdict;
 pub mod waves;
 
 pub use agent::{
-    Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, Settings, default_address, refuse_newer,
-    steering,
+    Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, HookResult, Settings, default_address,
+    refuse_newer, steering,
 };
 pub use challenges::SharedChallenges;
 pub use head::{Head, Instruction, Record, Stage};
 pub use host_reports::{HostReports, Member};
-pub use leader::stand_in;
+pub use leader::{Conductor, stand_in};
 pub use publish::{Proposal, Publication};
 pub use release::Release;
-pub use report::{Presence, Report};
+pub use report::{Dated, Presence, Report};
 pub use stalls::{DEFAULT_PATIENCE, Stalls};
 
 use crate::adapters::kv::{Store, StoreUrl};

@@ -28,7 +28,7 @@ pub struct Report {
 
 /// A report as it is stored.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Dated {
+pub struct Dated {
     /// In RFC 3339, by the host's clock. It is never much more than an hour old while the host lives.
     pub at: String,
     #[serde(flatten)]

@@ -4,8 +4,6 @@ mod acme;
 mod directory;
 mod events;
 mod record;
-#[cfg(test)]
-mod released_tests;
 mod saver;
 #[cfg(test)]
 mod tests;

@@ -16,7 +16,7 @@ use std::{
 pub use cache::refuse_newer;
 use cutover_core::manifest::HostFacts;
 pub use feed::{FleetSnapshot, FleetWatch};
-pub(super) use hooks::HookResult;
+pub use hooks::HookResult;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::membership::Standing;
