@@ -3,6 +3,8 @@
 //! The parts differ by less than a shared machine's speed does from one second to the next, so all
 //! the Envoys run at once and their processor time is compared.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::bare::{Routes, bare_envoy, start_envoy};
@@ -73,7 +75,7 @@ pub fn measure() {
     let loads = all
         .map(|(pid, port)| (pid, processor_time(pid), wrk(port, 30).start()))
         .collect::<Vec<_>>();
-    let each_request = |(pid, before, load): (u32, _, Process)| {
+    let each_request = |(pid, before, load): (u32, Duration, Process)| {
         let report = load.finish().exits(0).omits("Non-2xx").stdout;
         let count = report
             .lines()
