@@ -21,13 +21,16 @@ use proptest::{
 };
 use serde_json::Value;
 
-use crate::{adapters::envoy::Admin, controller::Manifests};
+use crate::{
+    adapters::envoy::Admin,
+    controller::{Manifests, Source},
+};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// `None` if the reader rejects it.
 fn published(manifest: &Path, layout: &Layout) -> Option<Published> {
-    let mut manifests = Manifests::new(manifest, None, Duration::ZERO);
+    let mut manifests = Manifests::new(Source::parse(manifest), None, Duration::ZERO);
     manifests.read(&[]);
     let preview = manifests
         .problems()

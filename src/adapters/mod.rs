@@ -8,6 +8,6 @@ pub mod kv;
 pub mod os;
 pub mod probe;
 pub mod source;
-pub mod statuses;
+
 pub mod store;
 pub mod webhook;

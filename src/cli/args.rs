@@ -4,15 +4,16 @@ use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use clap::{
-    Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+    Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint,
     builder::BoolishValueParser,
 };
 use humantime::parse_duration;
 
 use super::{
-    doctor::Doctor, envoy_choice::EnvoyChoice, fleet, http::Http, logging::Logging, node::Node,
-    setup::Setup, steer::Steer,
+    doctor::Doctor, envoy_choice::EnvoyChoice, fleet, http::Http, input::source_parser,
+    logging::Logging, node::Node, operator::OperatorCommand, setup::Setup,
 };
+use crate::controller::Source;
 
 /// Declarative releases for a plain Docker host, behind Envoy, with no failed request.
 #[derive(Parser)]
@@ -82,7 +83,7 @@ pub enum Command {
     )]
     Exec(Exec),
     #[command(flatten)]
-    Steer(Steer),
+    Operator(OperatorCommand),
     #[command(flatten)]
     Drain(super::drain::Drain),
     #[command(flatten)]
@@ -102,10 +103,11 @@ pub struct Format {
 }
 
 #[derive(Args, Clone)]
-pub struct Source {
+pub struct SourceFlags {
     /// A manifest, a directory of *.yaml and *.yml, or a fleet's etcd:// or consul:// URL
     #[arg(short, long, value_name = "SRC", default_value = "desired.yaml")]
-    pub file: PathBuf,
+    #[arg(value_parser = source_parser(), value_hint = ValueHint::AnyPath)]
+    pub file: Source,
     #[command(flatten)]
     pub node: Node,
 }
@@ -127,7 +129,7 @@ pub struct Removal {
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    pub source: Source,
+    pub source: SourceFlags,
     /// Converge and exit, leaving everything serving
     #[arg(long)]
     pub once: bool,
@@ -154,7 +156,7 @@ pub struct Run {
 #[derive(Args)]
 pub struct Plan {
     #[command(flatten)]
-    pub source: Source,
+    pub source: SourceFlags,
     /// Add the unified diff of Envoy's files
     #[arg(long)]
     pub diff: bool,
@@ -170,7 +172,8 @@ pub struct Plan {
 pub struct Validate {
     /// A manifest, a directory of *.yaml and *.yml, a fleet's URL, or - for standard input
     #[arg(short, long, value_name = "SRC", default_value = "desired.yaml")]
-    pub file: PathBuf,
+    #[arg(value_parser = source_parser(), value_hint = ValueHint::AnyPath)]
+    pub file: Source,
     /// Check the file as if it stood at DEST
     #[arg(long = "as", value_name = "DEST")]
     pub stands_at: Option<PathBuf>,
@@ -184,7 +187,8 @@ pub struct Validate {
 pub struct Render {
     /// A manifest, a directory of *.yaml and *.yml, a fleet's URL, or - for standard input
     #[arg(short, long, value_name = "SRC", default_value = "desired.yaml")]
-    pub file: PathBuf,
+    #[arg(value_parser = source_parser(), value_hint = ValueHint::AnyPath)]
+    pub file: Source,
     #[command(flatten)]
     pub node: Node,
     #[command(flatten)]

@@ -7,8 +7,8 @@ use cutover_core::state::layout::Layout;
 use humantime::{format_duration, parse_duration};
 use tokio::time::sleep;
 
-use super::{Exit, Outcome, args::Format, output, steer::ask};
-use crate::{adapters::envoy::Admin, controller::control::Request};
+use super::{Exit, Outcome, args::Format, operator::send_request, output};
+use crate::{adapters::envoy::Admin, api::control::Request};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -36,7 +36,7 @@ pub enum Drain {
 pub async fn drain(layout: &Layout, command: &Drain) -> Outcome {
     let (Drain::Drain { format, .. } | Drain::Undrain(format)) = command;
     let drained = matches!(command, Drain::Drain { .. });
-    let mut message = ask(layout, &Request::SetDrained(drained)).await?;
+    let mut message = send_request(layout, &Request::SetDrained(drained)).await?;
     let mut exit = Exit::AsDesired;
     if let Drain::Drain {
         settle, timeout, ..

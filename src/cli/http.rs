@@ -2,13 +2,15 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use clap::Args;
 
-use super::input;
-use crate::{api::web::Server, fleet::Fleet};
+use crate::{
+    api::web::Server,
+    controller::{FleetSource, Source},
+};
 
 #[derive(Args)]
 pub struct Http {
@@ -21,14 +23,11 @@ pub struct Http {
 }
 
 impl Http {
-    pub async fn bind(&self, source: &Path) -> anyhow::Result<Option<Server>> {
+    pub async fn bind(&self, source: &Source) -> anyhow::Result<Option<Server>> {
         let Some(address) = self.address else {
             return Ok(None);
         };
-        let fleet = input::store_url(source)?
-            .as_ref()
-            .map(Fleet::new)
-            .transpose()?;
+        let fleet = source.as_fleet().map(FleetSource::connect).transpose()?;
         Server::bind(address, self.http_token_file.as_deref(), fleet)
             .await
             .map(Some)

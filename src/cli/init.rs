@@ -19,7 +19,7 @@ use cutover_core::{
 use super::{args::Format, compose::convert, output};
 use crate::{
     adapters::store,
-    controller::control::{Connection, Request},
+    api::control::{Connection, Request},
 };
 
 #[derive(Args)]

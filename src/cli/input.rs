@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use cutover_core::{
     manifest::{HostFacts, Outline, Service},
     plan::Desired,
@@ -15,45 +15,26 @@ use cutover_core::{
 use serde_json::json;
 
 use super::{args::Format, output};
-use crate::{
-    adapters::kv::StoreUrl,
-    controller::Manifests,
-    fleet::{Fleet, FleetSnapshot, FleetWatch},
-};
+use crate::controller::{Manifests, Source};
 
 const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 
-/// `None` for a source that is a path.
-pub fn store_url(source: &Path) -> anyhow::Result<Option<StoreUrl>> {
-    StoreUrl::of_source(source)
-        .transpose()
-        .map_err(anyhow::Error::msg)
+/// Parses the value of `-f`. A flag that uses it should also have `ValueHint::AnyPath`, so that
+/// shells complete paths for it.
+pub fn source_parser() -> impl TypedValueParser<Value = Source> {
+    PathBufValueParser::new().map(Source::parse)
 }
 
-/// The release for the host of this name, or with none, the latest.
-pub async fn fetch(url: &StoreUrl, host: Option<&str>) -> anyhow::Result<FleetSnapshot> {
-    FleetSnapshot::fetch(&Fleet::new(url)?, host)
-        .await
-        .with_context(|| format!("cannot get a release from {url}"))
-}
-
-/// Manifests for a command that reads them once.
+/// Opens the source for a command that reads it only once. See [`Manifests::new`] for the arguments.
 pub async fn open(
-    source: &Path,
+    source: &Source,
     stands_at: Option<&Path>,
     host: HostFacts,
     remove_after: Duration,
 ) -> anyhow::Result<Manifests> {
-    let mut manifests = Manifests::new(source, stands_at, remove_after);
-    if let Some(url) = store_url(source)? {
-        manifests.feed_from(FleetWatch::fixed(
-            fetch(&url, (!host.is_sample()).then_some(&host.name)).await?,
-        ));
-        if host.is_sample() {
-            manifests.skip_named_files();
-        }
-    }
-    manifests.read_as(host);
+    let mut manifests = Manifests::new(source.clone(), stands_at, remove_after);
+    manifests.set_host(host);
+    manifests.fetch().await?;
     Ok(manifests)
 }
 
@@ -77,13 +58,13 @@ pub async fn accept_every_role(
     format: &Format,
 ) -> anyhow::Result<Option<Desired>> {
     read_whole(manifests, &[]).await?;
-    let mut hosts = vec![manifests.source().host().clone()];
-    if manifests.is_partial() && manifests.source().host().is_sample() {
-        hosts = Outline::of(&manifests.source().texts()).samples();
+    let mut hosts = vec![manifests.host().clone()];
+    if manifests.is_partial() && manifests.host().is_sample() {
+        hosts = Outline::of(&manifests.texts()).samples();
     }
     let mut all = Desired::default();
     for host in hosts {
-        manifests.read_as(host);
+        manifests.set_host(host);
         if !accept(manifests, &[], format).await? {
             return Ok(None);
         }
@@ -119,9 +100,9 @@ pub fn report(problems: &[Problem], format: &Format) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn refuse_stdin(source: &Path) -> anyhow::Result<()> {
+pub fn refuse_stdin(source: &Source) -> anyhow::Result<()> {
     anyhow::ensure!(
-        source != Path::new("-"),
+        !source.is_stdin(),
         "only `validate` and `render` read standard input; give -f a file or a directory"
     );
     Ok(())

@@ -1,4 +1,7 @@
-//! The log on stderr.
+//! Sets up the log, which goes to stderr.
+//!
+//! The controller's passes and jobs have spans at the debug level. So the default log has no trace of
+//! them, and `--log-level debug` shows with each line which pass or job it belongs to.
 
 use std::{
     env,
@@ -6,10 +9,10 @@ use std::{
 };
 
 use clap::{Args, ValueEnum};
-use tracing::Level;
+use tracing::{Level, Subscriber};
 use tracing_subscriber::{
     filter::Targets,
-    fmt::{self, format::Writer},
+    fmt::{self, MakeWriter, format::Writer},
     prelude::*,
 };
 
@@ -45,26 +48,32 @@ enum LogFormat {
 }
 
 pub fn start(logging: &Logging) {
-    // Libraries stay quiet: Docker's client logs whole requests, with the containers' variables.
+    let _ = subscriber(logging, || AboveProgress).try_init();
+}
+
+fn subscriber(
+    logging: &Logging,
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) -> impl Subscriber + Send + Sync {
+    // Libraries are not logged, because Docker's client logs whole requests, and those hold the
+    // containers' environment. A target matches by prefix, so this one also covers `cutover_core`.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), logging.log_level);
-    // A log that cannot be written, as into a closed pipe, must not end the controller.
     let lines = fmt::layer()
-        .with_writer(|| AboveProgress)
+        .with_writer(writer)
         .with_target(false)
-        .log_internal_errors(false);
-    let lines = lines.with_timer(write_time as fn(&mut Writer<'_>) -> std::fmt::Result);
+        // A log that cannot be written, as into a closed pipe, must not end the controller.
+        .log_internal_errors(false)
+        .with_timer(write_time as fn(&mut Writer<'_>) -> std::fmt::Result);
     let is_coloured = anstream::AutoStream::choice(&io::stderr()) != anstream::ColorChoice::Never;
     let lines = match logging.log_format {
         LogFormat::Text if is_journal() => lines.with_ansi(false).without_time().boxed(),
         LogFormat::Text => lines.with_ansi(is_coloured).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    let _ = tracing_subscriber::registry()
-        .with(lines.with_filter(filter))
-        .try_init();
+    tracing_subscriber::registry().with(lines.with_filter(filter))
 }
 
-/// As the events have it, so that the two can be laid side by side.
+/// Writes the time in the format of `cutover events`, so that the two can be compared.
 fn write_time(writer: &mut Writer<'_>) -> std::fmt::Result {
     writer.write_str(&system::rfc3339(system::now()))
 }
@@ -76,7 +85,7 @@ fn is_journal() -> bool {
     stderr.is_ok_and(|stderr| env::var("JOURNAL_STREAM") == Ok(stderr))
 }
 
-/// Is given one whole line at a time.
+/// Writes to stderr, above the progress lines. The subscriber gives it one whole line at a time.
 struct AboveProgress;
 
 impl Write for AboveProgress {
@@ -86,5 +95,61 @@ impl Write for AboveProgress {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// Logs from cutover, its core and a library, within a span like a pass's.
+    fn log(log_level: Level, log_format: LogFormat) -> String {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let logging = Logging {
+            log_level,
+            log_format,
+        };
+        tracing::subscriber::with_default(subscriber(&logging, file.reopen().unwrap()), || {
+            let _span = tracing::debug_span!("pass", reason = "Timer").entered();
+            tracing::info!("from the controller");
+            tracing::info!(target: "cutover_core::plan", "from the core");
+            tracing::error!(target: "bollard::docker", "from a library");
+        });
+        std::fs::read_to_string(file.path()).unwrap()
+    }
+
+    fn json_log(level: Level) -> Vec<Value> {
+        let text = log(level, LogFormat::Json);
+        text.lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn the_default_log_has_both_crates_and_no_library_or_span() {
+        let text = log(Level::INFO, LogFormat::Text);
+        assert!(
+            text.contains("from the controller") && text.contains("from the core"),
+            "{text}"
+        );
+        assert!(
+            !text.contains("library") && !text.contains("Timer"),
+            "{text}"
+        );
+        let lines = json_log(Level::INFO);
+        assert_eq!(lines.len(), 2);
+        for line in lines {
+            let mut keys: Vec<_> = line.as_object().unwrap().keys().collect();
+            keys.sort();
+            assert_eq!(keys, ["level", "message", "timestamp"]);
+        }
+    }
+
+    #[test]
+    fn the_debug_log_shows_the_span() {
+        let lines = json_log(Level::DEBUG);
+        assert_eq!(lines[0]["span"], json!({"name": "pass", "reason": "Timer"}));
     }
 }

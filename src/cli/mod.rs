@@ -14,6 +14,7 @@ mod input;
 mod logging;
 mod logs;
 mod node;
+mod operator;
 mod output;
 mod plan;
 mod progress;
@@ -22,7 +23,6 @@ mod resolver;
 mod run;
 mod setup;
 mod status;
-mod steer;
 mod systemd;
 mod validate;
 mod wait;
@@ -84,7 +84,7 @@ async fn dispatch(cli: Cli) -> Outcome {
         Command::Events(events) => events::events(&layout()?, events),
         Command::Logs(logs) => logs::logs(&layout()?, logs).await,
         Command::Exec(exec) => exec::exec(&layout()?, exec).await,
-        Command::Steer(command) => steer::steer(&layout()?, command).await,
+        Command::Operator(command) => operator::run(&layout()?, command).await,
         Command::Drain(command) => drain::drain(&layout()?, command).await,
         Command::Fleet(command) => fleet::dispatch(command).await,
         Command::Down(format) => down(&layout()?, format).await,

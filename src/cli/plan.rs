@@ -96,31 +96,22 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     input::refuse_stdin(&args.source.file)?;
     let renderer = renderer(layout, args.templates.folder.as_deref())?;
     let mut survey = Observation::open(layout)?;
-    let host = args
-        .source
-        .node
-        .facts_or(survey.remembered.host.node.as_ref());
+    let host = args.source.node.facts_or(survey.stored.host.node.as_ref());
     let mut manifests =
         input::open(&args.source.file, None, host, args.removal.remove_after).await?;
-    manifests.hold(&survey.remembered);
-    if !input::accept(
-        &mut manifests,
-        &survey.remembered.definitions(),
-        &args.format,
-    )
-    .await?
-    {
+    manifests.set_last_good_objects(&survey.stored);
+    if !input::accept(&mut manifests, &survey.stored.definitions(), &args.format).await? {
         return Ok(Exit::Refused);
     }
-    manifests.fill_in(&survey.remembered);
+    manifests.add_stored_backends(&survey.stored);
     let desired = manifests.desired();
-    survey.look(&manifests).await;
+    survey.observe(&manifests).await;
     survey.require_docker(desired)?;
     let images = survey.images(desired).await?;
 
     let Observation {
         mut observed,
-        remembered,
+        stored: remembered,
         ..
     } = survey;
     if let EnvoyProcess::Running { outdated, .. } = &mut observed.envoy.process {

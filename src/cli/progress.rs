@@ -12,7 +12,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::sleep;
 
 use super::output;
-use crate::adapters::statuses::Statuses;
+use crate::controller::Statuses;
 
 /// A plain line that differs from the last only in its numbers is printed no more often.
 const COUNTS_EVERY: Duration = Duration::from_secs(5);

@@ -1,16 +1,17 @@
-//! `cutover run`.
+//! `cutover run`: makes the controller, connects the APIs, systemd and the fleet to it, and runs it.
 
 use std::time::Duration;
 
 use anyhow::Context;
 use cutover_core::{
     manifest::Health,
-    plan::Desired,
+    plan::{Desired, Step},
     state::{
         layout::Layout,
         status::{Phase, Role},
     },
 };
+use serde_json::json;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{Instant, sleep, timeout_at},
@@ -19,97 +20,143 @@ use tokio::{
 use super::{
     Exit, Outcome,
     args::Run,
-    input, output,
+    fleet, input, output,
     progress::Progress,
     systemd,
-    wait::{
-        Conclusion, {self},
-    },
+    wait::{self, Conclusion},
 };
 use crate::{
-    adapters::statuses::Statuses,
-    controller::{Controller, Manifests, Observation, Settings},
+    api::{backend, control},
+    controller::{Controller, Manifests, Observation, Settings, Source, Statuses},
 };
 
 pub async fn run(layout: Layout, args: &Run) -> Outcome {
-    input::refuse_stdin(&args.source.file)?;
+    let mut source = args.source.file.clone();
+    input::refuse_stdin(&source)?;
     let settings = Settings {
         launcher: args.envoy.launcher()?,
         templates: args.templates.folder.clone(),
         layout: layout.clone(),
+        backend_apis: Box::new(backend::Servers::new(layout.clone())),
     };
-    let mut survey = Observation::open(&settings.layout)?;
-    let (mut manifests, joined) =
-        super::fleet::join(&settings.layout, args, &survey.remembered.host).await?;
-    let in_force = survey.remembered.definitions();
-    manifests.hold(&survey.remembered);
-    if args.once {
-        if !input::accept(&mut manifests, &in_force, &args.format).await? {
-            return Ok(Exit::Refused);
+    let observation = Observation::open(&layout)?;
+    let joined = match &mut source {
+        Source::Local(_) => None,
+        Source::Fleet(source) => {
+            Some(fleet::join(&layout, args, source, &observation.stored.host).await?)
         }
-        survey.list_containers(manifests.desired()).await;
-        survey.require_docker(manifests.desired())?;
-    } else if in_force.is_empty()
-        && survey.remembered.host.objects.kept.is_empty()
-        && joined.is_none()
-        && is_hopeless(&mut manifests)
-    {
-        input::report(manifests.problems(), &args.format)?;
+    };
+    let mut manifests = Manifests::new(source, None, args.removal.remove_after);
+    manifests.set_host(args.source.node.facts());
+    if !check_before_start(&mut manifests, observation, args).await? {
         return Ok(Exit::Refused);
     }
-    drop((survey, in_force));
 
-    let patience = patience(manifests.desired());
+    let grace_period = grace_period(manifests.desired());
     let stop = stop_signal().context("cannot catch signals")?;
-    let mut controller = Controller::new(settings, manifests)?;
-    let server = args.http.bind(&args.source.file).await?;
+    let controller = Controller::new(settings, manifests)?;
+    let control_server = control::Server::start(&layout, controller.handle())
+        .context("cannot open the control socket")?;
+    let web_server = args.http.bind(&args.source.file).await?;
     controller.check_envoy().await?;
-    if let Some(server) = server {
-        server.start(&layout, controller.statuses(), controller.vitals());
+    if let Some(server) = web_server {
+        server.start(&layout, controller.statuses(), controller.metrics());
     }
-    systemd::start(controller.statuses(), controller.vitals());
+    systemd::start(controller.statuses(), controller.metrics());
     if let Some(joined) = joined {
         joined.start(&controller);
     }
-    if !args.once {
-        tracing::info!("watching {}", args.source.file.display());
-        tokio::select! {
-            never = controller.run() => match never {},
-            () = stop => tracing::info!("stopping, and leaving everything serving"),
-        }
-        systemd::stopping();
-        controller.stop().await;
-        return Ok(Exit::AsDesired);
+    if args.once {
+        run_once(controller, control_server, stop, grace_period, args).await
+    } else {
+        run_until_stopped(controller, control_server, stop, args).await
     }
+}
 
+/// Makes the checks that should end the command before it has touched the host. Returns false if
+/// it has rejected the manifests, and reported why.
+async fn check_before_start(
+    manifests: &mut Manifests,
+    mut observation: Observation,
+    args: &Run,
+) -> anyhow::Result<bool> {
+    let last_good = observation.stored.definitions();
+    manifests.set_last_good_objects(&observation.stored);
+    if args.once {
+        if !input::accept(manifests, &last_good, &args.format).await? {
+            return Ok(false);
+        }
+        observation.list_containers(manifests.desired()).await;
+        observation.require_docker(manifests.desired())?;
+        return Ok(true);
+    }
+    // A first start on nothing but mistakes ends at once, so that a person sees it.
+    let is_first_start = last_good.is_empty() && observation.stored.host.objects.kept.is_empty();
+    if is_first_start && manifests.source().as_path().is_some() {
+        manifests.read(&[]);
+        if has_only_mistakes(manifests) {
+            input::report(manifests.problems(), &args.format)?;
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+async fn run_until_stopped(
+    mut controller: Controller,
+    control_server: control::Server,
+    stop: impl Future<Output = ()>,
+    args: &Run,
+) -> Outcome {
+    tracing::info!("watching {}", args.source.file.argument().display());
+    tokio::select! {
+        never = controller.run() => match never {},
+        () = stop => tracing::info!("stopping, and leaving everything serving"),
+    }
+    systemd::stopping();
+    shut_down(controller, control_server).await;
+    Ok(Exit::AsDesired)
+}
+
+async fn run_once(
+    mut controller: Controller,
+    control_server: control::Server,
+    stop: impl Future<Output = ()>,
+    grace_period: Duration,
+    args: &Run,
+) -> Outcome {
     controller.keep_steps();
     let statuses = controller.statuses();
     let conclusion = tokio::select! {
         never = controller.run() => match never {},
         never = Progress::default().follow(statuses.clone()) => match never {},
-        conclusion = comes_to_rest(statuses.clone(), patience) => conclusion,
+        conclusion = wait_until_settled(statuses.clone(), grace_period) => conclusion,
         () = sleep(args.timeout.unwrap_or(Duration::MAX)) => Conclusion::TimedOut,
         () = stop => Conclusion::Interrupted,
     };
     let status = statuses.borrow().clone();
-    let steps = controller.stop().await;
+    let steps = shut_down(controller, control_server).await;
+    let converged = conclusion == Conclusion::Converged;
     if args.format.json {
-        output::json(
-            &serde_json::json!({ "converged": conclusion == Conclusion::InForce, "steps": steps, "status": status }),
-        )?;
-    } else if conclusion == Conclusion::InForce {
-        output::line(&format!(
-            "Converged after {}.",
-            output::count(steps.len(), "step")
-        ))?;
+        output::json(&json!({ "converged": converged, "steps": steps, "status": status }))?;
+    } else if converged {
+        let steps = output::count(steps.len(), "step");
+        output::line(&format!("Converged after {steps}."))?;
     }
     Ok(wait::explain(conclusion, status.as_deref(), &[]))
 }
 
-/// A first start on nothing but mistakes ends at once, where a person sees it. A source that is
-/// missing or empty is waited for, since configuration management may bring it later.
-fn is_hopeless(manifests: &mut Manifests) -> bool {
-    manifests.read(&[]);
+/// Stops the controller, deletes its socket, and only then unlocks the state directory.
+async fn shut_down(mut controller: Controller, control_server: control::Server) -> Vec<Step> {
+    let steps = controller.stop().await;
+    control_server.close();
+    drop(controller);
+    steps
+}
+
+/// Whether the source defines nothing, and has a mistake in its text. A source that is missing or
+/// empty does not count, since configuration management may fill it in later.
+fn has_only_mistakes(manifests: &Manifests) -> bool {
     manifests.desired().services.is_empty()
         && manifests.desired().objects.is_empty()
         && manifests
@@ -118,8 +165,8 @@ fn is_hopeless(manifests: &mut Manifests) -> bool {
             .any(|problem| problem.line.is_some())
 }
 
-/// How long `--once` gives a trouble to heal.
-fn patience(desired: &Desired) -> Duration {
+/// How long `--once` waits for an error to clear before it fails: the longest `startTimeout`.
+fn grace_period(desired: &Desired) -> Duration {
     let longest = desired
         .services
         .values()
@@ -129,10 +176,8 @@ fn patience(desired: &Desired) -> Duration {
 }
 
 fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -141,26 +186,28 @@ fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Unlike `wait`, it lets the other services finish after one has failed, since nobody else will.
-/// A trouble gets `patience` to heal.
-async fn comes_to_rest(mut statuses: Statuses, patience: Duration) -> Conclusion {
-    let mut gives_up_at = None;
+/// Waits until the host has converged, or has had an error for `grace_period`.
+///
+/// Unlike `cutover wait`, this lets the other services finish after one has failed, because no
+/// controller will be left to finish them.
+async fn wait_until_settled(mut statuses: Statuses, grace_period: Duration) -> Conclusion {
+    let mut deadline = None;
     loop {
         let status = statuses.borrow_and_update().clone();
         if let Some(status) = status.filter(|status| status.is_current) {
-            let is_moving = status.services.iter().any(|service| {
+            let is_progressing = status.services.iter().any(|service| {
                 service.phase == Phase::Progressing
                     || service
                         .revisions
                         .iter()
                         .any(|revision| revision.role == Role::Retiring)
             });
-            match wait::judge(&status, &[]) {
-                Some(Conclusion::Failed) if is_moving => {}
+            match wait::conclude(&status, &[]) {
+                Some(Conclusion::Failed) if is_progressing => {}
                 Some(conclusion) => return conclusion,
                 None => {}
             }
-            let is_troubled = !status.errors.is_empty()
+            let has_error = !status.errors.is_empty()
                 || status
                     .gateways
                     .iter()
@@ -169,12 +216,15 @@ async fn comes_to_rest(mut statuses: Statuses, patience: Duration) -> Conclusion
                     .services
                     .iter()
                     .any(|service| service.phase >= Phase::Degraded);
-            gives_up_at = gives_up_at
-                .or(Instant::now().checked_add(patience))
-                .filter(|_| is_troubled && (!is_moving || !status.errors.is_empty()));
+            let is_stuck = has_error && (!is_progressing || !status.errors.is_empty());
+            deadline = if is_stuck {
+                deadline.or(Instant::now().checked_add(grace_period))
+            } else {
+                None
+            };
         }
-        let changed = match gives_up_at {
-            Some(moment) => timeout_at(moment, statuses.changed()).await.ok(),
+        let changed = match deadline {
+            Some(deadline) => timeout_at(deadline, statuses.changed()).await.ok(),
             None => Some(statuses.changed().await),
         };
         if !matches!(changed, Some(Ok(()))) {
@@ -184,6 +234,6 @@ async fn comes_to_rest(mut statuses: Statuses, patience: Duration) -> Conclusion
 }
 
 #[test]
-fn a_host_with_only_gateways_has_patience_too() {
-    assert_eq!(patience(&Desired::default()), Duration::from_secs(60));
+fn a_host_with_only_gateways_has_a_grace_period_too() {
+    assert_eq!(grace_period(&Desired::default()), Duration::from_secs(60));
 }

@@ -16,9 +16,9 @@ use super::{
     progress::{FRAME, SPINNER},
     require_history,
 };
-use crate::controller::{
-    Observation,
-    control::{Connection, Reply, Request},
+use crate::{
+    api::control::{Connection, Reply, Request},
+    controller::Observation,
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);

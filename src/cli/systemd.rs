@@ -6,7 +6,7 @@ use cutover_core::state::status::summary;
 use sd_notify::NotifyState;
 use tokio::time::sleep;
 
-use crate::{adapters::statuses::Statuses, controller::Metrics};
+use crate::controller::{Metrics, Statuses};
 
 /// Statuses can follow each other within milliseconds.
 const SUMMARY_EVERY: Duration = Duration::from_millis(250);
@@ -54,7 +54,10 @@ async fn feed_watchdog(limit: Duration, vitals: &Metrics, mut feed: impl FnMut()
     let period = limit / 4;
     loop {
         sleep(period).await;
-        if vitals.since_last_turn().is_some_and(|idle| idle <= period) {
+        if vitals
+            .since_last_iteration()
+            .is_some_and(|idle| idle <= period)
+        {
             feed();
         }
     }
@@ -77,7 +80,7 @@ mod tests {
         let (vitals, feeds) = (Metrics::default(), Cell::new(0));
         let turn_and_then_hang = async {
             for _ in 0..61 {
-                vitals.note_turn();
+                vitals.record_iteration();
                 sleep(Duration::from_secs(1)).await;
             }
             assert_eq!(feeds.get(), 4);

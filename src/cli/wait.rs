@@ -16,9 +16,9 @@ use cutover_core::{
 use tokio::time::{sleep, timeout};
 
 use super::{Exit, Outcome, args::Wait, output, progress::Progress};
-use crate::controller::{
-    Observation,
-    control::{Connection, Reply, Request},
+use crate::{
+    api::control::{Connection, Reply, Request},
+    controller::Observation,
 };
 
 const CONNECT_EVERY: Duration = Duration::from_millis(20);
@@ -27,7 +27,7 @@ const SURVEY_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conclusion {
-    InForce,
+    Converged,
     Rejected,
     Failed,
     /// What was asked for at the time of the call was withdrawn before it served.
@@ -68,9 +68,9 @@ pub async fn wait(layout: &Layout, args: &Wait) -> Outcome {
     drop(progress);
     if args.format.json {
         output::json(
-            &serde_json::json!({ "converged": conclusion == Conclusion::InForce, "status": last }),
+            &serde_json::json!({ "converged": conclusion == Conclusion::Converged, "status": last }),
         )?;
-    } else if conclusion == Conclusion::InForce {
+    } else if conclusion == Conclusion::Converged {
         output::line("Converged.")?;
     }
     if conclusion == Conclusion::TimedOut
@@ -122,7 +122,7 @@ impl Waiter {
         let conclusion = if self.is_superseded(&status) {
             Some(Conclusion::Superseded)
         } else {
-            judge(&status, &self.names)
+            conclude(&status, &self.names)
         };
         if let Some(unknown) = self.names.iter().find(|name| !self.seen.contains(*name)) {
             anyhow::ensure!(
@@ -175,7 +175,7 @@ fn exists(status: &Status, name: &String) -> bool {
 }
 
 /// `None` while there is more to wait for.
-pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
+pub fn conclude(status: &Status, names: &[String]) -> Option<Conclusion> {
     if !status.is_current {
         return None;
     }
@@ -212,7 +212,7 @@ pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
     {
         Some(Conclusion::Failed)
     } else {
-        is_converged.then_some(Conclusion::InForce)
+        is_converged.then_some(Conclusion::Converged)
     }
 }
 
@@ -220,7 +220,7 @@ pub fn judge(status: &Status, names: &[String]) -> Option<Conclusion> {
 pub fn explain(conclusion: Conclusion, status: Option<&Status>, names: &[String]) -> Exit {
     let errors = status.iter().flat_map(|status| &status.errors);
     let headline = match conclusion {
-        Conclusion::InForce => return Exit::AsDesired,
+        Conclusion::Converged => return Exit::AsDesired,
         Conclusion::Rejected => {
             errors
                 .filter_map(|trouble| trouble.problem.as_ref())

@@ -1,168 +1,137 @@
-//! The controller's side of the backend API: an edit becomes desired state, and is answered once
-//! the ordinary passes have put it in force.
-
-use std::sync::Arc;
+//! The controller's side of the backend API.
+//!
+//! An edit goes into the stored state, and from there into the desired state. Ordinary passes then
+//! apply it, and the caller is told once Envoy has confirmed the result.
 
 use cutover_core::{
     base::{ServiceName, VersionName},
-    plan::Desired,
     state::{
         status::{ServiceStatus, Status, StatusError},
-        stored::{Edit, EditError, HostState, StoredState, Update},
+        stored::{Edit, EditError, StoredState},
     },
 };
 use tokio::sync::watch;
 
-use super::Controller;
-use crate::api::backend::{BackendRequest, Receipt};
+use super::{
+    Controller,
+    requests::{AcceptedEdit, BackendRequest},
+};
 
-/// An edit whose caller is waiting.
-pub struct Pending {
+/// An edit whose caller is waiting for it to take effect.
+pub struct PendingEdit {
     service: ServiceName,
     version: VersionName,
-    awaited: watch::Sender<Option<String>>,
-}
-
-/// Gives each service with a backend API the versions that are stored for it.
-pub fn fill_in(desired: &mut Desired, remembered: &StoredState) {
-    let last_good = |name: &ServiceName| remembered.services.get(name)?.definition.as_ref();
-    for (name, service) in desired
-        .services
-        .iter_mut()
-        .filter(|(_, service)| service.backend_api.is_some())
-    {
-        let filled = remembered.backends(name).fill(service);
-        *service = last_good(name)
-            .filter(|old| ***old == filled)
-            .cloned()
-            .unwrap_or_else(|| Arc::new(filled));
-    }
-    // The API of a rejected manifest goes on, with its last good definition.
-    for (name, backends) in remembered
-        .host
-        .backends
-        .iter()
-        .filter(|_| !desired.is_complete)
-    {
-        let Some(old) = last_good(name).filter(|old| old.backend_api.is_some()) else {
-            continue;
-        };
-        let filled = backends.fill(old);
-        if filled != **old {
-            desired
-                .services
-                .entry(name.clone())
-                .or_insert_with(|| Arc::new(filled));
-        }
-    }
+    /// The other end of [`AcceptedEdit::waiting_for`].
+    waiting_for: watch::Sender<Option<String>>,
 }
 
 impl Controller {
-    pub(super) fn run_errand(&mut self, errand: BackendRequest) {
-        match errand {
+    pub(super) fn handle_backend_request(&mut self, request: BackendRequest) {
+        // A reply cannot be sent if the caller has gone, and then nobody needs it.
+        match request {
             BackendRequest::Read { service, reply } => {
-                drop(reply.send(self.remembered.backends(&service)))
+                let _ = reply.send(self.stored.backends(&service));
             }
             BackendRequest::Edit {
                 service,
                 version,
                 edit,
                 reply,
-            } => drop(reply.send(self.edit(service, version, edit))),
+            } => {
+                let _ = reply.send(self.edit_backends(service, version, edit));
+            }
         }
     }
 
-    fn edit(
+    fn edit_backends(
         &mut self,
         service: ServiceName,
         version: VersionName,
         edit: Edit,
-    ) -> Result<Receipt, EditError> {
-        let before = self.remembered.backends(&service);
+    ) -> Result<AcceptedEdit, EditError> {
+        let before = self.stored.backends(&service);
         let after = before.edited(&version, edit)?;
         let is_change = after != before;
         if is_change {
-            let mut host = HostState::clone(&self.remembered.host);
-            host.backends.insert(service.clone(), after);
-            self.remember(vec![Update::Host(Arc::new(host))]);
+            self.update_host(|host| {
+                host.backends.insert(service.clone(), after);
+            });
             self.read_source();
         }
-        let (sender, awaited) = watch::channel(Some(String::new()));
-        self.pending_edits.push(Pending {
+        let (sender, waiting_for) = watch::channel(Some(String::new()));
+        self.pending_edits.push(PendingEdit {
             service,
             version,
-            awaited: sender,
+            waiting_for: sender,
         });
-        Ok(Receipt {
+        Ok(AcceptedEdit {
             is_change,
             saved: Box::pin(self.saver.saved()),
-            awaited,
+            waiting_for,
         })
     }
 
-    /// Opens and closes the APIs as the definitions in force say, and gives what keeps any closed.
-    pub(super) fn serve_backend_apis(&mut self) -> Vec<StatusError> {
-        let (desired, remembered) = (self.manifests.desired(), &self.remembered);
-        let is_orphan = |name: &ServiceName| {
-            let last_good = remembered
-                .services
-                .get(name)
-                .and_then(|memory| memory.definition.as_ref());
-            let mut definitions = last_good.into_iter().chain(desired.services.get(name));
-            desired.is_complete && definitions.all(|service| service.backend_api.is_none())
-        };
-        if remembered.host.backends.keys().any(is_orphan) {
-            let mut host = HostState::clone(&remembered.host);
-            host.backends.retain(|name, _| !is_orphan(name));
-            self.remember(vec![Update::Host(Arc::new(host))]);
+    /// Deletes the stored backends of each service that no longer has a backend API. Nothing is
+    /// deleted while a manifest is rejected or being written, since that one may still define it.
+    pub(super) fn delete_orphaned_backends(&mut self) {
+        let desired = self.manifests.desired();
+        if !desired.is_complete {
+            return;
         }
-        let in_force = self
-            .remembered
-            .services
-            .values()
-            .filter_map(|memory| memory.definition.as_ref());
-        let trouble = |(service, message)| StatusError {
-            service: Some(service),
-            ..StatusError::new(StatusError::BACKEND_API, message)
+        let is_orphan = |name: &&ServiceName| {
+            let state = self.stored.services.get(*name);
+            let last_good = state.and_then(|state| state.definition.as_ref());
+            let mut definitions = last_good.into_iter().chain(desired.services.get(*name));
+            definitions.all(|service| service.backend_api.is_none())
         };
+        let names = self.stored.host.backends.keys();
+        let orphans: Vec<_> = names.filter(is_orphan).cloned().collect();
+        if !orphans.is_empty() {
+            self.update_host(|host| host.backends.retain(|name, _| !orphans.contains(name)));
+        }
+    }
+
+    /// Opens and closes the APIs to match the last good definitions. Returns the error of each API
+    /// that cannot be served.
+    pub(super) fn serve_backend_apis(&mut self) -> Vec<StatusError> {
         self.backend_apis
-            .follow(in_force)
+            .serve(&self.stored.definitions(), &self.backend_request_sender)
             .into_iter()
-            .map(trouble)
+            .map(|(service, message)| StatusError {
+                service: Some(service),
+                ..StatusError::new(StatusError::BACKEND_API, message)
+            })
             .collect()
     }
 
-    /// Tells the callers whose edits `status` shows to be in force.
+    /// Tells each waiting caller how far its edit has come. An edit is forgotten once it has taken
+    /// effect, or its service or its caller is gone.
     pub(super) fn confirm_edits(&mut self, status: &Status) {
-        self.pending_edits.retain(
-            |Pending {
-                 service,
-                 version,
-                 awaited,
-             }| {
-                let Some(status) = status.service(service) else {
-                    return false;
-                };
-                let is_done = is_in_force(version, status, &self.remembered);
-                awaited
-                    .send((!is_done).then(|| status.message.clone()))
-                    .is_ok()
-                    && !is_done
-            },
-        );
+        self.pending_edits.retain(|edit| {
+            let Some(service) = status.service(&edit.service) else {
+                return false;
+            };
+            if has_taken_effect(&edit.version, service, &self.stored) {
+                let _ = edit.waiting_for.send(None);
+                return false;
+            }
+            edit.waiting_for.send(Some(service.message.clone())).is_ok()
+        });
     }
 }
 
-/// Whether Envoy treats `version` as the stored backends say now. A later edit may have overtaken
-/// the caller's, and the other versions may be in any state.
-fn is_in_force(version: &VersionName, status: &ServiceStatus, remembered: &StoredState) -> bool {
-    let Some(memory) = remembered.services.get(&status.name) else {
+/// Whether Envoy routes to `version` as the stored backends now say.
+///
+/// It compares with the stored backends and not with the caller's edit, because a later edit may
+/// have replaced that one. The state of the service's other versions does not matter.
+fn has_taken_effect(version: &VersionName, status: &ServiceStatus, stored: &StoredState) -> bool {
+    let Some(state) = stored.services.get(&status.name) else {
         return false;
     };
-    let Some(definition) = &memory.definition else {
+    let Some(definition) = &state.definition else {
         return false;
     };
-    let backends = remembered.backends(&status.name);
+    let backends = stored.backends(&status.name);
     if status.traffic_is_unconfirmed || backends.fill(definition) != **definition {
         return false;
     }
@@ -170,19 +139,20 @@ fn is_in_force(version: &VersionName, status: &ServiceStatus, remembered: &Store
         .revisions
         .iter()
         .filter(|revision| revision.version == *version);
-    let Some(ask) = memory.desired.get(version) else {
+    let Some(desired) = state.desired.get(version) else {
+        // The version was removed, which has taken effect once none of its revisions is left.
         return revisions.next().is_none();
     };
     revisions.any(|revision| {
-        let is_reached = memory
+        let is_reached = state
             .revisions
             .get(&revision.id)
             .is_some_and(|revision| revision.run.reached);
-        let holds_default =
-            memory.stable() == Some(&revision.id) && status.traffic.contains_key(version);
-        ask.revision.as_ref() == Some(&revision.id)
+        let serves_as_default =
+            state.stable() == Some(&revision.id) && status.traffic.contains_key(version);
+        desired.revision.as_ref() == Some(&revision.id)
             && is_reached
             && revision.ready > 0
-            && (holds_default || !backends.is_default(version))
+            && (serves_as_default || !backends.is_default(version))
     })
 }

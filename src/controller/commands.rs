@@ -1,67 +1,65 @@
-//! What the controller does when it is called on its control socket.
+//! Handles the requests of commands such as `status`, `promote` and `drain`.
 
-use std::sync::Arc;
-
-use cutover_core::{
-    plan::apply_command,
-    state::stored::{HostState, Update},
-};
+use cutover_core::plan::{Command, apply_command};
 
 use super::{
     Controller,
-    control::{Call, Request},
+    pass::WakeReason,
+    requests::{Request, Response},
 };
 use crate::adapters::os::system;
 
 impl Controller {
-    /// Whoever asks gets an answer that takes in the source and the files as they are now. It
-    /// leaves nothing for another pass to do.
-    pub(super) fn answer(&mut self, call: Call) {
+    /// Reconciles first, so that the response reflects the source and Envoy's files as they are now.
+    /// It reconciles again after any change, so no further pass is needed.
+    pub(super) fn handle_request(&mut self, request: Request) -> Response {
         self.read_source();
         self.repair_files();
-        self.settle();
-        let command = match &call.request {
-            Request::Follow => return call.report(self.statuses()),
-            &Request::SetDrained(drained) => return self.set_drained(drained, call),
-            Request::Steer(command) => command,
-        };
-        match apply_command(
-            command,
-            &self.remembered,
-            &self.manifests.desired().services,
-            system::now(),
-        ) {
-            Ok(steered) => {
-                steered.notices.iter().for_each(|notice| {
-                    self.journal
-                        .notice(notice, &self.remembered, self.manifests.desired())
-                });
-                if steered.notices.is_empty() && !steered.updates.is_empty() {
-                    self.journal.host_event("steered", steered.message.clone());
-                }
-                self.remember(steered.updates);
-                self.settle();
-                call.confirm(steered.message, self.saver.saved());
-            }
-            Err(refusal) => call.refuse(refusal),
+        self.reconcile(WakeReason::Request);
+        match request {
+            Request::Follow => Response::Statuses(self.statuses()),
+            Request::Command(command) => self.run_command(&command),
+            Request::SetDrained(drained) => self.set_drained(drained),
         }
     }
 
-    /// Only the status changes: the host goes on answering whoever still calls.
-    fn set_drained(&mut self, drained: bool, call: Call) {
-        let (kind, message) = match drained {
-            true => ("drained", "the host is out of service"),
-            false => ("undrained", "the host is in service"),
+    fn run_command(&mut self, command: &Command) -> Response {
+        let desired = self.manifests.desired();
+        let outcome = match apply_command(command, &self.stored, &desired.services, system::now()) {
+            Ok(outcome) => outcome,
+            Err(refusal) => return Response::Refused(refusal),
         };
-        if self.remembered.host.drained != drained {
-            self.journal.host_event(kind, message.to_owned());
-            let host = HostState {
-                drained,
-                ..HostState::clone(&self.remembered.host)
-            };
-            self.remember(vec![Update::Host(Arc::new(host))]);
-            self.settle();
+        for notice in &outcome.notices {
+            self.journal.notice(notice, &self.stored, desired);
         }
-        call.confirm(message.to_owned(), self.saver.saved());
+        // A change that no service has a notice for still belongs in the event log.
+        if outcome.notices.is_empty() && !outcome.updates.is_empty() {
+            self.journal.host_event("steered", outcome.message.clone());
+        }
+        self.update_stored(outcome.updates);
+        self.reconcile(WakeReason::Request);
+        self.applied(outcome.message)
+    }
+
+    /// Changes only the status. A drained host goes on serving the requests that still reach it.
+    fn set_drained(&mut self, drained: bool) -> Response {
+        let (kind, message) = if drained {
+            ("drained", "the host is out of service")
+        } else {
+            ("undrained", "the host is in service")
+        };
+        if self.stored.host.drained != drained {
+            self.journal.host_event(kind, message.to_owned());
+            self.update_host(|host| host.drained = drained);
+            self.reconcile(WakeReason::Request);
+        }
+        self.applied(message.to_owned())
+    }
+
+    fn applied(&self, message: String) -> Response {
+        Response::Applied {
+            message,
+            saved: Box::pin(self.saver.saved()),
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! `cutover down`: drains and removes all that a state directory owns, in the reverse of the order
-//! in which it started. It is safe to repeat.
+//! `cutover down`: drains and removes everything that a state directory owns, in the reverse of the
+//! order in which it was started. It is safe to repeat.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,7 +12,7 @@ use cutover_core::{
     manifest::{Container, Service},
     plan::Desired,
     state::{layout::Layout, observed::ObservedContainer, stored::StoredState},
-    xds::{ConfigVersion, File, FileId, ListenersFile, PartitionedFile, Published},
+    xds::{ConfigVersion, File, FileId, ListenersFile, PartitionedFile, Published, SecretFile},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
@@ -21,15 +21,15 @@ use super::{Observation, files::Files, templates::Templates};
 use crate::adapters::{
     docker::Engine,
     envoy::{
-        Admin, AdminError,
+        Admin, AdminError, process,
         process::{Launcher, ProcessState, Supervisor},
     },
     os::system,
     store,
 };
 
-const ASK_EVERY: Duration = Duration::from_millis(20);
-const STOPS_AT_ONCE: usize = 32;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_CONCURRENT_STOPS: usize = 32;
 
 /// Returns how many containers it removed, or `None` for a directory that has never owned anything.
 pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
@@ -49,12 +49,12 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
         return Ok(None);
     }
     let lock = store::claim(layout).context("cannot take the host down")?;
-    let mut survey = Observation::open(layout)?;
+    let mut observation = Observation::open(layout)?;
     let has_mounts = std::fs::read_dir(layout.mounts())
         .is_ok_and(|entries| entries.flatten().any(|entry| entry.path().is_dir()));
     let containers = match engine.list().await {
         Ok(containers) => Some(containers),
-        Err(error) if has_mounts || survey.needs_docker(&Desired::default()) => {
+        Err(error) if has_mounts || observation.needs_docker(&Desired::default()) => {
             return Err(error).context("nothing was removed");
         }
         Err(_) => None,
@@ -62,23 +62,22 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
 
     let admin = Admin::new(layout.admin_socket());
     let mut files = Files::new(layout.clone(), Templates::open(layout, None)?);
-    let published = &mut survey.observed.published;
+    let published = &mut observation.observed.published;
     if admin.pid().await.is_some() {
-        let definitions = survey.remembered.definitions();
-        let patience = definitions
+        let definitions = observation.stored.definitions();
+        let timeout = definitions
             .iter()
             .map(|service| service.drain_timeout)
             .max()
             .unwrap_or(Service::DRAIN_TIMEOUT);
-        drain(&admin, &mut files, published, patience).await;
+        drain(&admin, &mut files, published, timeout).await;
     }
-    supervisor.stop().await.or_else(|error| {
-        match &containers {
-            // With no Docker there is no container of Envoy's to remove.
-            None if matches!(error, crate::adapters::envoy::process::Error::Docker(_)) => Ok(()),
-            _ => Err(error),
-        }
-    })?;
+    match supervisor.stop().await {
+        // Without Docker, there is no Envoy container to remove either.
+        Err(process::Error::Docker(_)) if containers.is_none() => {}
+        stopped => stopped?,
+    }
+    // An Envoy that still answers is run by something else. It stays, with nothing to serve.
     let is_external = admin.pid().await.is_some();
     if is_external {
         empty_files(&mut files, published);
@@ -86,7 +85,7 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
 
     let count = containers.as_ref().map_or(0, Vec::len);
     if let Some(containers) = containers {
-        remove_containers(&engine, containers, &survey.remembered).await?;
+        remove_containers(&engine, containers, &observation.stored).await?;
         engine.remove_leftovers().await?;
         engine.sweep().await?;
     }
@@ -95,57 +94,60 @@ pub async fn down(layout: &Layout) -> anyhow::Result<Option<usize>> {
 }
 
 /// Closes the listeners, and waits for the requests that are still under way.
-async fn drain(admin: &Admin, files: &mut Files, published: &mut Published, patience: Duration) {
+async fn drain(admin: &Admin, files: &mut Files, published: &mut Published, timeout: Duration) {
     tracing::info!(
         "closing the listeners, and waiting up to {} for requests to end",
-        humantime::format_duration(patience)
+        humantime::format_duration(timeout)
     );
-    // An instance may need its egress socket to finish a request.
+    // The listeners on Unix sockets stay open, since an instance may need its egress to finish a
+    // request.
     let listeners = published
         .all_listeners()
         .filter(|listener| listener.address().is_none())
         .cloned()
         .collect();
-    let serial = published.next_config_version(system::now());
+    let config_version = published.next_config_version(system::now());
     let is_closing = files.publish(
         File::Listeners(Arc::new(ListenersFile {
-            config_version: serial,
+            config_version,
             listeners,
         })),
         published,
     );
-    falls_idle(admin, is_closing.then_some(serial), patience).await;
+    wait_until_idle(admin, is_closing.then_some(config_version), timeout).await;
 }
 
-/// `closing` is the write that closes the listeners. An Envoy that cannot be asked may be busy.
-async fn falls_idle(admin: &Admin, closing: Option<ConfigVersion>, patience: Duration) {
-    let deadline = Instant::now() + patience;
+/// Waits until Envoy has loaded `closing`, which is the write that closes the listeners, and has no
+/// request in flight. If Envoy is there but does not answer, it may be busy, so the wait goes on.
+async fn wait_until_idle(admin: &Admin, closing: Option<ConfigVersion>, timeout: Duration) {
+    let deadline = Instant::now() + timeout;
     while Instant::now() < deadline {
         let is_idle = async {
-            let held = admin
+            let loaded = admin
                 .loaded(None)
                 .await?
                 .files
                 .get(&FileId::Listeners)
                 .copied();
-            Ok::<_, AdminError>((closing.is_none() || held == closing) && !admin.is_busy().await?)
+            Ok::<_, AdminError>((closing.is_none() || loaded == closing) && !admin.is_busy().await?)
         };
         match is_idle.await {
             Ok(true) => return,
             Err(error) if error.is_absent() => return,
-            Ok(false) | Err(_) => sleep(ASK_EVERY).await,
+            Ok(false) | Err(_) => sleep(POLL_INTERVAL).await,
         }
     }
 }
 
+/// Empties each of Envoy's files, with every file before those that it refers to.
 fn empty_files(files: &mut Files, published: &mut Published) {
-    let serial = published.next_config_version(system::now());
+    let config_version = published.next_config_version(system::now());
     let tables = published
         .tables
         .keys()
         .map(|table| File::Routes(*table, Arc::new(PartitionedFile::default())));
-    let deleted = Arc::new(cutover_core::xds::SecretFile {
-        config_version: serial,
+    let deleted = Arc::new(SecretFile {
+        config_version,
         content: None,
     });
     let secrets = published
@@ -165,40 +167,39 @@ fn empty_files(files: &mut Files, published: &mut Published) {
         .chain([File::Clusters(Arc::default())])
         .collect();
     for file in empty {
-        files.publish(file.reissued(serial), published);
+        files.publish(file.reissued(config_version), published);
     }
 }
 
-/// Each service before those that it depends on.
+/// Removes each service's containers before those of the services that it depends on.
 async fn remove_containers(
     engine: &Engine,
     containers: Vec<ObservedContainer>,
-    remembered: &StoredState,
+    stored: &StoredState,
 ) -> anyhow::Result<()> {
-    let mut left: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    containers.into_iter().for_each(|seen| {
-        left.entry(seen.identity.service.clone())
-            .or_default()
-            .push(seen)
-    });
-    while !left.is_empty() {
-        let definitions = left
+    let mut remaining: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for container in containers {
+        let service = container.identity.service.clone();
+        remaining.entry(service).or_default().push(container);
+    }
+    while !remaining.is_empty() {
+        let definitions = remaining
             .keys()
-            .filter_map(|name| remembered.services.get(name)?.definition.as_ref());
-        let needed: std::collections::BTreeSet<_> = definitions
+            .filter_map(|name| stored.services.get(name)?.definition.as_ref());
+        let needed: BTreeSet<_> = definitions
             .flat_map(|service| &service.depends_on)
             .collect();
-        let is_circular = left.keys().all(|name| needed.contains(name));
-        let wave: Vec<_> = left
+        let is_circular = remaining.keys().all(|name| needed.contains(name));
+        let batch: Vec<_> = remaining
             .extract_if(.., |name, _| is_circular || !needed.contains(name))
-            .flat_map(|(_, seen)| seen)
+            .flat_map(|(_, containers)| containers)
             .collect();
-        let remove = async |seen: ObservedContainer| {
-            let identity = &seen.identity;
-            let revision = remembered
+        let remove = async |container: ObservedContainer| {
+            let identity = &container.identity;
+            let revision = stored
                 .services
                 .get(&identity.service)
-                .and_then(|memory| memory.revisions.get(&identity.revision));
+                .and_then(|state| state.revisions.get(&identity.revision));
             let stop_timeout = revision
                 .and_then(|revision| revision.container())
                 .map_or(Container::STOP_TIMEOUT, |container| container.stop_timeout);
@@ -207,11 +208,11 @@ async fn remove_containers(
                 identity.service,
                 identity.version
             );
-            engine.remove(&seen.id, stop_timeout).await
+            engine.remove(&container.id, stop_timeout).await
         };
-        stream::iter(wave)
+        stream::iter(batch)
             .map(remove)
-            .buffer_unordered(STOPS_AT_ONCE)
+            .buffer_unordered(MAX_CONCURRENT_STOPS)
             .try_collect::<()>()
             .await?;
     }
@@ -225,8 +226,8 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn an_answer_that_fails_does_not_end_the_drain() {
-        static LOOKS: AtomicU32 = AtomicU32::new(0);
+    async fn a_failed_admin_request_does_not_end_the_drain() {
+        static POLLS: AtomicU32 = AtomicU32::new(0);
         let (admin, _folder) = Admin::stub(|query| match query {
             _ if !query.contains("downstream") => Some("{}"),
             _ => [
@@ -234,9 +235,9 @@ mod tests {
                 Some("http.cutover.downstream_rq_active: 1"),
                 None,
                 Some(""),
-            ][LOOKS.fetch_add(1, Ordering::Relaxed) as usize],
+            ][POLLS.fetch_add(1, Ordering::Relaxed) as usize],
         });
-        falls_idle(&admin, None, Duration::from_secs(60)).await;
-        assert_eq!(LOOKS.load(Ordering::Relaxed), 4);
+        wait_until_idle(&admin, None, Duration::from_secs(60)).await;
+        assert_eq!(POLLS.load(Ordering::Relaxed), 4);
     }
 }

@@ -1,4 +1,8 @@
-//! Envoy's files on disk: rendering and publishing them, and noticing when one has drifted.
+//! Envoy's files on disk: renders and writes them, and notices when one has drifted.
+//!
+//! Each write has two parts. First a record of the file's content goes into the state directory, so
+//! that the next controller knows what Envoy may have been given. Then the rendered file is put in
+//! place for Envoy.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,23 +21,27 @@ use cutover_core::{
 };
 
 use super::templates::Templates;
-use crate::adapters::store::{
-    Durability, {self},
+use crate::adapters::{
+    os::errors::causes,
+    store::{self, Durability},
 };
 
 pub struct Files {
     layout: Layout,
     templates: Templates,
-    /// How each file looked when its content was last known to be right.
+    /// Each file's metadata from when its content was last known to be right. While that is
+    /// unchanged, the file need not be read or rendered again.
     stamps: BTreeMap<PathBuf, Stamp>,
     /// Files whose record is newer than what is on disk.
     unwritten: BTreeSet<FileId>,
-    bootstrap_trouble: Option<String>,
-    /// Why the last file could not be published, and whether a template is to blame.
-    write_trouble: Option<StatusError>,
+    bootstrap_error: Option<String>,
+    /// Why the last file could not be published. Its source tells whether a template or the disk is
+    /// the cause.
+    write_error: Option<StatusError>,
 }
 
-/// Inode, size and the time of the last change, which cannot be set back.
+/// A file's inode, size and ctime in seconds and nanoseconds. Unlike the mtime, the ctime cannot be
+/// set back.
 type Stamp = (u64, u64, i64, i64);
 
 fn stamp(path: &Path) -> Option<Stamp> {
@@ -42,6 +50,7 @@ fn stamp(path: &Path) -> Option<Stamp> {
         .map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }
 
+/// The step that reports the repair of a file that has drifted.
 pub fn drift_step(file: FileId) -> Step {
     Step {
         service: None,
@@ -58,8 +67,8 @@ impl Files {
             templates,
             stamps: BTreeMap::new(),
             unwritten: BTreeSet::new(),
-            bootstrap_trouble: None,
-            write_trouble: None,
+            bootstrap_error: None,
+            write_error: None,
         }
     }
 
@@ -67,47 +76,48 @@ impl Files {
         digest(self.templates.bootstrap(), 16)
     }
 
-    /// Says whether the file is on disk. If only its record is, `published` has it all the same,
-    /// and it counts as drifted until it has been written.
+    /// Renders and writes the file, and returns whether it is on disk. If only its record could be
+    /// written, `published` has the file all the same, and it counts as drifted until it is written.
     pub fn publish(&mut self, file: File, published: &mut Published) -> bool {
+        let error = |source, error: anyhow::Error| StatusError::new(source, format!("{error:#}"));
+        self.write_error = match self.templates.renderer().file(&file) {
+            Ok(text) => self
+                .write(&file, &text, published)
+                .err()
+                .map(|cause| error(StatusError::STATE, cause)),
+            Err(cause) => Some(error(StatusError::TEMPLATES, cause.into())),
+        };
+        if self.write_error.is_some() {
+            return false;
+        }
         let path = self.layout.envoy_file(file.id());
-        let written = self
-            .templates
-            .renderer()
-            .file(&file)
-            .map_err(|error| (StatusError::TEMPLATES, anyhow::Error::from(error)))
-            .and_then(|text| {
-                let mut write = || {
-                    if file.is_deletion() {
-                        store::delete_published(&self.layout, &file)?;
-                        self.unwritten.remove(&file.id());
-                        published.record(file.clone());
-                        return Ok(());
-                    }
-                    self.make_egress_dirs(&file)
-                        .context("cannot create a folder for an egress socket")?;
-                    self.write_unwritten(file.id(), published)?;
-                    store::save_published(&self.layout, &file)?;
-                    self.unwritten.insert(file.id());
-                    published.record(file.clone());
-                    store::replace_file(&path, text.as_bytes(), Durability::Process)?;
-                    self.unwritten.remove(&file.id());
-                    anyhow::Ok(())
-                };
-                write().map_err(|error| (StatusError::STATE, error))
-            });
-        self.stamps.extend(
-            stamp(&path)
-                .filter(|_| written.is_ok())
-                .map(|stamp| (path, stamp)),
-        );
-        self.write_trouble = written
-            .err()
-            .map(|(source, error)| StatusError::new(source, format!("{error:#}")));
-        self.write_trouble.is_none()
+        if let Some(stamp) = stamp(&path) {
+            self.stamps.insert(path, stamp);
+        }
+        true
     }
 
-    /// A later file may name what is in an earlier one, so none overtakes one that failed.
+    fn write(&mut self, file: &File, text: &str, published: &mut Published) -> anyhow::Result<()> {
+        if file.is_deletion() {
+            store::delete_published(&self.layout, file)?;
+            self.unwritten.remove(&file.id());
+            published.record(file.clone());
+            return Ok(());
+        }
+        self.make_egress_dirs(file)
+            .context("cannot create a folder for an egress socket")?;
+        self.write_unwritten(file.id(), published)?;
+        store::save_published(&self.layout, file)?;
+        self.unwritten.insert(file.id());
+        published.record(file.clone());
+        let path = self.layout.envoy_file(file.id());
+        store::replace_file(&path, text.as_bytes(), Durability::Process)?;
+        self.unwritten.remove(&file.id());
+        Ok(())
+    }
+
+    /// Retries the failed writes of the files that come before `before`. A file may refer to what
+    /// is in the files before it, so it must not reach Envoy ahead of them.
     fn write_unwritten(&mut self, before: FileId, published: &Published) -> anyhow::Result<()> {
         for file in published.files().filter(|file| file.id() < before) {
             if self.unwritten.contains(&file.id()) {
@@ -130,56 +140,58 @@ impl Files {
             if let Listener::Egress { service, version } = listener {
                 let folder = self.layout.egress_dir(&egress_key(service, version));
                 crate::adapters::os::files::create_private_dir(&folder)?;
-                // For any user of the containers that it is mounted into. Its parent keeps others out.
+                // The folder is mounted into containers, which may run as any user. Its parent's
+                // mode keeps the host's other users out.
                 fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
             }
         }
         Ok(())
     }
 
-    /// The planner has no file to write, so a write that failed no longer matters.
-    pub fn nothing_is_due(&mut self) {
+    /// Call this when the planner has no file to write. An earlier failure then no longer matters,
+    /// unless it left a file unwritten.
+    pub fn clear_obsolete_write_error(&mut self) {
         if self.unwritten.is_empty() {
-            self.write_trouble = None;
+            self.write_error = None;
         }
     }
 
-    /// Takes up changed templates and keeps the bootstrap on disk. Says whether that is a new one.
-    pub fn refresh(&mut self) -> bool {
+    /// Takes up changed templates, and rewrites the bootstrap if it differs on disk. Returns
+    /// whether the templates now give a different bootstrap.
+    pub fn reload_templates(&mut self) -> bool {
         let before = self.bootstrap_digest();
         if self.templates.reload() {
             self.stamps.clear();
         }
         let path = self.layout.bootstrap();
-        if !self.is_on_disk(&path, |files| Some(files.templates.bootstrap().to_owned())) {
+        if !self.verify_on_disk(&path, |files| Some(files.templates.bootstrap().to_owned())) {
             let written = store::replace_file(
                 &path,
                 self.templates.bootstrap().as_bytes(),
                 Durability::Process,
             );
-            self.bootstrap_trouble = written
-                .err()
-                .map(|error| crate::adapters::os::errors::causes(&error));
+            self.bootstrap_error = written.err().map(|error| causes(&error));
         } else {
-            self.bootstrap_trouble = None;
+            self.bootstrap_error = None;
         }
         before != self.bootstrap_digest()
     }
 
-    pub fn note_proven(&mut self) {
-        self.templates.note_proven();
+    pub fn mark_templates_proven(&mut self) {
+        self.templates.mark_proven();
     }
 
-    pub fn prefer_proven(&mut self) {
-        if self.templates.prefer_proven() {
+    pub fn revert_to_proven_templates(&mut self) {
+        if self.templates.revert_to_proven() {
             self.stamps.clear();
         }
     }
 
-    pub fn drifted(&mut self, published: &Published) -> Vec<File> {
+    /// The published files that differ on disk from what the templates give.
+    pub fn find_drifted(&mut self, published: &Published) -> Vec<File> {
         let mut drifted = Vec::new();
         for file in published.files() {
-            if self.is_on_disk(&self.layout.envoy_file(file.id()), |files| {
+            if self.verify_on_disk(&self.layout.envoy_file(file.id()), |files| {
                 files.templates.renderer().file(&file).ok()
             }) {
                 self.unwritten.remove(&file.id());
@@ -191,7 +203,13 @@ impl Files {
         drifted
     }
 
-    fn is_on_disk(&mut self, path: &Path, content: impl FnOnce(&Self) -> Option<String>) -> bool {
+    /// Returns whether the file has the right content, and if so, keeps its stamp. `content` is
+    /// called only if the stamp cannot tell.
+    fn verify_on_disk(
+        &mut self,
+        path: &Path,
+        content: impl FnOnce(&Self) -> Option<String>,
+    ) -> bool {
         let Some(stamp) = stamp(path) else {
             return false;
         };
@@ -203,27 +221,28 @@ impl Files {
             return true;
         }
         let is_right = fs::read_to_string(path).is_ok_and(|text| Some(text) == content(self));
-        self.stamps
-            .extend(is_right.then(|| (path.to_owned(), stamp)));
+        if is_right {
+            self.stamps.insert(path.to_owned(), stamp);
+        }
         is_right
     }
 
-    pub fn has_trouble(&self) -> bool {
-        !self.troubles().is_empty()
+    pub fn has_error(&self) -> bool {
+        !self.errors().is_empty()
     }
 
-    pub fn troubles(&self) -> Vec<StatusError> {
+    pub fn errors(&self) -> Vec<StatusError> {
         let templates = self
             .templates
-            .trouble()
+            .error()
             .map(|message| StatusError::new(StatusError::TEMPLATES, message));
         let bootstrap = self
-            .bootstrap_trouble
+            .bootstrap_error
             .clone()
             .map(|message| StatusError::new(StatusError::STATE, message));
         templates
             .into_iter()
-            .chain(self.write_trouble.clone())
+            .chain(self.write_error.clone())
             .chain(bootstrap)
             .collect()
     }

@@ -1,4 +1,4 @@
-//! Tells what happens: to the log, to the history of events, and to webhooks.
+//! Reports what happens: to the log, to the event log that `cutover events` shows, and to webhooks.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -7,7 +7,7 @@ use cutover_core::{
     plan::{Desired, Notice, NoticeKind, Step},
     state::{
         observed::{JobKey, JobResult, Jobs},
-        status::{Phase, Status, printable},
+        status::{Phase, Status, StatusError, printable},
         stored::StoredState,
     },
 };
@@ -20,8 +20,16 @@ use crate::adapters::{
 
 pub struct Journal {
     notifier: Notifier,
+    /// The events that have not been handed to the saver yet.
     events: Vec<Event>,
+    /// All steps so far, if [`Self::keep_steps`] was called.
     steps: Option<Vec<Step>>,
+}
+
+#[derive(Clone, Copy)]
+enum Severity {
+    Info,
+    Warning,
 }
 
 impl Journal {
@@ -37,16 +45,17 @@ impl Journal {
         self.steps.get_or_insert_default();
     }
 
-    pub fn into_steps(self) -> Vec<Step> {
-        self.steps.unwrap_or_default()
+    pub fn take_steps(&mut self) -> Vec<Step> {
+        self.steps.take().unwrap_or_default()
     }
 
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
     }
 
-    pub async fn flush(&self, patience: Duration) {
-        self.notifier.flush(patience).await;
+    /// Waits until the webhooks have been sent, for at most `timeout`.
+    pub async fn flush(&self, timeout: Duration) {
+        self.notifier.flush(timeout).await;
     }
 
     pub fn step(&mut self, step: Step) {
@@ -55,33 +64,38 @@ impl Journal {
             "step",
             None,
             step.text.clone(),
-            false,
+            Severity::Info,
         );
-        self.steps
-            .iter_mut()
-            .for_each(|steps| steps.push(step.clone()));
+        if let Some(steps) = &mut self.steps {
+            steps.push(step);
+        }
     }
 
-    pub fn notice(&mut self, notice: &Notice, remembered: &StoredState, desired: &Desired) {
+    /// Records a notice of the planner, and sends it to the rollout's webhooks if it is of a kind
+    /// that they get.
+    pub fn notice(&mut self, notice: &Notice, stored: &StoredState, desired: &Desired) {
         let Notice {
             service,
             kind,
             revision,
             message,
         } = notice;
-        let is_warning = matches!(kind, NoticeKind::Crashed | NoticeKind::RolloutFailed);
+        let severity = match kind {
+            NoticeKind::Crashed | NoticeKind::RolloutFailed => Severity::Warning,
+            _ => Severity::Info,
+        };
         self.record(
             Some(service),
             kind.name(),
             revision.as_ref(),
             message.clone(),
-            is_warning,
+            severity,
         );
 
-        let last_good = remembered
+        let last_good = stored
             .services
             .get(service)
-            .and_then(|memory| memory.definition.as_ref());
+            .and_then(|state| state.definition.as_ref());
         let rollout = desired
             .services
             .get(service)
@@ -103,14 +117,15 @@ impl Journal {
     }
 
     pub fn host_event(&mut self, kind: &str, message: String) {
-        self.record(None, kind, None, message, false);
+        self.record(None, kind, None, message, Severity::Info);
     }
 
-    pub fn trouble(&mut self, kind: &str, message: String) {
-        self.record(None, kind, None, message, true);
+    pub fn host_warning(&mut self, kind: &str, message: String) {
+        self.record(None, kind, None, message, Severity::Warning);
     }
 
-    /// A job that keeps failing in the same way is logged once.
+    /// Logs the failure, unless the last run of the job failed with the same message. `jobs` must
+    /// not have this failure yet.
     pub fn job_failed(&self, key: &JobKey, error: &str, jobs: &Jobs) {
         let last = jobs.get(key).and_then(|job| job.last.as_ref());
         if !matches!(last, Some(JobResult::Failed { error: earlier, .. }) if earlier.message == error)
@@ -119,20 +134,18 @@ impl Journal {
         }
     }
 
+    /// Reports each error that is new, and each change of phase.
     pub fn status_changed(&mut self, earlier: Option<&Status>, status: &Status) {
-        let was_troubled = |new: &cutover_core::state::status::StatusError| {
+        let was_reported = |new: &StatusError| {
             let mut before = earlier.iter().flat_map(|earlier| &earlier.errors);
             before.any(|old| old.source == new.source && old.service == new.service)
         };
-        for trouble in status
+        for error in status
             .errors
             .iter()
-            .filter(|trouble| !trouble.rejected && !was_troubled(trouble))
+            .filter(|error| !error.rejected && !was_reported(error))
         {
-            self.trouble(
-                "trouble",
-                format!("{}: {}", trouble.source, trouble.message),
-            );
+            self.host_warning("trouble", format!("{}: {}", error.source, error.message));
         }
         let degraded = |status: &Status| -> BTreeMap<_, _> {
             let objects = status
@@ -147,7 +160,7 @@ impl Journal {
             .iter()
             .filter(|(name, _)| !were_degraded.contains_key(name))
         {
-            self.trouble("degraded", format!("{name}: {message}"));
+            self.host_warning("degraded", format!("{name}: {message}"));
         }
         for service in &status.services {
             let before = earlier
@@ -160,14 +173,14 @@ impl Journal {
                     "failed",
                     None,
                     service.message.clone(),
-                    true,
+                    Severity::Warning,
                 ),
                 Phase::Degraded => self.record(
                     Some(&service.name),
                     "degraded",
                     None,
                     service.message.clone(),
-                    true,
+                    Severity::Warning,
                 ),
                 Phase::Waiting => {
                     tracing::info!("{}: {}", service.name, printable(&service.message))
@@ -184,7 +197,7 @@ impl Journal {
         kind: &str,
         revision: Option<&RevisionId>,
         message: String,
-        is_warning: bool,
+        severity: Severity,
     ) {
         let subject = service
             .map(|service| format!("{service}: "))
@@ -195,10 +208,9 @@ impl Journal {
             ""
         };
         let line = printable(&format!("{subject}{prefix}{message}"));
-        if is_warning {
-            tracing::warn!("{line}");
-        } else {
-            tracing::info!("{line}");
+        match severity {
+            Severity::Info => tracing::info!("{line}"),
+            Severity::Warning => tracing::warn!("{line}"),
         }
         let time = system::rfc3339(system::now());
         self.events.push(Event {

@@ -1,14 +1,10 @@
-//! The source, and what it last said.
+//! Reads a [`Source`], and holds the desired state and the problems that the last read gave.
 
-use std::{
-    path::{self, Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use cutover_core::{
     base::ServiceName,
-    manifest::{HostFacts, Service},
+    manifest::{HostFacts, Service, Texts},
     plan::Desired,
     state::{
         layout::Layout,
@@ -17,110 +13,95 @@ use cutover_core::{
     yaml::Problem,
 };
 
-use super::fleet_source::{
-    FleetSource, {self},
-};
+use super::source::Source;
 use crate::{
-    adapters::{
-        kv::StoreUrl,
-        source::{Reading, Source, Watcher},
-    },
-    fleet::{Fleet, FleetSnapshot, FleetWatch},
+    adapters::source::{Reader, Reading, Watcher},
+    fleet::Fleet,
 };
 
-/// A source that keeps changing under the watcher is caught up with by the next wake.
-const MOST_READS_IN_A_ROW: usize = 4;
+/// Limits the re-reads of a source that keeps changing while its watches are being set up. The next
+/// event or resync catches up with it.
+const MAX_READS_IN_A_ROW: usize = 4;
 
 pub struct Manifests {
-    path: PathBuf,
     source: Source,
+    reader: Reader,
     reading: Reading,
     desired: Desired,
-    fed: Option<FleetSource>,
-    fleet: Option<Fleet>,
 }
 
 impl Manifests {
-    /// Reads nothing yet.
-    pub fn new(path: &Path, stands_at: Option<&Path>, remove_after: Duration) -> Self {
+    /// Reads nothing yet. `stands_at` is the value of `validate --as`, and `remove_after` is how long
+    /// a service must be absent from the source before it is removed.
+    pub fn new(source: Source, stands_at: Option<&Path>, remove_after: Duration) -> Self {
         Self {
-            path: path.to_owned(),
-            source: Source::new(path, stands_at),
+            reader: source.reader(stands_at),
+            source,
             reading: Reading::default(),
             desired: Desired {
                 remove_after,
                 ..Desired::default()
             },
-            fed: None,
-            fleet: None,
         }
     }
 
-    /// The source of the last controller, as it read it. Nothing is removed.
-    pub(super) async fn recall(layout: &Layout, memory: &HostState) -> Self {
-        let path = memory.source.as_deref().unwrap_or(Path::new(""));
-        let mut manifests = Self::new(path, None, Duration::MAX);
-        manifests.read_as(memory.node.clone().unwrap_or_default());
-        if let Some(url) = StoreUrl::of_source(path) {
-            manifests.feed_from(fleet_source::look_up(url, layout, manifests.source.host()).await);
-        }
+    /// Opens the source of the last controller, with the host's name and labels that it used. A plan
+    /// that is made from the result removes no service.
+    pub(super) async fn of_last_controller(layout: &Layout, host: &HostState) -> Self {
+        let source = Source::parse(host.source.clone().unwrap_or_default());
+        let mut manifests = Self::new(source, None, Duration::MAX);
+        manifests.set_host(host.node.clone().unwrap_or_default());
+        let Self { source, reader, .. } = &mut manifests;
+        source.fetch_or_use_cache(layout, reader.host()).await;
         manifests
     }
 
-    /// Until then, they are read for a sample host with no labels.
-    pub fn read_as(&mut self, host: HostFacts) {
-        self.source.read_as(host);
+    /// Sets the host for which `nodes` and `${node...}` are evaluated. The default is a sample host
+    /// with no labels.
+    pub fn set_host(&mut self, host: HostFacts) {
+        self.reader.set_host(host);
     }
 
+    pub fn host(&self) -> &HostFacts {
+        self.reader.host()
+    }
+
+    /// See [`Reader::skip_named_files`].
     pub fn skip_named_files(&mut self) {
-        self.source.skip_named_files();
+        self.reader.skip_named_files();
     }
 
-    /// Reads the fleet's release in place of the path.
-    pub fn feed_from(&mut self, feed: FleetWatch) {
-        self.source.give(Arc::default(), String::new());
-        self.fed = Some(FleetSource {
-            feed,
-            supply: FleetSnapshot::default(),
-            ports: Default::default(),
-        });
+    /// Downloads a remote source, for a command that reads it only once. Set the host first.
+    pub async fn fetch(&mut self) -> anyhow::Result<()> {
+        self.source.fetch(&mut self.reader).await
     }
 
-    /// Makes known the last good gateways and pipelines, for every later reading.
-    pub fn hold(&mut self, remembered: &cutover_core::state::stored::StoredState) {
-        self.source.objects_in_force = remembered.host.objects.definitions();
+    /// Takes the last good gateways and pipelines from `stored`, for all later reads.
+    pub fn set_last_good_objects(&mut self, stored: &StoredState) {
+        self.reader.last_good_objects = stored.host.objects.definitions();
     }
 
-    /// `in_force` are the last good definitions.
-    pub fn read(&mut self, in_force: &[Arc<Service>]) {
-        if let Some(fed) = &mut self.fed {
-            fed.supply = fed.feed.supply();
-            let Some(release) = &fed.supply.release else {
-                return;
-            };
-            self.source
-                .give(release.texts.clone(), format!("release {}", release.number));
+    /// Reads the source. `last_good` are the services' last good definitions.
+    pub fn read(&mut self, last_good: &[Arc<Service>]) {
+        self.source.load(&mut self.reader);
+        if self.source.waiting_for().is_some() {
+            return;
         }
-        self.reading = self.source.read(in_force);
-        if let Some(fed) = &mut self.fed {
-            let services = in_force.iter().chain(&self.reading.services);
-            fed.ports = fleet_source::ports(
-                services,
-                self.source
-                    .objects_in_force
-                    .iter()
-                    .chain(&self.reading.objects),
+        self.reading = self.reader.read(last_good);
+        let Reading {
+            services, objects, ..
+        } = &self.reading;
+        if let Source::Fleet(fleet) = &mut self.source {
+            fleet.update_ingress_ports(
+                last_good.iter().chain(services),
+                self.reader.last_good_objects.iter().chain(objects),
             );
         }
-        self.desired.services = self
-            .reading
-            .services
+        self.desired.services = services
             .iter()
             .map(|service| (service.name.clone(), service.clone()))
             .collect();
-        self.desired.objects = self
-            .reading
-            .objects
+        self.desired.objects = objects
             .iter()
             .map(|object| (object.name.clone(), object.clone()))
             .collect();
@@ -128,25 +109,55 @@ impl Manifests {
             self.reading.problems.is_empty() && self.reading.being_written.is_empty();
     }
 
-    pub(super) fn read_and_follow(&mut self, in_force: &[Arc<Service>], watcher: &mut Watcher) {
-        for _ in 0..MOST_READS_IN_A_ROW {
-            self.read(in_force);
-            if !watcher.follow(&self.source, &self.reading) {
+    /// Reads the source, and has `watcher` watch every file that the read depended on.
+    pub(super) fn read_and_watch(&mut self, last_good: &[Arc<Service>], watcher: &mut Watcher) {
+        for _ in 0..MAX_READS_IN_A_ROW {
+            self.read(last_good);
+            let may_have_missed_a_change = watcher.follow(&self.reader, &self.reading);
+            if !may_have_missed_a_change {
                 break;
             }
         }
     }
 
-    /// To be called after each read: adds the part of the desired state that is stored.
-    pub fn fill_in(&mut self, remembered: &StoredState) {
-        super::backends::fill_in(&mut self.desired, remembered);
+    /// Adds the versions that were registered through a backend API, which are in the stored state
+    /// and not in the source. Call it after each read.
+    pub fn add_stored_backends(&mut self, stored: &StoredState) {
+        let last_good = |name: &ServiceName| stored.services.get(name)?.definition.as_ref();
+        for (name, service) in &mut self.desired.services {
+            if service.backend_api.is_some() {
+                let filled = stored.backends(name).fill(service);
+                // An unchanged service keeps its pointer, by which the planner recognizes it.
+                *service = match last_good(name) {
+                    Some(old) if **old == filled => old.clone(),
+                    _ => Arc::new(filled),
+                };
+            }
+        }
+        if self.desired.is_complete {
+            return;
+        }
+        // While a service's manifest is rejected, its API keeps working on the last good definition.
+        for (name, backends) in &stored.host.backends {
+            let Some(old) = last_good(name).filter(|old| old.backend_api.is_some()) else {
+                continue;
+            };
+            let filled = backends.fill(old);
+            if filled != **old {
+                self.desired
+                    .services
+                    .entry(name.clone())
+                    .or_insert_with(|| Arc::new(filled));
+            }
+        }
     }
 
     pub fn desired(&self) -> &Desired {
         &self.desired
     }
 
-    /// None while a file is being written, since that file may be what resolves them.
+    /// Why files were rejected. It is empty while a file is being written, since that file may be
+    /// what resolves the problems.
     pub fn problems(&self) -> &[Problem] {
         if self.reading.being_written.is_empty() {
             &self.reading.problems
@@ -155,46 +166,32 @@ impl Manifests {
         }
     }
 
-    pub fn is_disputed(&self, service: &ServiceName) -> bool {
-        self.reading.disputed.contains(service)
+    /// Whether a file that could not be used defines this service.
+    pub fn is_rejected(&self, service: &ServiceName) -> bool {
+        self.reading.rejected_services.contains(service)
     }
 
+    /// The files that were left unread because a writer has them open.
     pub fn being_written(&self) -> &[String] {
         &self.reading.being_written
     }
 
-    /// Some documents are for other hosts.
+    /// Whether some documents were skipped because they are for other hosts.
     pub fn is_partial(&self) -> bool {
         self.reading.is_partial
+    }
+
+    /// The text of each file of the last read.
+    pub fn texts(&self) -> Texts {
+        self.reader.texts()
     }
 
     pub fn source(&self) -> &Source {
         &self.source
     }
 
-    /// Has lookups use the agent's connections, whose renewals soon notice an endpoint that is dead.
-    pub fn share(&mut self, fleet: Fleet) {
-        self.fleet = Some(fleet);
-    }
-
-    /// The fleet that the source names, if it names one.
+    /// A client of the fleet's store, if the source is a fleet.
     pub(super) fn fleet(&self) -> Option<Fleet> {
-        self.fleet
-            .clone()
-            .or_else(|| Fleet::new(&StoreUrl::of_source(&self.path)?.ok()?).ok())
-    }
-
-    pub fn fed(&self) -> Option<&FleetSource> {
-        self.fed.as_ref()
-    }
-
-    /// `None` if it cannot be stored as text. A store's URL stays as it is.
-    pub(super) fn absolute_path(&self) -> Option<PathBuf> {
-        if self.fed.is_some() {
-            return Some(self.path.clone());
-        }
-        path::absolute(&self.path)
-            .ok()
-            .filter(|path| path.to_str().is_some())
+        self.source.as_fleet()?.client()
     }
 }

@@ -1,4 +1,5 @@
-//! What the loop tells of itself beside the status: for the watchdog, the metrics and the page.
+//! What the controller reports about itself besides the status. The systemd watchdog, `/metrics`, the
+//! health checks and the page read it.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -23,76 +24,78 @@ pub struct Metrics {
     pub passes: Counter,
     /// Pulls, starts, stops and other effects that ended in an error.
     pub failed_jobs: Counter,
-    notes: Mutex<Notes>,
+    inner: Mutex<Inner>,
 }
 
 #[derive(Debug, Default)]
-struct Notes {
-    last_turn: Option<Instant>,
+struct Inner {
+    last_iteration: Option<Instant>,
     has_started: bool,
-    services: BTreeMap<ServiceName, ServiceVitals>,
+    services: BTreeMap<ServiceName, ServiceMetrics>,
 }
 
 #[derive(Clone, Debug)]
-pub struct ServiceVitals {
+pub struct ServiceMetrics {
     /// The seconds from leaving the phase `converged` to reaching it again.
     pub times_to_converge: Histogram,
-    /// Those of the rollout that the status shows.
+    /// The steps of the rollout that the status shows. It is empty if there is none.
     pub steps: Vec<Step>,
-    differs_since: Option<Instant>,
+    unconverged_since: Option<Instant>,
 }
 
 impl Metrics {
-    /// The loop turns at least once a second. `None` before its first turn.
-    pub fn since_last_turn(&self) -> Option<Duration> {
-        self.notes.lock().last_turn.map(|turn| turn.elapsed())
+    /// The time since the main loop last came round, which a healthy one does at least once a
+    /// second. `None` before its first iteration.
+    pub fn since_last_iteration(&self) -> Option<Duration> {
+        self.inner.lock().last_iteration.map(|time| time.elapsed())
     }
 
-    /// Whether there has been a moment at which no service was still on its way to a first instance.
+    /// Whether the host has finished starting: at some time, no service was still on its way to its
+    /// first instance. Once true, it stays true.
     pub fn has_started(&self) -> bool {
-        self.notes.lock().has_started
+        self.inner.lock().has_started
     }
 
-    pub fn services(&self) -> BTreeMap<ServiceName, ServiceVitals> {
-        self.notes.lock().services.clone()
+    pub fn services(&self) -> BTreeMap<ServiceName, ServiceMetrics> {
+        self.inner.lock().services.clone()
     }
 
-    pub fn note_turn(&self) {
-        self.notes.lock().last_turn = Some(Instant::now());
+    pub fn record_iteration(&self) {
+        self.inner.lock().last_iteration = Some(Instant::now());
     }
 
-    pub(super) fn note_status(&self, status: &Status, remembered: &StoredState) {
-        let mut notes = self.notes.lock();
-        notes
+    pub(super) fn record_status(&self, status: &Status, stored: &StoredState) {
+        let mut inner = self.inner.lock();
+        inner
             .services
             .retain(|name, _| status.service(name).is_some());
-        notes.has_started |= !status.services.is_empty()
+        inner.has_started |= !status.services.is_empty()
             && status
                 .services
                 .iter()
                 .all(|service| service.phase != Phase::Progressing || service.serves());
         for service in &status.services {
-            let vitals = notes
+            let metrics = inner
                 .services
                 .entry(service.name.clone())
-                .or_insert_with(|| ServiceVitals {
+                .or_insert_with(|| ServiceMetrics {
                     times_to_converge: Histogram::new(CONVERGE_BUCKETS),
                     steps: Vec::new(),
-                    differs_since: None,
+                    unconverged_since: None,
                 });
             if service.phase != Phase::Converged {
-                vitals.differs_since.get_or_insert_with(Instant::now);
-            } else if let Some(since) = vitals.differs_since.take() {
-                vitals
+                metrics.unconverged_since.get_or_insert_with(Instant::now);
+            } else if let Some(since) = metrics.unconverged_since.take() {
+                metrics
                     .times_to_converge
                     .observe(since.elapsed().as_secs_f64());
             }
-            let memory = remembered
+            let state = stored
                 .services
                 .get(&service.name)
                 .filter(|_| service.rollout.is_some());
-            let rollout = memory.and_then(|memory| memory.definition.as_ref()?.rollout.as_ref());
-            vitals.steps = rollout
+            let rollout = state.and_then(|state| state.definition.as_ref()?.rollout.as_ref());
+            metrics.steps = rollout
                 .map(|rollout| rollout.steps.clone())
                 .unwrap_or_default();
         }

@@ -1,4 +1,5 @@
-//! One look at the host that changes nothing, for the commands that need no running controller.
+//! Observes the host once and changes nothing, for the commands that work without a running
+//! controller: `plan`, `down`, and `status` and `wait` when there is none.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -18,60 +19,65 @@ use tokio::{sync::Notify, time::timeout};
 
 use super::{
     Manifests,
-    report::{
-        Circumstances, {self},
-    },
+    status::{StatusInputs, build_status},
 };
 use crate::adapters::{
     discovery::Discovery,
+    docker,
     docker::Engine,
-    envoy::{Admin, EnvoySnapshot},
+    envoy::{Admin, AdminError, EnvoySnapshot},
     os::{errors::causes, system},
-    probe::Prober,
+    probe::{OwnSocket, Prober},
     store,
 };
 
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
-/// For a host that seems not to need Docker at all.
-const DOCKER_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for the probes, and separately for the lookups of discovery.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to wait for Docker on a host that seems not to need it.
+const OPTIONAL_DOCKER_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The stored state and the observations, as a controller would have them at its first pass.
 pub struct Observation {
     pub observed: Observed,
-    pub remembered: StoredState,
+    pub stored: StoredState,
     layout: Layout,
     engine: Engine,
-    sight: EnvoySnapshot,
+    envoy: EnvoySnapshot,
 }
 
 impl Observation {
     /// Reads the state directory, and nothing else yet.
     pub fn open(layout: &Layout) -> Result<Self, store::Error> {
-        let stored = store::load(layout)?;
+        let loaded = store::load(layout)?;
         Ok(Self {
             observed: Observed {
-                published: stored.published,
+                published: loaded.published,
                 certificates: Arc::new(store::load_orders(layout)?),
                 ..Observed::default()
             },
-            remembered: stored.state,
+            stored: loaded.state,
             layout: layout.clone(),
             engine: Engine::new(layout),
-            sight: EnvoySnapshot::default(),
+            envoy: EnvoySnapshot::default(),
         })
     }
 
-    pub async fn look(&mut self, manifests: &Manifests) {
-        let (layout, desired) = (self.layout.clone(), manifests.desired());
-        (_, self.sight) = tokio::join!(self.list_containers(desired), look_at_envoy(&layout));
-        self.observed.envoy = self.sight.observed.clone();
+    /// Observes the containers, Envoy, the discovered endpoints and the health of the instances.
+    pub async fn observe(&mut self, manifests: &Manifests) {
+        let layout = self.layout.clone();
+        let desired = manifests.desired();
+        let ((), envoy) = tokio::join!(self.list_containers(desired), observe_envoy(&layout));
+        self.envoy = envoy;
+        self.observed.envoy = self.envoy.observed.clone();
         self.look_up(manifests).await;
         self.probe(desired).await;
     }
 
-    /// Makes, once, each lookup that the plan asks for, and those of the versions that it would add.
+    /// Runs each lookup of discovery once: those that the plan asks for, and those of the versions
+    /// that it would add.
     async fn look_up(&mut self, manifests: &Manifests) {
         let desired = manifests.desired();
-        let mut sources = plan(desired, &self.observed, &self.remembered, system::now()).lookups;
+        let mut sources = plan(desired, &self.observed, &self.stored, system::now()).lookups;
         let versions = desired
             .services
             .values()
@@ -82,7 +88,7 @@ impl Observation {
         }));
         let mut discovery = Discovery::new(manifests.fleet(), Arc::default(), Arc::default());
         discovery.follow(&sources);
-        let _ = timeout(PROBE_PATIENCE, discovery.first_answers()).await;
+        let _ = timeout(PROBE_TIMEOUT, discovery.first_answers()).await;
         self.observed.lookups = discovery.lookups();
         for source in sources {
             self.observed
@@ -93,38 +99,37 @@ impl Observation {
     }
 
     pub async fn list_containers(&mut self, desired: &Desired) {
-        let patience = if self.needs_docker(desired) {
+        let limit = if self.needs_docker(desired) {
             Duration::MAX
         } else {
-            DOCKER_PATIENCE
+            OPTIONAL_DOCKER_TIMEOUT
         };
-        match timeout(patience, self.engine.list()).await {
+        match timeout(limit, self.engine.list()).await {
             Ok(Ok(containers)) => self.observed.containers = Some(Arc::new(containers)),
             Ok(Err(error)) => self.observed.docker_error = Some(causes(&error)),
             Err(_) => self.observed.docker_error = Some("Docker is slow to answer".to_owned()),
         }
     }
 
+    /// Whether a desired version or a serving revision is a container.
     pub fn needs_docker(&self, desired: &Desired) -> bool {
-        let mut serving = self.remembered.services.values().flat_map(|memory| {
-            memory
+        let mut serving = self.stored.services.values().flat_map(|state| {
+            state
                 .active_revisions()
-                .filter_map(|id| memory.revisions.get(id))
+                .filter_map(|id| state.revisions.get(id))
         });
         !desired.images().is_empty() || serving.any(|revision| revision.image_id().is_some())
     }
 
     /// Fails if Docker is needed and did not answer.
     pub fn require_docker(&self, desired: &Desired) -> anyhow::Result<()> {
-        let trouble = self
-            .observed
-            .docker_error
-            .clone()
-            .filter(|_| self.needs_docker(desired));
-        trouble.map_or(Ok(()), |trouble| Err(anyhow::anyhow!(trouble)))
+        match &self.observed.docker_error {
+            Some(error) if self.needs_docker(desired) => anyhow::bail!(error.clone()),
+            _ => Ok(()),
+        }
     }
 
-    /// Probes, once, each instance that Envoy sends traffic to, by the address that Envoy uses.
+    /// Probes each instance that Envoy sends traffic to, once, at the address that Envoy uses.
     async fn probe(&mut self, desired: &Desired) {
         let as_endpoint = |probe: Probe| {
             let endpoint = match probe.serving.clone()? {
@@ -144,13 +149,14 @@ impl Observation {
                 ..probe
             })
         };
-        let probes = plan(desired, &self.observed, &self.remembered, system::now()).probes;
+        let probes = plan(desired, &self.observed, &self.stored, system::now()).probes;
         let targets: Vec<_> = probes.into_iter().filter_map(as_endpoint).collect();
-        let (count, wake) = (targets.len(), Arc::new(Notify::new()));
+        let count = targets.len();
+        let wake = Arc::new(Notify::new());
         let mut prober = Prober::new(
             self.layout.links(),
             wake.clone(),
-            super::own_socket(self.engine.clone()),
+            own_socket(self.engine.clone()),
         );
         prober.set_targets(targets);
         let all_decided = async {
@@ -158,7 +164,7 @@ impl Observation {
                 wake.notified().await;
             }
         };
-        let _ = timeout(PROBE_PATIENCE, all_decided).await;
+        let _ = timeout(PROBE_TIMEOUT, all_decided).await;
         self.observed.probes = prober.states();
     }
 
@@ -166,7 +172,7 @@ impl Observation {
     pub async fn images(
         &self,
         desired: &Desired,
-    ) -> Result<BTreeMap<String, ImageId>, crate::adapters::docker::Error> {
+    ) -> Result<BTreeMap<String, ImageId>, docker::Error> {
         let inspect = async |reference: &String| {
             Ok(self
                 .engine
@@ -184,95 +190,101 @@ impl Observation {
 
     /// The status that a controller would report first, for the source that the last one watched.
     pub async fn status(layout: &Layout) -> Result<Status, store::Error> {
-        let mut survey = Self::open(layout)?;
-        let mut manifests = Manifests::recall(layout, &survey.remembered.host).await;
-        if survey.remembered.host.source.is_some() {
-            manifests.hold(&survey.remembered);
-            manifests.read(&survey.remembered.definitions());
-            manifests.fill_in(&survey.remembered);
+        let mut observation = Self::open(layout)?;
+        let mut manifests = Manifests::of_last_controller(layout, &observation.stored.host).await;
+        if observation.stored.host.source.is_some() {
+            manifests.set_last_good_objects(&observation.stored);
+            manifests.read(&observation.stored.definitions());
+            manifests.add_stored_backends(&observation.stored);
         }
-        survey.look(&manifests).await;
-        survey.take_tags_as_they_were();
+        observation.observe(&manifests).await;
+        observation.assume_tags_are_unchanged();
         let plan = plan(
             manifests.desired(),
-            &survey.observed,
-            &survey.remembered,
+            &observation.observed,
+            &observation.stored,
             system::now(),
         );
-        let (observed, sight) = (&survey.observed, &survey.sight);
-        let circumstances = Circumstances {
+
+        let inputs = StatusInputs {
             layout,
             manifests: &manifests,
-            observed,
-            sight,
-            troubles: Vec::new(),
+            observed: &observation.observed,
+            envoy: &observation.envoy,
+            controller_errors: Vec::new(),
             is_busy: false,
-            drained: survey.remembered.host.drained,
-            controller: None,
+            drained: observation.stored.host.drained,
+            controller_pid: None,
         };
-        Ok(report::status(plan, &circumstances, None))
+        Ok(build_status(plan, &inputs, None))
     }
 
-    /// Nobody is asking a registry about `pull: always`, so that is nothing to wait for.
-    fn take_tags_as_they_were(&mut self) {
+    /// Records a pull with no news for each image with `pull: always`. No controller is there to ask
+    /// the registry, so the status would otherwise show a pull that never ends.
+    fn assume_tags_are_unchanged(&mut self) {
         let now = system::now();
-        for memory in self.remembered.services.values() {
-            for revision in memory
-                .desired
-                .values()
-                .filter_map(|ask| memory.revisions.get(ask.revision.as_ref()?))
+        for state in self.stored.services.values() {
+            let desired = state.desired.values();
+            for revision in
+                desired.filter_map(|desired| state.revisions.get(desired.revision.as_ref()?))
             {
-                if let Some((container, id)) = revision
-                    .container()
-                    .zip(revision.image_id())
-                    .filter(|(container, _)| matches!(container.pull, Pull::Always(_)))
+                if let Some(container) = revision.container()
+                    && let Some(id) = revision.image_id()
+                    && matches!(container.pull, Pull::Always(_))
                 {
-                    let outcome = JobOutput::Pulled {
+                    let key = JobKey::Pull(container.spec.image.clone());
+                    let output = JobOutput::Pulled {
                         id: id.clone(),
                         is_new: false,
                     };
-                    self.observed.jobs.end(
-                        JobKey::Pull(container.spec.image.clone()),
-                        Ok(outcome),
-                        (now, now),
-                        0,
-                    );
+                    self.observed.jobs.end(key, Ok(output), (now, now), 0);
                 }
             }
         }
     }
 }
 
-async fn look_at_envoy(layout: &Layout) -> EnvoySnapshot {
+/// Gives the prober its way to ask Docker for the socket that a container has created itself.
+pub(super) fn own_socket(engine: Engine) -> OwnSocket {
+    Arc::new(move |instance| {
+        let engine = engine.clone();
+        Box::pin(async move {
+            engine
+                .own_socket(&instance)
+                .await
+                .map_err(|error| causes(&error))
+        })
+    })
+}
+
+async fn observe_envoy(layout: &Layout) -> EnvoySnapshot {
     let admin = Admin::new(layout.admin_socket());
-    let mut sight = EnvoySnapshot {
+    let mut envoy = EnvoySnapshot {
         pid: admin.pid().await,
         ..EnvoySnapshot::default()
     };
-    let Some(pid) = sight.pid else {
-        sight.observed.process = EnvoyProcess::Absent;
-        return sight;
+    let Some(pid) = envoy.pid else {
+        envoy.observed.process = EnvoyProcess::Absent;
+        return envoy;
     };
-    sight.observed.process = EnvoyProcess::Running {
+    envoy.observed.process = EnvoyProcess::Running {
         pid,
         outdated: false,
         predecessor: None,
     };
-    match async {
-        Ok::<_, crate::adapters::envoy::AdminError>((
-            admin.server().await?,
-            admin.loaded(None).await?,
-            admin.in_flight().await?,
-        ))
-    }
-    .await
-    {
+    let ask_admin = async {
+        let server = admin.server().await?;
+        let loaded = admin.loaded(None).await?;
+        let in_flight = admin.in_flight().await?;
+        Ok::<_, AdminError>((server, loaded, in_flight))
+    };
+    match ask_admin.await {
         Ok((server, loaded, in_flight)) => {
-            sight.version = Some(server.version);
-            (sight.observed.loaded, sight.observed.in_flight) =
-                (Some(Arc::new(loaded)), Some(Arc::new(in_flight)));
+            envoy.version = Some(server.version);
+            envoy.observed.loaded = Some(Arc::new(loaded));
+            envoy.observed.in_flight = Some(Arc::new(in_flight));
         }
-        Err(error) => sight.observed.admin_error = Some(causes(&error)),
+        Err(error) => envoy.observed.admin_error = Some(causes(&error)),
     }
-    sight
+    envoy
 }

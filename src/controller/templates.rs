@@ -1,4 +1,7 @@
-//! The templates in force: the embedded ones, and the user's overrides for as long as they work.
+//! The templates in use: the embedded ones, and the overrides from `--templates`.
+//!
+//! The overrides are read again while the controller runs. If new ones do not work, the last good
+//! ones stay in use.
 
 use std::{
     fs,
@@ -17,11 +20,13 @@ pub struct Templates {
     folder: Option<PathBuf>,
     renderer: Renderer,
     bootstrap: String,
-    /// The overrides with which Envoy last held every file.
+    /// The last overrides with which Envoy started and confirmed every file.
     proven: Option<Overrides>,
-    /// Newer ones, which are left aside until an Envoy runs again.
-    unproven: Option<Overrides>,
-    trouble: Option<String>,
+    /// Newer overrides that [`Self::revert_to_proven`] has set aside. They are not taken up again
+    /// until an Envoy runs.
+    set_aside: Option<Overrides>,
+    /// Why the overrides on disk cannot be used.
+    error: Option<String>,
 }
 
 impl Templates {
@@ -34,8 +39,8 @@ impl Templates {
             renderer,
             bootstrap,
             proven: None,
-            unproven: None,
-            trouble: None,
+            set_aside: None,
+            error: None,
         })
     }
 
@@ -47,43 +52,47 @@ impl Templates {
         &self.bootstrap
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.trouble.clone()
+    pub fn error(&self) -> Option<String> {
+        self.error.clone()
     }
 
-    /// Says whether other templates are in force now. Those that do not work leave the last good ones.
+    /// Reads the overrides again, and returns whether different templates are in use now.
     pub fn reload(&mut self) -> bool {
         let adopted = read_overrides(self.folder.as_deref()).and_then(|overrides| {
-            if self.unproven.as_ref() == Some(&overrides) {
+            if self.set_aside.as_ref() == Some(&overrides) {
                 Ok(false)
             } else {
                 self.adopt(overrides)
             }
         });
-        self.note(adopted)
+        self.record_result(adopted)
     }
 
-    /// Envoy runs on the bootstrap, and has confirmed every file.
-    pub fn note_proven(&mut self) {
+    /// Call this when Envoy runs on the current bootstrap, and has confirmed every file.
+    pub fn mark_proven(&mut self) {
         if self.proven.as_ref() != Some(self.renderer.overrides()) {
-            (self.proven, self.unproven) = (Some(self.renderer.overrides().clone()), None);
+            self.proven = Some(self.renderer.overrides().clone());
+            self.set_aside = None;
         }
     }
 
-    /// A cold start has no older Envoy to go on serving, so it is no time to try new templates.
-    /// Says whether it went back.
-    pub fn prefer_proven(&mut self) -> bool {
+    /// Goes back to the last templates that are known to work, and returns whether they differ.
+    ///
+    /// This comes before a cold start of Envoy. If a hot restart fails on new templates, the old
+    /// Envoy goes on serving, but a cold start has no old Envoy to fall back on.
+    pub fn revert_to_proven(&mut self) -> bool {
         let Some(proven) = self
             .proven
             .take_if(|proven| proven != self.renderer.overrides())
         else {
             return false;
         };
-        self.unproven = Some(self.renderer.overrides().clone());
+        self.set_aside = Some(self.renderer.overrides().clone());
         let adopted = self.adopt(proven);
-        self.note(adopted)
+        self.record_result(adopted)
     }
 
+    /// Switches to these overrides if they work. Returns whether they differ from the current ones.
     fn adopt(&mut self, overrides: Overrides) -> anyhow::Result<bool> {
         let is_new = overrides != *self.renderer.overrides();
         if is_new {
@@ -94,13 +103,14 @@ impl Templates {
         Ok(is_new)
     }
 
-    fn note(&mut self, adopted: anyhow::Result<bool>) -> bool {
-        self.trouble = adopted.as_ref().err().map(|error| format!("{error:#}"));
+    /// Keeps the error for the status, and returns whether the templates have changed.
+    fn record_result(&mut self, adopted: anyhow::Result<bool>) -> bool {
+        self.error = adopted.as_ref().err().map(|error| format!("{error:#}"));
         adopted.unwrap_or(false)
     }
 }
 
-/// A renderer with the templates in `templates` over the embedded ones.
+/// Makes a renderer in which the files in the folder `templates` override the embedded templates.
 pub fn renderer(layout: &Layout, templates: Option<&Path>) -> anyhow::Result<Renderer> {
     Ok(Renderer::new(layout.clone(), read_overrides(templates)?)?)
 }

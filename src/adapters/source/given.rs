@@ -7,7 +7,7 @@ use cutover_core::{
     yaml::Problem,
 };
 
-use super::{Source, layout::Entry};
+use super::{Reader, layout::Entry};
 
 /// Where the relative paths of a fleet's release start, on every host.
 const RELEASE_FOLDER: &str = "/etc/cutover";
@@ -43,14 +43,14 @@ impl Given {
     }
 }
 
-impl Source {
-    /// From now on reads these, and nothing at its own path.
-    pub fn give(&mut self, texts: Arc<Texts>, shown: String) {
-        self.layout.detach();
+impl Reader {
+    /// Replaces the text of a reader that was made with [`Self::for_texts`]. `shown` is what
+    /// messages put before the name of each file.
+    pub fn set_texts(&mut self, texts: Arc<Texts>, shown: String) {
         self.given = Some(Given { texts, shown });
     }
 
-    pub fn read_as(&mut self, host: HostFacts) {
+    pub fn set_host(&mut self, host: HostFacts) {
         if host != self.host {
             self.parsed.clear();
             self.host = host;

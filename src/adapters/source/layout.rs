@@ -69,13 +69,10 @@ fn manifests_in(folder: &Path) -> io::Result<Vec<OsString>> {
 }
 
 impl Layout {
-    pub fn new(path: &Path, stands_at: Option<&Path>) -> Self {
-        let root = (path != Path::new("-")).then(|| absolute(path));
-        let shown = stands_at.unwrap_or(if root.is_some() {
-            path
-        } else {
-            Path::new(STDIN)
-        });
+    /// `path` is `None` if the text does not come from the disk.
+    pub fn new(path: Option<&Path>, stands_at: Option<&Path>) -> Self {
+        let root = path.map(absolute);
+        let shown = stands_at.or(path).unwrap_or(Path::new(STDIN));
         Self {
             root,
             shown: shown.to_owned(),
@@ -90,11 +87,6 @@ impl Layout {
 
     pub fn shown(&self) -> String {
         self.shown.display().to_string()
-    }
-
-    /// Nothing at its path is read or watched any more.
-    pub fn detach(&mut self) {
-        (self.root, self.is_stand_in) = (None, false);
     }
 
     fn directory(&self) -> Option<&Path> {

@@ -20,7 +20,7 @@ use std::{
 
 use cutover_core::{
     base::ServiceName,
-    manifest::{Candidate, HostFacts, ManifestFile, Object, OtherManifests, Service, admit},
+    manifest::{Candidate, HostFacts, ManifestFile, Object, OtherManifests, Service, Texts, admit},
     yaml::{Finding, Problem},
 };
 
@@ -41,7 +41,7 @@ pub struct Reading {
     pub objects: Vec<Arc<Object>>,
     pub problems: Vec<Problem>,
     /// The services that rejected files define.
-    pub disputed: BTreeSet<ServiceName>,
+    pub rejected_services: BTreeSet<ServiceName>,
     /// Files that were left unread because a writer has them open.
     pub being_written: Vec<String>,
     /// Every path on which this reading depends, missing ones too. All are absolute.
@@ -50,9 +50,9 @@ pub struct Reading {
     pub is_partial: bool,
 }
 
-pub struct Source {
+pub struct Reader {
     /// The last good gateways and pipelines, which count as the services given to [`Self::read`] do.
-    pub objects_in_force: Vec<Arc<Object>>,
+    pub last_good_objects: Vec<Arc<Object>>,
     layout: Layout,
     writers: Arc<Writers>,
     /// By origin, with the bytes that each was parsed from.
@@ -75,13 +75,28 @@ struct Loaded {
     findings: Vec<Finding>,
 }
 
-impl Source {
-    /// `path` is a file, a directory, or `-`. With `stands_at`, names and relative paths are those
-    /// that it would have there.
-    pub fn new(path: &Path, stands_at: Option<&Path>) -> Self {
+impl Reader {
+    /// Reads a file or a directory. With `stands_at`, names and relative paths are those that it
+    /// would have if it were there.
+    pub fn for_path(path: &Path, stands_at: Option<&Path>) -> Self {
+        Self::new(Layout::new(Some(path), stands_at))
+    }
+
+    pub fn for_stdin(stands_at: Option<&Path>) -> Self {
+        Self::new(Layout::new(None, stands_at))
+    }
+
+    /// Reads text that is already in memory. See [`Self::set_texts`].
+    pub fn for_texts(texts: Arc<Texts>, shown: String) -> Self {
+        let mut reader = Self::new(Layout::new(None, None));
+        reader.set_texts(texts, shown);
+        reader
+    }
+
+    fn new(layout: Layout) -> Self {
         Self {
-            objects_in_force: Vec::new(),
-            layout: Layout::new(path, stands_at),
+            last_good_objects: Vec::new(),
+            layout,
             writers: Arc::default(),
             parsed: HashMap::new(),
             accepted: HashMap::new(),
@@ -94,7 +109,7 @@ impl Source {
 
     /// Blocks. `in_force` are the last good definitions: those of a file that cannot be used now
     /// keep their names and listeners, and still count for `dependsOn` and `egress`.
-    pub fn read(&mut self, in_force: &[Arc<Service>]) -> Reading {
+    pub fn read(&mut self, last_good: &[Arc<Service>]) -> Reading {
         let mut reading = Reading::default();
         reading
             .watched
@@ -150,16 +165,16 @@ impl Source {
         resolver.finish(&mut reading);
         reading.is_partial = files.iter().any(|file| file.manifest.skipped > 0);
         let is_for_others = |file: &Loaded| file.manifest.matched == 0 && file.manifest.skipped > 0;
-        let has_something = !in_force.is_empty() || !self.objects_in_force.is_empty();
+        let has_something = !last_good.is_empty() || !self.last_good_objects.is_empty();
         if reading.is_partial && has_something && files.iter().all(is_for_others) {
             reading.problems.push(self.nothing_applies());
         }
 
-        let mut rejected = self.judge(&entries, &files, in_force);
+        let mut rejected = self.judge(&entries, &files, last_good);
         for (entry, file) in entries.iter().zip(files) {
             let conflicts = rejected.remove(&entry.origin).unwrap_or_default();
             if !conflicts.is_empty() || file.services.is_none() {
-                reading.disputed.extend(
+                reading.rejected_services.extend(
                     file.manifest
                         .drafts
                         .iter()
@@ -184,9 +199,9 @@ impl Source {
                 .problems
                 .extend(ManifestFile::default().problems(&shown, findings));
         }
-        self.reuse_unchanged(&mut reading.services, in_force);
+        self.reuse_unchanged(&mut reading.services, last_good);
         for object in &mut reading.objects {
-            self.objects_in_force
+            self.last_good_objects
                 .iter()
                 .find(|old| *old == object)
                 .into_iter()
@@ -234,7 +249,7 @@ impl Source {
         &self,
         entries: &[Entry],
         files: &[Loaded],
-        in_force: &[Arc<Service>],
+        last_good: &[Arc<Service>],
     ) -> BTreeMap<String, Vec<Finding>> {
         let candidates = entries.iter().zip(files).map(|(entry, file)| Candidate {
             is_valid: file.services.is_some(),
@@ -242,8 +257,8 @@ impl Source {
         });
         admit(
             &candidates.collect::<Vec<_>>(),
-            in_force,
-            &self.objects_in_force,
+            last_good,
+            &self.last_good_objects,
             &self.siblings(),
         )
     }
@@ -270,9 +285,9 @@ impl Source {
     }
 
     /// Lets callers tell an unchanged service by its pointer.
-    fn reuse_unchanged(&mut self, services: &mut [Arc<Service>], in_force: &[Arc<Service>]) {
+    fn reuse_unchanged(&mut self, services: &mut [Arc<Service>], last_good: &[Arc<Service>]) {
         let mut known = std::mem::take(&mut self.accepted);
-        for service in in_force {
+        for service in last_good {
             known
                 .entry(service.name.clone())
                 .or_insert_with(|| Arc::clone(service));

@@ -13,7 +13,7 @@ use notify::{
 use parking_lot::Mutex;
 
 use super::{
-    Reading, Source,
+    Reader, Reading,
     trail::{Identity, Trail},
     writers::Writers,
 };
@@ -67,7 +67,7 @@ impl Watcher {
 
     /// Watches all that `reading` depends on, and nothing else. Call it after every read. If it
     /// returns true, a change may have gone unheard: read and follow again.
-    pub fn follow(&mut self, source: &Source, reading: &Reading) -> bool {
+    pub fn follow(&mut self, source: &Reader, reading: &Reading) -> bool {
         self.follow_trail(
             Trail::new(source.layout.root(), &reading.watched),
             &source.writers,

@@ -18,8 +18,11 @@ use cutover_core::{
 };
 use tokio::time::timeout;
 
-use super::{Api, BackendRequest, Receipt, Refusal, caller, socket, stopping};
-use crate::adapters::probe;
+use super::{Api, Refusal, caller, socket, stopping};
+use crate::{
+    adapters::probe,
+    controller::{AcceptedEdit, BackendRequest},
+};
 
 const LARGEST_BODY: usize = 64 * 1024;
 const BODY_PATIENCE: Duration = Duration::from_secs(5);
@@ -208,10 +211,10 @@ impl Api {
             edit,
             reply,
         };
-        let Receipt {
+        let AcceptedEdit {
             is_change,
             saved,
-            mut awaited,
+            mut waiting_for,
         } = self.send(errand).await?.map_err(|error| {
             let status = match error {
                 EditError::Unknown(_) => StatusCode::NOT_FOUND,
@@ -230,14 +233,14 @@ impl Api {
             + service.drain_timeout
             + MARGIN;
         let confirmed = timeout(patience, async {
-            awaited.wait_for(Option::is_none).await.is_ok()
+            waiting_for.wait_for(Option::is_none).await.is_ok()
         })
         .await;
         match confirmed {
             Ok(true) => Ok(if is_change { "ok" } else { "no updates" }),
             Ok(false) => Err(stopping()),
             Err(_) => {
-                let reason = awaited.borrow().clone().unwrap_or_default();
+                let reason = waiting_for.borrow().clone().unwrap_or_default();
                 Err(Refusal(
                     StatusCode::GATEWAY_TIMEOUT,
                     format!("stored, but not yet in force: {reason}"),

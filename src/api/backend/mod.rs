@@ -13,43 +13,21 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use cutover_core::{
-    base::{ServiceName, VersionName},
+    base::ServiceName,
     manifest::{BackendApi, Service},
-    state::{
-        layout::Layout,
-        stored::{Backends, Edit, EditError},
-    },
+    state::layout::Layout,
 };
 use tokio::{
     net::{TcpListener, TcpSocket},
     sync::{mpsc, oneshot, watch},
 };
 
-use crate::adapters::os::serve::serve;
+use crate::{
+    adapters::os::serve::serve,
+    controller::{BackendApis, BackendRequest},
+};
 
 const BACKLOG: u32 = 128;
-
-/// What the API asks of the controller.
-pub enum BackendRequest {
-    Read {
-        service: ServiceName,
-        reply: oneshot::Sender<Backends>,
-    },
-    Edit {
-        service: ServiceName,
-        version: VersionName,
-        edit: Edit,
-        reply: oneshot::Sender<Result<Receipt, EditError>>,
-    },
-}
-
-/// An edit has been accepted.
-pub struct Receipt {
-    pub is_change: bool,
-    pub saved: futures_util::future::BoxFuture<'static, Result<(), String>>,
-    /// What the version still awaits. It becomes `None` once Envoy has confirmed it.
-    pub awaited: watch::Receiver<Option<String>>,
-}
 
 /// Why a request was not carried out.
 #[derive(Debug)]
@@ -68,7 +46,7 @@ impl IntoResponse for Refusal {
 struct Api {
     service: watch::Receiver<Arc<Service>>,
     layout: Layout,
-    errands: mpsc::Sender<BackendRequest>,
+    requests: mpsc::Sender<BackendRequest>,
 }
 
 impl Api {
@@ -80,14 +58,14 @@ impl Api {
 
     async fn send<T>(
         &self,
-        errand: impl FnOnce(oneshot::Sender<T>) -> BackendRequest,
+        request: impl FnOnce(oneshot::Sender<T>) -> BackendRequest,
     ) -> Result<T, Refusal> {
-        let (reply, answer) = oneshot::channel();
-        self.errands
-            .send(errand(reply))
+        let (reply, response) = oneshot::channel();
+        self.requests
+            .send(request(reply))
             .await
             .map_err(|_| stopping())?;
-        answer.await.map_err(|_| stopping())
+        response.await.map_err(|_| stopping())
     }
 }
 
@@ -98,33 +76,26 @@ fn stopping() -> Refusal {
     )
 }
 
-/// Dropping it closes every server.
+/// The open servers. Dropping it closes them all.
 pub struct Servers {
     layout: Layout,
-    errands: mpsc::Sender<BackendRequest>,
-    /// Dropping a sender closes its server, once the requests in it have been answered.
+    /// Each sender gives its server the service's latest definition. Dropping it closes the server,
+    /// once the requests that are under way have been answered.
     open: BTreeMap<(ServiceName, SocketAddr), watch::Sender<Arc<Service>>>,
 }
 
-impl Servers {
-    pub fn new(layout: Layout, errands: mpsc::Sender<BackendRequest>) -> Self {
-        Self {
-            layout,
-            errands,
-            open: BTreeMap::new(),
-        }
-    }
-
-    /// Serves the API of each of these that has one, and no other. Says why any cannot be served.
-    pub fn follow<'a>(
+impl BackendApis for Servers {
+    fn serve(
         &mut self,
-        services: impl Iterator<Item = &'a Arc<Service>>,
+        services: &[Arc<Service>],
+        requests: &mpsc::Sender<BackendRequest>,
     ) -> Vec<(ServiceName, String)> {
         let mut before = std::mem::take(&mut self.open);
-        let mut troubles = Vec::new();
-        for (service, settings) in
-            services.filter_map(|service| Some((service, service.backend_api.as_ref()?)))
-        {
+        let mut errors = Vec::new();
+        for service in services {
+            let Some(settings) = &service.backend_api else {
+                continue;
+            };
             let key = (service.name.clone(), settings.listen);
             let token = settings
                 .token_file
@@ -134,7 +105,9 @@ impl Servers {
             // One that is open stays so and refuses each request, as its token may be half rewritten.
             let server = match before.remove(&key) {
                 Some(server) => Ok(server),
-                None => token.clone().and_then(|_| self.start(service, settings)),
+                None => token
+                    .clone()
+                    .and_then(|_| self.start(service, settings, requests)),
             };
             let served = server.map(|server| {
                 server.send_replace(service.clone());
@@ -142,16 +115,26 @@ impl Servers {
             });
             if let Err(error) = served.and(token) {
                 let message = format!("the backend API of {} is closed: {error}", service.name);
-                troubles.push((service.name.clone(), message));
+                errors.push((service.name.clone(), message));
             }
         }
-        troubles
+        errors
+    }
+}
+
+impl Servers {
+    pub fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            open: BTreeMap::new(),
+        }
     }
 
     fn start(
         &self,
         service: &Arc<Service>,
         settings: &BackendApi,
+        requests: &mpsc::Sender<BackendRequest>,
     ) -> Result<watch::Sender<Arc<Service>>, String> {
         let listener = listen(settings.listen)
             .map_err(|error| format!("cannot listen on {}: {error}", settings.listen))?;
@@ -159,7 +142,7 @@ impl Servers {
         let api = Api {
             service: service.clone(),
             layout: self.layout.clone(),
-            errands: self.errands.clone(),
+            requests: requests.clone(),
         };
         tokio::spawn(async move {
             tokio::select! {

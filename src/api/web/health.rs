@@ -17,7 +17,7 @@ const fn no(why: &'static str) -> Answer {
 }
 
 pub async fn healthz(State(sources): State<Arc<Sources>>) -> Answer {
-    match sources.vitals.since_last_turn() {
+    match sources.vitals.since_last_iteration() {
         None => no("starting\n"),
         Some(idle) if idle > STUCK_AFTER => no("stuck\n"),
         Some(_) => (StatusCode::OK, "ok\n"),

@@ -17,8 +17,8 @@ use tokio::net::TcpListener;
 
 use self::{access::Access, hosts::Hosts, page::Timeline, sampler::Sampler};
 use crate::{
-    adapters::{envoy::Admin, os::serve::serve, statuses::Statuses},
-    controller::Metrics,
+    adapters::{envoy::Admin, os::serve::serve},
+    controller::{Metrics, Statuses},
     fleet::Fleet,
 };
 

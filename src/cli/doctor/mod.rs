@@ -1,26 +1,34 @@
-//! `cutover doctor`.
+//! `cutover doctor`: checks that this host can run the manifests, and gives a remedy for each failure.
+//!
+//! The checks change nothing, and need no running controller. `checklist` lists them all.
 
-pub mod checks;
+mod check;
+mod checklist;
+mod files;
+mod inotify;
+mod ports;
+mod programs;
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::Path, time::Duration};
 
 use anstyle::{AnsiColor, Style};
-use clap::Args;
+use clap::{Args, ValueHint};
 use cutover_core::state::{
     layout::Layout,
     status::{printable, word},
 };
 
-use self::checks::Grade;
+use self::check::Grade;
 use super::{Exit, Outcome, args::Format, envoy_choice::EnvoyChoice, input, node::Node, output};
-use crate::adapters::store;
+use crate::{adapters::store, controller::Source};
 
 #[derive(Args)]
 pub struct Doctor {
     /// A manifest, a directory of *.yaml and *.yml, or a fleet's URL [default: desired.yaml if there
     /// is one, else what the last controller watched]
     #[arg(short, long, value_name = "SRC")]
-    file: Option<PathBuf>,
+    #[arg(value_parser = input::source_parser(), value_hint = ValueHint::AnyPath)]
+    file: Option<Source>,
     #[command(flatten)]
     node: Node,
     #[command(flatten)]
@@ -30,26 +38,27 @@ pub struct Doctor {
 }
 
 pub async fn doctor(layout: &Layout, args: &Doctor) -> Outcome {
-    // A state directory that cannot be read has a check of its own.
-    let memory = store::load(layout)
+    // An error is ignored here, because a state directory that cannot be read has a check of its
+    // own.
+    let host = store::load(layout)
         .map(|stored| stored.state.host)
         .unwrap_or_default();
-    let usual = PathBuf::from("desired.yaml");
-    let source = args
-        .file
-        .clone()
-        .or(memory.source.clone().filter(|_| !usual.exists()))
-        .unwrap_or(usual);
+    let default = Path::new("desired.yaml");
+    let source = match (&args.file, &host.source) {
+        (Some(source), _) => source.clone(),
+        (None, Some(last)) if !default.exists() => Source::parse(last),
+        (None, _) => Source::parse(default),
+    };
     input::refuse_stdin(&source)?;
     let launcher = args.envoy.launcher()?;
     let manifests = input::open(
         &source,
         None,
-        args.node.facts_or(memory.node.as_ref()),
+        args.node.facts_or(host.node.as_ref()),
         Duration::ZERO,
     )
     .await;
-    let checks = checks::examine(layout, &source, manifests, launcher).await;
+    let checks = checklist::run_checks(layout, &source, manifests, launcher).await;
     let failures = checks
         .iter()
         .filter(|check| check.grade == Grade::Fail)

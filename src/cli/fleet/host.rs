@@ -10,15 +10,12 @@ use cutover_core::{
 use tokio::sync::watch;
 
 use crate::{
-    adapters::statuses::Statuses,
-    cli::{args::Run, input, node::hostname},
-    controller::{
-        Controller, Manifests,
-        control::{Connection, Reply, Request},
-    },
+    api::control::{Connection, Reply, Request},
+    cli::{args::Run, node::hostname},
+    controller::{Controller, FleetSource, SourceKind, Statuses},
     fleet::{
-        Agent, DEFAULT_LEASE, Fleet, FleetSnapshot, FleetWatch, Settings, default_address,
-        refuse_newer, steering::Steering,
+        Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, Settings, default_address, refuse_newer,
+        steering::Steering,
     },
 };
 
@@ -39,38 +36,34 @@ pub struct Joined {
     layout: Layout,
 }
 
-/// The manifests for `run`, and if they come from a store, what keeps them coming. Only `--once`
-/// needs the store to answer.
+/// Makes the host's agent, and has `source` take its releases from that. Only `--once` needs the
+/// store to answer.
 pub async fn join(
     layout: &Layout,
     args: &Run,
-    memory: &HostState,
-) -> anyhow::Result<(Manifests, Option<Joined>)> {
-    let (source, host) = (&args.source.file, args.source.node.facts());
-    let mut manifests = Manifests::new(source, None, args.removal.remove_after);
-    manifests.read_as(host.clone());
-    let Some(url) = input::store_url(source)? else {
-        return Ok((manifests, None));
-    };
+    source: &mut FleetSource,
+    stored: &HostState,
+) -> anyhow::Result<Joined> {
+    let host = args.source.node.facts();
+    let url = source.url()?;
     refuse_newer(&layout.fleet())?;
-    let fleet = Fleet::new(&url)?;
-    manifests.share(fleet.clone());
+    let fleet = source.connect()?;
     let first = if args.once {
-        input::fetch(&url, Some(&host.name)).await?
-    } else if memory.source.as_ref() == Some(source) {
+        source.fetch_release(Some(&host.name)).await?
+    } else if stored.source == source.stored_form() {
         FleetSnapshot::cached(&layout.fleet())
     } else {
         FleetSnapshot::default()
     };
     let address = match &args.joining.advertise {
         Some(address) => address.clone(),
-        None => default_address(&url)
+        None => default_address(url)
             .await
             .map_or_else(hostname, |ip| ip.to_string()),
     };
     let lease = args.joining.lease.unwrap_or(DEFAULT_LEASE);
     let settings = Settings {
-        fleet,
+        fleet: fleet.clone(),
         host,
         address,
         lease,
@@ -78,15 +71,12 @@ pub async fn join(
         is_visitor: args.once,
     };
     let (agent, feed) = Agent::new(settings, first);
-    manifests.feed_from(feed.clone());
-    Ok((
-        manifests,
-        Some(Joined {
-            agent,
-            feed,
-            layout: layout.clone(),
-        }),
-    ))
+    source.follow_agent(fleet, feed.clone());
+    Ok(Joined {
+        agent,
+        feed,
+        layout: layout.clone(),
+    })
 }
 
 impl Joined {
@@ -126,7 +116,7 @@ async fn steer(
         }
         if let Some(command) = command
             && let Ok(Some(mut connection)) =
-                Connection::open(&layout, &Request::Steer(command)).await
+                Connection::open(&layout, &Request::Command(command)).await
             && let Ok(Some(Reply::Refused(refusal))) = connection.next().await
         {
             tracing::warn!("cannot steer as the fleet asks: {refusal}");

@@ -1,9 +1,9 @@
 //! `cutover publish` and `cutover fleet rollback`.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use clap::Args;
+use clap::{Args, ValueHint};
 use cutover_core::{
     manifest::{Outline, Texts},
     state::status::printable,
@@ -13,17 +13,17 @@ use similar::TextDiff;
 
 use super::{Target, Waiting, open, require_head, secrets, status::waves_in_words, wait, whoami};
 use crate::{
-    adapters::source::Source,
+    adapters::source::Reader,
     cli::{Exit, Outcome, args::Format, input, output},
-    controller::Manifests,
+    controller::{Manifests, Source},
     fleet::{Fleet, Head, HostReports, Proposal, Publication, Record, Stage, waves::Waves},
 };
 
 #[derive(Args)]
 pub struct Publish {
     /// A manifest, or a directory of *.yaml and *.yml
-    #[arg(short, long, value_name = "PATH", default_value = "desired.yaml")]
-    file: PathBuf,
+    #[arg(short, long, value_name = "PATH", default_value = "desired.yaml", value_parser = input::source_parser(), value_hint = ValueHint::AnyPath)]
+    file: Source,
     /// etcd://HOST:PORT/PREFIX or consul://HOST:PORT/PREFIX
     #[arg(long, value_name = "URL")]
     to: String,
@@ -57,12 +57,15 @@ pub struct Rollback {
 
 pub async fn publish(args: &Publish) -> Outcome {
     input::refuse_stdin(&args.file)?;
-    anyhow::ensure!(
-        input::store_url(&args.file)?.is_none(),
-        "-f names the manifests, and --to the store"
-    );
+    if let Some(fleet) = args.file.as_fleet() {
+        fleet.url()?;
+    }
+    let path = args
+        .file
+        .as_path()
+        .context("-f names the manifests, and --to the store")?;
     let fleet = open(&args.to)?;
-    let mut manifests = Manifests::new(&args.file, None, Duration::ZERO);
+    let mut manifests = Manifests::new(args.file.clone(), None, Duration::ZERO);
     manifests.skip_named_files();
     if input::accept_every_role(&mut manifests, &args.format)
         .await?
@@ -70,10 +73,7 @@ pub async fn publish(args: &Publish) -> Outcome {
     {
         return Ok(Exit::Refused);
     }
-    let (texts, waves) = (
-        Arc::new(manifests.source().texts()),
-        Some(args.waves.clone()),
-    );
+    let (texts, waves) = (Arc::new(manifests.texts()), Some(args.waves.clone()));
     let (patience, message) = (
         args.waiting.patience,
         args.message.clone().unwrap_or_default(),
@@ -86,15 +86,15 @@ pub async fn publish(args: &Publish) -> Outcome {
         by: whoami(),
         message,
     };
-    let folder = if args.file.is_dir() {
-        Some(&*args.file)
+    let folder = if path.is_dir() {
+        Some(path)
     } else {
-        args.file.parent()
+        path.parent()
     };
     let census = fleet.census().await?;
     if !suits_every_host(
         &proposal.texts,
-        &folder.unwrap_or(&args.file).display().to_string(),
+        &folder.unwrap_or(path).display().to_string(),
         &census,
         &args.format,
     )? {
@@ -183,15 +183,14 @@ fn suits_every_host(
 ) -> anyhow::Result<bool> {
     let (outline, mut checked, mut warnings) =
         (Outline::of(texts), BTreeSet::new(), BTreeSet::new());
-    let mut source = Source::new(shown.as_ref(), None);
-    source.give(texts.clone(), shown.to_owned());
+    let mut source = Reader::for_texts(texts.clone(), shown.to_owned());
     source.skip_named_files();
     let hosts = outline
         .samples()
         .into_iter()
         .chain(census.live().map(|(host, _)| host));
     for host in hosts.filter(|host| checked.insert((host.is_sample(), outline.host_key(host)))) {
-        source.read_as(host.clone());
+        source.set_host(host.clone());
         let reading = source.read(&[]);
         warnings.extend(secrets::likely(&reading));
         let mut problems = [secrets::certain(&reading), reading.problems].concat();

@@ -10,20 +10,24 @@ pub mod steering;
 use std::{
     net::{IpAddr, UdpSocket},
     path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
 pub use cache::refuse_newer;
-use cutover_core::manifest::HostFacts;
+use cutover_core::{manifest::HostFacts, state::status::Status};
 pub use feed::{FleetSnapshot, FleetWatch};
 pub use hooks::HookResult;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::membership::Standing;
 use super::{Fleet, leader::campaign};
-use crate::adapters::{kv::StoreUrl, statuses::Statuses};
+use crate::adapters::kv::StoreUrl;
 
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(20);
+
+/// The statuses that the agent reports for its host. It is `None` before the first pass.
+type Statuses = watch::Receiver<Option<Arc<Status>>>;
 
 pub struct Settings {
     pub fleet: Fleet,

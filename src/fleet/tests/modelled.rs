@@ -18,7 +18,7 @@ use tempfile::TempDir;
 use tokio::{sync::watch, task::JoinSet};
 
 use super::*;
-use crate::{adapters::statuses::Statuses, controller::Manifests};
+use crate::controller::{Manifests, Source, Statuses};
 
 /// To drop it is to kill it.
 pub struct ModelHost {
@@ -44,19 +44,23 @@ impl ModelHost {
 
     pub fn with(url: &str, host: HostFacts, lease: Duration) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let mut manifests = Manifests::new(Path::new(url), None, Duration::ZERO);
-        manifests.read_as(host.clone());
+
         let address = format!("{}.example", host.name);
         let settings = Settings {
             fleet: open(url),
-            host,
+            host: host.clone(),
             address,
             lease,
             folder: folder.path().into(),
             is_visitor: false,
         };
         let (agent, feed) = Agent::new(settings, FleetSnapshot::default());
-        manifests.feed_from(feed.clone());
+        let mut source = Source::parse(url);
+        if let Source::Fleet(source) = &mut source {
+            source.follow_agent(open(url), feed.clone());
+        }
+        let mut manifests = Manifests::new(source, None, Duration::ZERO);
+        manifests.set_host(host);
         let ((status, statuses), is_stuck, mut tasks) = (
             watch::channel(None),
             Arc::<AtomicBool>::default(),
@@ -148,8 +152,9 @@ async fn converge(
         assert_eq!(manifests.problems(), []);
         let outcome = host.run(manifests.desired());
         let fleet = manifests
-            .fed()
-            .map(|fed| fed.status(manifests.source().host(), Vec::new()));
+            .source()
+            .as_fleet()
+            .map(|fed| fed.status(manifests.host(), Vec::new()));
         statuses.send_replace(Some(Arc::new(Status {
             converged: outcome.is_converged,
             services: outcome.services,

@@ -36,8 +36,8 @@ impl Folder {
         self.rename("new-link", name);
     }
 
-    fn source(&self, name: &str) -> Source {
-        Source::new(&self.at(name), None)
+    fn source(&self, name: &str) -> Reader {
+        Reader::for_path(&self.at(name), None)
     }
 }
 

@@ -73,11 +73,11 @@ fn a_rejected_file_holds_its_claims_while_the_others_apply() {
     let folder = Folder::new();
     folder.write("db.yaml", &manifest("db", "listen: 80"));
     let mut source = folder.source("");
-    let in_force = source.read(&[]).services;
+    let last_good = source.read(&[]).services;
     folder.write("db.yaml", "{");
     folder.write("a.yaml", &manifest("a", "dependsOn: db"));
     folder.write("b.yaml", &manifest("b", "listen: 80"));
-    let reading = source.read(&in_force);
+    let reading = source.read(&last_good);
     assert_eq!(names(&reading), ["a"]);
     assert!(
         reading.problems[0]
@@ -107,13 +107,13 @@ fn a_conflict_rejects_the_file_that_brings_it() {
             "z.yaml",
             &manifest("z", "listen: 80\ndependsOn: a\negress: a"),
         );
-        let in_force = folder.source("").read(&[]).services;
+        let last_good = folder.source("").read(&[]).services;
         folder.write("a.yaml", &text);
-        let reading = folder.source("").read(&in_force);
+        let reading = folder.source("").read(&last_good);
         blames(&reading, "a.yaml", expected);
         assert_eq!(names(&reading), ["z"]);
         fs::remove_file(folder.at("a.yaml")).unwrap();
-        blames(&folder.source("").read(&in_force), "a.yaml", "`a` is gone");
+        blames(&folder.source("").read(&last_good), "a.yaml", "`a` is gone");
     }
 }
 
@@ -143,9 +143,9 @@ fn naming_a_service_of_a_rejected_file_points_to_that_file() {
 fn a_service_can_move_to_another_file() {
     let folder = Folder::new();
     folder.write("a.yaml", &manifest("a", "listen: 80"));
-    let in_force = folder.source("").read(&[]).services;
+    let last_good = folder.source("").read(&[]).services;
     folder.rename("a.yaml", "b.yaml");
-    let reading = folder.source("").read(&in_force);
+    let reading = folder.source("").read(&last_good);
     assert_eq!(
         (&*reading.services[0].origin, reading.problems.len()),
         ("b.yaml", 0)
@@ -255,8 +255,9 @@ fn a_stand_in_is_read_as_if_at_its_destination() {
         &manifest("web", "dependsOn: db\ncontainer: {envFile: env}"),
     );
     folder.write("etc/env", "A=1");
-    let read =
-        |destination| Source::new(&folder.at("tmp/x"), Some(&folder.at(destination))).read(&[]);
+    let read = |destination| {
+        Reader::for_path(&folder.at("tmp/x"), Some(&folder.at(destination))).read(&[])
+    };
     blames(&read("etc/web.yaml"), "etc/web.yaml", "no service `db`");
     blames(&read("unknown/web.yaml"), "unknown/web.yaml", "unknown/env");
     folder.write("etc/db.yaml", &manifest("db", ""));

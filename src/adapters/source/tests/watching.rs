@@ -8,13 +8,13 @@ use super::*;
 
 /// The controller's loop, without its timer.
 struct Follower {
-    source: Source,
+    source: Reader,
     watcher: Watcher,
     wakes: Receiver<()>,
 }
 
 impl Follower {
-    fn new(source: Source) -> Self {
+    fn new(source: Reader) -> Self {
         let (sender, wakes) = channel();
         let watcher = Watcher::new(move || sender.send(()).unwrap_or_default()).unwrap();
         let mut follower = Self {

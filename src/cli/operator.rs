@@ -12,12 +12,12 @@ use cutover_core::{
 use tokio::time::timeout;
 
 use super::{Exit, Outcome, args::Format, output};
-use crate::controller::control::{Connection, Reply, Request};
+use crate::api::control::{Connection, Reply, Request};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Subcommand)]
-pub enum Steer {
+pub enum OperatorCommand {
     /// Approve a rollout's step, or end it early
     #[command(after_help = "Examples:\n  cutover promote web\n  cutover promote web --full")]
     Promote {
@@ -72,7 +72,7 @@ pub struct OneOrAll {
     format: Format,
 }
 
-impl Steer {
+impl OperatorCommand {
     fn command(&self) -> (Command, &Format) {
         let one = |target: &One| ServiceName::from(target.service.as_str());
         let named = |target: &OneOrAll| target.service.as_deref().map(ServiceName::from);
@@ -105,9 +105,9 @@ impl Steer {
     }
 }
 
-pub async fn steer(layout: &Layout, args: &Steer) -> Outcome {
+pub async fn run(layout: &Layout, args: &OperatorCommand) -> Outcome {
     let (command, format) = args.command();
-    let message = ask(layout, &Request::Steer(command)).await?;
+    let message = send_request(layout, &Request::Command(command)).await?;
     if format.json {
         output::json(&serde_json::json!({ "message": message }))?;
     } else {
@@ -117,7 +117,7 @@ pub async fn steer(layout: &Layout, args: &Steer) -> Outcome {
 }
 
 /// Has the running controller do something, and gives its word on it.
-pub async fn ask(layout: &Layout, request: &Request) -> anyhow::Result<String> {
+pub async fn send_request(layout: &Layout, request: &Request) -> anyhow::Result<String> {
     let connection = Connection::open(layout, request).await?;
     let mut connection = connection.with_context(|| {
         format!(

@@ -8,7 +8,7 @@ use cutover_core::{
 };
 use rustix::process::geteuid;
 
-use super::Check;
+use super::check::Check;
 
 const NAME: &str = "inotify";
 /// The controller's own, and Envoy's for clusters, listeners and the probes' routes.
@@ -127,7 +127,7 @@ fn in_use() -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::doctor::checks::Grade;
+    use crate::cli::doctor::check::Grade;
 
     #[test]
     fn many_ports_take_only_a_few_files() {

@@ -8,7 +8,7 @@ use rustix::{
     process::geteuid,
 };
 
-use super::Check;
+use super::check::Check;
 
 const NAME: &str = "permissions";
 

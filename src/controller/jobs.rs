@@ -1,8 +1,10 @@
-//! Runs each job as a task of its own, so that nothing waits behind a slow one.
+//! Runs the planner's jobs: the slow effects and queries, such as pulling an image.
+//!
+//! Each job is a task of its own, so that nothing waits behind a slow one. It reports back over a
+//! channel, and the next pass sees its result among the observations.
 
 use std::{
     collections::BTreeSet,
-    error::Error,
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
@@ -14,26 +16,27 @@ use cutover_core::{
     state::{
         layout::Layout,
         observed::{JobError, JobErrorKind, JobKey, JobOutput},
+        status::printable,
     },
     xds::{egress_key, revision_cluster_name},
 };
 use tokio::{net::TcpSocket, sync::mpsc};
+use tracing::{Instrument, Span};
 
 use crate::adapters::{
     docker::{Engine, Inventory, Launch},
     envoy::{
         Admin, Monitor,
-        process::{
-            Supervisor, {self},
-        },
+        process::{self, Supervisor},
     },
     os::{errors::causes, system},
     probe::through_envoy,
     webhook::{Client, Subject},
 };
 
+/// The adapters that jobs work with. Each job gets a clone.
 #[derive(Clone)]
-pub struct Effects {
+pub struct JobRunner {
     pub layout: Layout,
     pub engine: Engine,
     pub inventory: Inventory,
@@ -41,10 +44,11 @@ pub struct Effects {
     pub monitor: Monitor,
     pub admin: Admin,
     pub client: Client,
-    pub report_to: mpsc::UnboundedSender<Report>,
+    pub reports: mpsc::UnboundedSender<JobReport>,
 }
 
-pub enum Report {
+/// What a running job sends to the controller.
+pub enum JobReport {
     Progress(JobKey, String),
     Ended {
         key: JobKey,
@@ -53,42 +57,49 @@ pub enum Report {
     },
 }
 
-/// What a job needs that the planner does not deal in.
+/// What a job needs besides what the planner has put into it.
 #[derive(Default)]
-pub struct Context {
+pub struct JobContext {
+    /// Identifies the bootstrap file that a new Envoy is started with.
     pub bootstrap_digest: String,
-    pub avoid: BTreeSet<IpAddr>,
+    /// The addresses that a new container must not get.
+    pub reserved_addresses: BTreeSet<IpAddr>,
 }
 
-fn text(error: impl Error + 'static) -> String {
-    causes(&error)
-}
-
-impl Effects {
-    /// The job has its effect only after `saved`.
+impl JobRunner {
+    /// Starts the job in the background. If `saved` is given, the job waits for it, and fails
+    /// without any effect if the state could not be saved.
     pub fn spawn(
         &self,
         job: Job,
-        context: Context,
+        context: JobContext,
         saved: Option<impl Future<Output = Result<(), String>> + Send + 'static>,
+        span: Span,
     ) {
-        let (this, key, began) = (self.clone(), job.key(), system::now());
-        tokio::spawn(async move {
+        let runner = self.clone();
+        let key = job.key();
+        let began = system::now();
+        let task = async move {
             let work = async {
                 if let Some(saved) = saved {
                     saved
                         .await
                         .map_err(|message| JobErrorKind::StateNotSaved.error(message))?;
                 }
-                this.perform(job, context).await
+                runner.perform(job, context).await
             };
             let result = work.await;
-            let _ = this.report_to.send(Report::Ended { key, result, began });
-        });
+            if let Err(error) = &result {
+                log_failure(error);
+            }
+            let _ = runner.reports.send(JobReport::Ended { key, result, began });
+        };
+        tokio::spawn(task.instrument(span));
     }
 
-    /// Returns only once the observations show what it has done.
-    async fn perform(&self, job: Job, context: Context) -> Result<JobOutput, JobError> {
+    /// Returns only once the observations show what the job has done. Otherwise the next pass would
+    /// ask for the same job again.
+    async fn perform(&self, job: Job, context: JobContext) -> Result<JobOutput, JobError> {
         let key = job.key();
         match job {
             Job::StartEnvoy => {
@@ -106,7 +117,7 @@ impl Effects {
             Job::CheckPort(address) => {
                 check_port(address).map_err(|error| {
                     JobErrorKind::PortUnavailable
-                        .error(format!("cannot listen on {address}: {}", text(error)))
+                        .error(format!("cannot listen on {address}: {}", causes(&error)))
                 })?;
             }
             Job::InspectImage(reference) => {
@@ -119,8 +130,11 @@ impl Effects {
             }
             Job::Pull(reference) => {
                 let before = self.engine.image(&reference).await?;
-                let progress =
-                    |progress| drop(self.report_to.send(Report::Progress(key.clone(), progress)));
+                let progress = |progress| {
+                    let _ = self
+                        .reports
+                        .send(JobReport::Progress(key.clone(), progress));
+                };
                 let id = self.engine.pull(&reference, progress).await?;
                 return Ok(JobOutput::Pulled {
                     is_new: before.as_ref() != Some(&id),
@@ -139,7 +153,7 @@ impl Effects {
                     )));
                 }
             }
-            Job::Start(start) => self.start(&start, context.avoid).await?,
+            Job::Start(start) => self.start(&start, context.reserved_addresses).await?,
             Job::Unpause(instance) => {
                 self.engine.unpause(&instance).await?;
                 self.inventory.refresh(&instance).await;
@@ -187,7 +201,7 @@ impl Effects {
                     .counts(&revisions)
                     .await
                     .map(JobOutput::Counts)
-                    .map_err(|error| JobErrorKind::Envoy.error(text(error)));
+                    .map_err(|error| JobErrorKind::Envoy.error(causes(&error)));
             }
             Job::Check(check, subject) => {
                 return Ok(JobOutput::Check(
@@ -198,6 +212,8 @@ impl Effects {
         Ok(JobOutput::Nothing)
     }
 
+    /// Starts a container. If that fails because its image is gone, pulls the image and tries once
+    /// more.
     async fn start(&self, start: &Start, avoid: BTreeSet<IpAddr>) -> Result<(), JobError> {
         let launch = Launch {
             avoid,
@@ -210,7 +226,7 @@ impl Effects {
             .map_err(JobError::from);
         if started.is_err() && matches!(self.engine.image(start.image_id.as_str()).await, Ok(None))
         {
-            self.fetch_again(start).await?;
+            self.pull_again(start).await?;
             started = self.engine.start(launch).await.map_err(JobError::from);
         }
         match &started {
@@ -220,8 +236,10 @@ impl Effects {
         started.map(drop)
     }
 
-    /// A revision whose image was deleted gets that very image back, or none.
-    async fn fetch_again(&self, start: &Start) -> Result<(), JobError> {
+    /// Pulls the image of a revision again, after it was deleted from the host. This fails unless
+    /// the reference still names the very same image, because a revision must never change its
+    /// content.
+    async fn pull_again(&self, start: &Start) -> Result<(), JobError> {
         let reference = &start.container.spec.image;
         let gone = format!("the image {} of this revision is gone", start.image_id);
         if start.container.pull == Pull::Never {
@@ -239,8 +257,8 @@ impl Effects {
         }
     }
 
-    /// Whether Envoy could be started. An image that has yet to be pulled, or a Docker that has
-    /// yet to answer, is no reason to give up.
+    /// Checks that Envoy could be started. An image that has yet to be pulled and a Docker that
+    /// does not answer are not errors here, since both can resolve while the controller runs.
     pub async fn check_envoy(&self) -> process::Result<()> {
         match self.supervisor.check().await {
             Err(
@@ -252,6 +270,8 @@ impl Effects {
         }
     }
 
+    /// Starts, replaces or stops an Envoy. If Envoy's image is missing, pulls it and tries once
+    /// more.
     async fn change_envoy<F: Future<Output = process::Result<()>>>(
         &self,
         change: impl Fn() -> F,
@@ -260,17 +280,17 @@ impl Effects {
         if let Err(process::Error::ImageMissing(reference)) = &changed {
             tracing::info!("pulling {reference}");
             let hint = "put `envoy` on PATH, or name one with --envoy or --envoy-image";
-            self.engine
-                .pull(reference, drop)
-                .await
-                .map_err(|error| JobErrorKind::Envoy.error(format!("{}; {hint}", text(error))))?;
+            self.engine.pull(reference, drop).await.map_err(|error| {
+                JobErrorKind::Envoy.error(format!("{}; {hint}", causes(&error)))
+            })?;
             changed = change().await;
         }
         self.monitor.refresh().await;
-        changed.map_err(|error| JobErrorKind::Envoy.error(text(error)))
+        changed.map_err(|error| JobErrorKind::Envoy.error(causes(&error)))
     }
 }
 
+/// Translates the planner's request for a container into the Docker adapter's.
 pub fn launch(start: &Start, layout: &Layout) -> Launch {
     let identity = &start.identity;
     Launch {
@@ -285,7 +305,8 @@ pub fn launch(start: &Start, layout: &Layout) -> Launch {
     }
 }
 
-/// Binds without listening, so that no client is accepted and then dropped.
+/// Checks that the address is free. It binds without listening, so that no client is accepted and
+/// then dropped.
 fn check_port(address: SocketAddr) -> std::io::Result<()> {
     let socket = if address.is_ipv4() {
         TcpSocket::new_v4()
@@ -294,7 +315,7 @@ fn check_port(address: SocketAddr) -> std::io::Result<()> {
     }?;
     socket.set_reuseaddr(true)?;
     match socket.bind(address) {
-        // Envoy may have a right to low ports that this process lacks.
+        // Envoy may be allowed to bind a low port even though this process is not.
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Ok(()),
         bound => bound,
     }
@@ -309,4 +330,35 @@ fn check_subject(subject: &CheckSubject) -> Subject {
         step: subject.step,
         weight: subject.weight.percent(),
     }
+}
+
+/// The `kind` field of a job's tracing span.
+pub fn kind(job: &Job) -> &'static str {
+    match job {
+        Job::StartEnvoy => "StartEnvoy",
+        Job::ReplaceEnvoy => "ReplaceEnvoy",
+        Job::StopPredecessor => "StopPredecessor",
+        Job::CheckPort(_) => "CheckPort",
+        Job::InspectImage(_) => "InspectImage",
+        Job::Pull(_) => "Pull",
+        Job::RemoveImage(_) => "RemoveImage",
+        Job::Start(_) => "Start",
+        Job::Unpause(_) => "Unpause",
+        Job::Remove { .. } => "Remove",
+        Job::ReadLog(_) => "ReadLog",
+        Job::ProbeViaEnvoy { .. } => "ProbeViaEnvoy",
+        Job::ReadStats { .. } => "ReadStats",
+        Job::Check(..) => "Check",
+    }
+}
+
+/// Logs every failure, at the debug level. The journal logs the warning that users see, which has no
+/// fields, and is not repeated while a job keeps failing in the same way.
+fn log_failure(error: &JobError) {
+    tracing::debug!(
+        error_kind = ?error.kind,
+        is_permanent = error.kind.is_permanent(),
+        "the job failed: {}",
+        printable(&error.message)
+    );
 }

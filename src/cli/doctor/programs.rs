@@ -2,7 +2,7 @@
 
 use cutover_core::state::layout::Layout;
 
-use super::Check;
+use super::check::Check;
 use crate::adapters::{
     docker::Engine,
     envoy::{

@@ -6,7 +6,7 @@ use std::{
     net::{SocketAddr, TcpListener},
 };
 
-use super::Check;
+use super::check::Check;
 
 const NAME: &str = "ports";
 

@@ -1,93 +1,31 @@
 //! Checks of the host, each with its remedy. They change nothing, and need no running controller.
 
-mod files;
-mod inotify;
-mod ports;
-mod programs;
-
-use std::{collections::BTreeSet, net::SocketAddr, path::Path, sync::Arc};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use cutover_core::{
     manifest::Service,
     plan::Desired,
     state::{layout::Layout, stored::StoredState},
 };
-use serde::Serialize;
 
+use super::{
+    check::{Check, Grade},
+    files, inotify, ports, programs,
+};
 use crate::{
     adapters::{
         docker::Engine,
         envoy::{Admin, process::Launcher},
-        kv::StoreUrl,
         store,
     },
-    controller::{
-        Manifests,
-        control::{Connection, Request},
-    },
+    api::control::{Connection, Request},
+    controller::{Manifests, Source},
 };
 
-#[derive(Debug, Serialize)]
-pub struct Check {
-    pub name: &'static str,
-    pub grade: Grade,
-    pub message: String,
-    /// There is one unless the grade is `Ok`.
-    pub remedy: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Grade {
-    Ok,
-    /// The manifests can run as they are.
-    Warn,
-    Fail,
-}
-
-impl Check {
-    fn ok(name: &'static str, message: impl Into<String>) -> Self {
-        Self {
-            name,
-            grade: Grade::Ok,
-            message: message.into(),
-            remedy: None,
-        }
-    }
-
-    fn warn(name: &'static str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self {
-            name,
-            grade: Grade::Warn,
-            message: message.into(),
-            remedy: Some(remedy.into()),
-        }
-    }
-
-    fn fail(name: &'static str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self {
-            grade: Grade::Fail,
-            ..Self::warn(name, message, remedy)
-        }
-    }
-
-    /// The lack of what the manifests do not use is only a warning.
-    fn matters_if(self, is_needed: bool) -> Self {
-        if is_needed || self.grade != Grade::Fail {
-            return self;
-        }
-        Self {
-            grade: Grade::Warn,
-            message: format!("{} (these manifests do not need it)", self.message),
-            ..self
-        }
-    }
-}
-
 /// `manifests` is an error if they are in a store that gives none.
-pub async fn examine(
+pub async fn run_checks(
     layout: &Layout,
-    source: &Path,
+    source: &Source,
     mut manifests: anyhow::Result<Manifests>,
     launcher: Launcher,
 ) -> Vec<Check> {
@@ -96,7 +34,7 @@ pub async fn examine(
         Err(error) => (Default::default(), Some(error)),
     };
     if let Ok(manifests) = &mut manifests {
-        manifests.hold(&stored.state);
+        manifests.set_last_good_objects(&stored.state);
         manifests.read(&stored.state.definitions());
     }
     let nothing = Desired::default();
@@ -135,10 +73,10 @@ pub async fn examine(
 
     let mut checks = vec![
         check_manifests(source, &manifests),
-        programs::docker(&engine).await.matters_if(needs_docker),
+        programs::docker(&engine).await.required_if(needs_docker),
         programs::envoy(layout, &launcher, &engine, &admin)
             .await
-            .matters_if(needs_envoy),
+            .required_if(needs_envoy),
     ];
     // Without the state, Envoy's own ports would be taken for another program's.
     if unreadable.is_none() || listening.is_empty() {
@@ -156,7 +94,7 @@ pub async fn examine(
         .extend(unreadable.map(|error| {
             Check::fail("state", crate::adapters::os::errors::causes(&error), remedy)
         }));
-    checks.push(files::shared_memory().matters_if(needs_envoy && launcher != Launcher::External));
+    checks.push(files::shared_memory().required_if(needs_envoy && launcher != Launcher::External));
     checks.push(files::path_length(layout));
     checks.push(inotify::check(files, !held.is_empty()));
     checks
@@ -183,7 +121,7 @@ async fn unopened_apis(
     }
 }
 
-fn check_manifests(source: &Path, manifests: &anyhow::Result<Manifests>) -> Check {
+fn check_manifests(source: &Source, manifests: &anyhow::Result<Manifests>) -> Check {
     const NAME: &str = "manifests";
     let manifests = match manifests {
         Ok(manifests) => manifests,
@@ -193,14 +131,10 @@ fn check_manifests(source: &Path, manifests: &anyhow::Result<Manifests>) -> Chec
             return Check::fail(NAME, format!("{error:#}"), remedy);
         }
     };
-    // A store's URL can hold a password.
-    let url = StoreUrl::of_source(source).and_then(Result::ok);
-    let shown = url
-        .as_ref()
-        .map_or_else(|| source.display().to_string(), ToString::to_string);
+    let shown = source.name();
     match manifests.problems() {
         [] => Check::ok(NAME, format!("{shown} is valid")),
-        _ if url.is_none() && source.try_exists().is_ok_and(|exists| !exists) => Check::warn(
+        _ if source.is_missing() => Check::warn(
             NAME,
             format!("there is no {shown}, so no port is checked"),
             "write one with `cutover init`, or name yours with -f",

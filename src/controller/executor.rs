@@ -1,0 +1,158 @@
+//! The real effects behind `plan::commit`, which decides their order: writing Envoy's files,
+//! recording events, storing state and starting jobs.
+
+use std::time::Duration;
+
+use cutover_core::{
+    base::{Address, ServiceName},
+    manifest::Listens,
+    plan::{Executor, Job, Notice, Step},
+    state::{observed::Jobs, stored::Update},
+    xds::{ConfigVersion, File, FileId},
+};
+
+use super::{Controller, files::drift_step, jobs::JobContext};
+use crate::adapters::os::system;
+
+/// With more services than this, Envoy takes long enough over the clusters for writes to queue up.
+const MANY_SERVICES: usize = 32;
+/// The longest that a write of the clusters is deferred, in case Envoy never loads the last one.
+const MAX_WRITE_DEFERRAL: Duration = Duration::from_secs(5);
+
+impl Executor for Controller {
+    fn write_file(&mut self, file: &File) -> bool {
+        !self.should_defer_write(file) && self.publish_file(file.clone())
+    }
+
+    fn record_events(&mut self, notices: &[Notice], steps: &[&Step]) {
+        for notice in notices {
+            self.journal
+                .notice(notice, &self.stored, self.manifests.desired());
+        }
+        for step in steps {
+            self.journal.step(Step::clone(step));
+        }
+    }
+
+    fn store(&mut self, updates: &[Update]) {
+        self.update_stored(updates.to_vec());
+    }
+
+    fn jobs(&mut self) -> &mut Jobs {
+        &mut self.observed.jobs
+    }
+
+    fn start_job(&mut self, job: &Job) {
+        let context = self.prepare_job(job);
+        let saved = job.needs_saved_state().then(|| self.saver.saved());
+        // The span has no parent, because the job outlives the pass that starts it.
+        let span = tracing::debug_span!(
+            parent: None,
+            "job",
+            kind = super::jobs::kind(job),
+            service = self.service_of(job).map(ServiceName::as_str),
+        );
+        self.job_runner.spawn(job.clone(), context, saved, span);
+    }
+}
+
+impl Controller {
+    /// Takes up changed templates, and rewrites each of Envoy's files that differs from what the
+    /// templates give. Returns whether the bootstrap is new or any file differed.
+    pub(super) fn repair_files(&mut self) -> bool {
+        let is_new_bootstrap = self.files.reload_templates();
+        let drifted = self.files.find_drifted(&self.observed.published);
+        for file in &drifted {
+            let version = self.observed.published.next_config_version(system::now());
+            if self.publish_file(file.clone().reissued(version)) {
+                self.journal.step(drift_step(file.id()));
+            }
+        }
+        is_new_bootstrap || !drifted.is_empty()
+    }
+
+    /// Returns whether the file is on disk.
+    fn publish_file(&mut self, file: File) -> bool {
+        if file.id() == FileId::Clusters {
+            self.reserve_addresses();
+        }
+        self.files.publish(file, &mut self.observed.published)
+    }
+
+    /// Envoy parses the whole clusters file at each write. While it is still busy with a large one,
+    /// the next write is deferred, so that one write carries the changes of many passes.
+    fn should_defer_write(&self, file: &File) -> bool {
+        let (File::Clusters(_), Some(last)) = (file, &self.observed.published.clusters) else {
+            return false;
+        };
+        last.parts.len() > MANY_SERVICES
+            && self
+                .loaded_clusters_version()
+                .is_some_and(|loaded| loaded < last.config_version)
+            && system::now().since(last.config_version.timestamp()) < MAX_WRITE_DEFERRAL
+    }
+
+    fn loaded_clusters_version(&self) -> Option<ConfigVersion> {
+        let loaded = self.observed.envoy.loaded.as_ref()?;
+        loaded.files.get(&FileId::Clusters).copied()
+    }
+
+    /// Reserves the addresses in the published clusters. Those of earlier writes stay reserved until
+    /// Envoy has loaded the latest, since until then it may still send traffic to them.
+    fn reserve_addresses(&mut self) {
+        let Some(clusters) = &self.observed.published.clusters else {
+            return;
+        };
+        if self.loaded_clusters_version() == Some(clusters.config_version) {
+            self.reserved_addresses.clear();
+        }
+        for part in clusters.parts.values() {
+            for (_, endpoint) in part.content.endpoints() {
+                if let Address::Tcp(address) = &endpoint.address {
+                    self.reserved_addresses.insert(address.ip());
+                }
+            }
+        }
+    }
+
+    /// Does what must happen just before the job, and gathers what it needs besides the plan.
+    fn prepare_job(&mut self, job: &Job) -> JobContext {
+        let mut context = JobContext::default();
+        match job {
+            Job::StartEnvoy | Job::ReplaceEnvoy => {
+                if matches!(job, Job::StartEnvoy) {
+                    self.files.revert_to_proven_templates();
+                }
+                self.repair_files();
+                context.bootstrap_digest = self.files.bootstrap_digest();
+            }
+            Job::Start(start) if matches!(start.container.spec.listens, Listens::Port(_)) => {
+                self.reserve_addresses();
+                context.reserved_addresses = self.reserved_addresses.clone();
+            }
+            _ => {}
+        }
+        context
+    }
+
+    /// The service that a job works for. Jobs on Envoy, ports and images can serve several at once.
+    fn service_of<'a>(&'a self, job: &'a Job) -> Option<&'a ServiceName> {
+        match job {
+            Job::Start(start) => Some(&start.identity.service),
+            Job::ProbeViaEnvoy { service, .. } | Job::ReadStats { service, .. } => Some(service),
+            Job::Check(_, subject) => Some(&subject.service),
+            Job::Unpause(instance) | Job::Remove { instance, .. } | Job::ReadLog(instance) => {
+                let containers = self.observed.containers.as_ref()?;
+                let container = containers.iter().find(|other| other.id == *instance)?;
+                Some(&container.identity.service)
+            }
+            Job::StartEnvoy
+            | Job::ReplaceEnvoy
+            | Job::StopPredecessor
+            | Job::CheckPort(_)
+            | Job::InspectImage(_)
+            | Job::Pull(_)
+            | Job::RemoveImage(_) => None,
+        }
+    }
+}

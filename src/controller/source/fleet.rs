@@ -1,0 +1,204 @@
+//! Manifests from a fleet: the release that an etcd or Consul store assigns to this host.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow};
+use cutover_core::{
+    base::ServiceName,
+    manifest::{HostFacts, Object, Service},
+    state::{
+        layout::Layout,
+        observed::{FleetHook, HookClaims},
+        status::{FleetStatus, StatusError},
+    },
+};
+use futures_util::future::BoxFuture;
+use tokio::{sync::Notify, time::timeout};
+
+use super::{SourceKind, ingress_ports::ingress_ports};
+use crate::{
+    adapters::{kv::StoreUrl, source::Reader},
+    fleet::{Fleet, FleetSnapshot, FleetWatch},
+};
+
+/// How long a status without a controller waits for the store, before it uses the cached release.
+const STATUS_FETCH_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct FleetSource {
+    /// The URL as it was written, with its options.
+    argument: PathBuf,
+    /// The parsed URL, or why it is malformed.
+    url: Result<StoreUrl, String>,
+    /// The connections of the host's agent, if one runs.
+    agent_fleet: Option<Fleet>,
+    watch: FleetWatch,
+    /// What `watch` held at the last load. Everything that a pass reports comes from this one value.
+    snapshot: FleetSnapshot,
+    ingress_ports: BTreeMap<ServiceName, u16>,
+}
+
+impl FleetSource {
+    /// `None` if the argument is not a URL.
+    pub(super) fn parse(argument: &Path) -> Option<Self> {
+        Some(Self {
+            url: StoreUrl::of_source(argument)?,
+            argument: argument.to_owned(),
+            agent_fleet: None,
+            watch: FleetWatch::fixed(FleetSnapshot::default()),
+            snapshot: FleetSnapshot::default(),
+            ingress_ports: BTreeMap::new(),
+        })
+    }
+
+    /// Fails if the URL is malformed. The error does not quote any secret in it.
+    pub fn url(&self) -> anyhow::Result<&StoreUrl> {
+        self.url.as_ref().map_err(|error| anyhow!(error.clone()))
+    }
+
+    /// Makes a client of the store, with connections of its own.
+    pub fn connect(&self) -> anyhow::Result<Fleet> {
+        Ok(Fleet::new(self.url()?)?)
+    }
+
+    /// Downloads the release for the host of this name, or the latest release if there is no name.
+    pub async fn fetch_release(&self, host: Option<&str>) -> anyhow::Result<FleetSnapshot> {
+        let url = self.url()?;
+        FleetSnapshot::fetch(&self.connect()?, host)
+            .await
+            .with_context(|| format!("cannot get a release from {url}"))
+    }
+
+    /// From now on, takes the releases from the host's agent, whose client of the store is `fleet`.
+    pub fn follow_agent(&mut self, fleet: Fleet, watch: FleetWatch) {
+        self.agent_fleet = Some(fleet);
+        self.watch = watch;
+    }
+
+    /// The client for discovery and for ACME challenges. It is the agent's if there is one, because
+    /// the agent's lease renewals soon notice an endpoint of the store that is dead.
+    pub(in crate::controller) fn client(&self) -> Option<Fleet> {
+        self.agent_fleet.clone().or_else(|| self.connect().ok())
+    }
+
+    pub(in crate::controller) fn hook_claims(&self) -> Arc<HookClaims> {
+        self.snapshot.turns.clone()
+    }
+
+    /// Works out the ports that [`Self::status`] reports. It is called after each read.
+    pub(in crate::controller) fn update_ingress_ports<'a>(
+        &mut self,
+        services: impl Iterator<Item = &'a Arc<Service>>,
+        objects: impl Iterator<Item = &'a Arc<Object>>,
+    ) {
+        self.ingress_ports = ingress_ports(services, objects);
+    }
+
+    pub fn status(&self, host: &HostFacts, hooks: Vec<FleetHook>) -> FleetStatus {
+        let release = self.snapshot.release.as_ref();
+        FleetStatus {
+            node: host.name.clone(),
+            release: release.map(|release| release.number),
+            release_id: release.map(|release| release.id.clone()),
+            message: self.snapshot.note(),
+            ports: self.ingress_ports.clone(),
+            hooks,
+        }
+    }
+}
+
+impl SourceKind for FleetSource {
+    fn argument(&self) -> &Path {
+        &self.argument
+    }
+
+    fn name(&self) -> String {
+        match &self.url {
+            Ok(url) => url.to_string(),
+            Err(_) => "a malformed URL".to_owned(),
+        }
+    }
+
+    fn stored_form(&self) -> Option<PathBuf> {
+        Some(self.argument.clone())
+    }
+
+    fn is_missing(&self) -> bool {
+        false
+    }
+
+    fn reader(&self, _: Option<&Path>) -> Reader {
+        Reader::for_texts(Arc::default(), String::new())
+    }
+
+    fn fetch<'a>(&'a mut self, reader: &'a mut Reader) -> BoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(async move {
+            let snapshot = if reader.host().is_sample() {
+                // The files that the release names are on the fleet's hosts, and this is not one.
+                reader.skip_named_files();
+                self.fetch_release(None).await?
+            } else {
+                self.fetch_release(Some(&reader.host().name)).await?
+            };
+            self.watch = FleetWatch::fixed(snapshot);
+            Ok(())
+        })
+    }
+
+    fn fetch_or_use_cache<'a>(
+        &'a mut self,
+        layout: &'a Layout,
+        host: &'a HostFacts,
+    ) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            let fetch = async {
+                anyhow::Ok(FleetSnapshot::fetch(&self.connect()?, Some(&host.name)).await?)
+            };
+            let fetched = timeout(STATUS_FETCH_TIMEOUT, fetch)
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("the store is slow to answer")));
+            let snapshot = fetched.unwrap_or_else(|error| FleetSnapshot {
+                trouble: Some(error.to_string()),
+                ..FleetSnapshot::cached(&layout.fleet())
+            });
+            self.watch = FleetWatch::fixed(snapshot);
+        })
+    }
+
+    fn notify_of_changes(&self, changed: Arc<Notify>) {
+        let mut snapshots = self.watch.subscribe();
+        tokio::spawn(async move {
+            while snapshots.changed().await.is_ok() {
+                changed.notify_one();
+            }
+        });
+    }
+
+    fn refresh(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.watch.refresh())
+    }
+
+    fn load(&mut self, reader: &mut Reader) {
+        self.snapshot = self.watch.supply();
+        if let Some(release) = &self.snapshot.release {
+            reader.set_texts(release.texts.clone(), format!("release {}", release.number));
+        }
+    }
+
+    fn waiting_for(&self) -> Option<&'static str> {
+        match self.snapshot.release {
+            Some(_) => None,
+            None => Some("waiting for a release"),
+        }
+    }
+
+    fn error(&self) -> Option<StatusError> {
+        let message = self.snapshot.trouble.clone()?;
+        Some(StatusError::new(StatusError::FLEET, message))
+    }
+}

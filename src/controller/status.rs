@@ -1,0 +1,187 @@
+//! Builds the host's status from a plan and from what the planner does not see, and publishes it.
+
+use std::sync::Arc;
+
+use cutover_core::{
+    plan::Plan,
+    state::{
+        layout::Layout,
+        observed::{EnvoyProcess, Observed},
+        status::{ControllerStatus, EnvoyStatus, Phase, ServiceStatus, Status, StatusError},
+    },
+};
+
+use super::{Controller, Manifests};
+use crate::adapters::envoy::EnvoySnapshot;
+
+/// Everything that goes into the status, besides the plan.
+pub struct StatusInputs<'a> {
+    pub layout: &'a Layout,
+    pub manifests: &'a Manifests,
+    pub observed: &'a Observed,
+    pub envoy: &'a EnvoySnapshot,
+    /// The controller's own errors, such as a file that it cannot write.
+    pub controller_errors: Vec<StatusError>,
+    /// Work is under way that the plan does not show, such as saving the state.
+    pub is_busy: bool,
+    pub drained: bool,
+    /// `None` if no controller is running.
+    pub controller_pid: Option<u32>,
+}
+
+impl Controller {
+    /// Ends a series of passes. `plan` is that of the last pass, which changed nothing.
+    pub(super) fn publish_status(&mut self, plan: Plan) {
+        let envoy = self.monitor.snapshot();
+        if self.runs_on_current_templates(&plan, &envoy) {
+            self.files.mark_templates_proven();
+        }
+        let mut controller_errors = self.files.errors();
+        if let Some(message) = self.saver.error() {
+            controller_errors.push(StatusError::new(StatusError::STATE, message));
+        }
+        controller_errors.dedup_by(|one, other| one.source == other.source);
+        self.delete_orphaned_backends();
+        controller_errors.extend(self.serve_backend_apis());
+
+        let inputs = StatusInputs {
+            layout: &self.layout,
+            manifests: &self.manifests,
+            observed: &self.observed,
+            envoy: &envoy,
+            controller_errors,
+            is_busy: self.saver.is_behind()
+                || envoy.bootstrap_digest != self.files.bootstrap_digest(),
+            drained: self.stored.host.drained,
+            controller_pid: Some(std::process::id()),
+        };
+        let earlier = self.status.borrow().clone();
+        let status = build_status(plan, &inputs, earlier.as_deref());
+        self.confirm_edits(&status);
+        if earlier.as_deref() != Some(&status) {
+            self.journal.status_changed(earlier.as_deref(), &status);
+            self.saver.save(Vec::new(), self.journal.take_events());
+            self.metrics.record_status(&status, &self.stored);
+            self.status.send_replace(Some(Arc::new(status)));
+        }
+    }
+
+    /// Whether Envoy runs on the current bootstrap, and has confirmed every file without an error.
+    fn runs_on_current_templates(&self, plan: &Plan, envoy: &EnvoySnapshot) -> bool {
+        let is_up_to_date = matches!(
+            self.observed.envoy.process,
+            EnvoyProcess::Running {
+                outdated: false,
+                ..
+            }
+        );
+        is_up_to_date
+            && envoy.bootstrap_digest == self.files.bootstrap_digest()
+            && plan.conditions.is_empty()
+            && !plan.awaits_envoy
+            && !self.files.has_error()
+    }
+}
+
+/// `earlier` is the status that was published last.
+pub fn build_status(plan: Plan, inputs: &StatusInputs<'_>, earlier: Option<&Status>) -> Status {
+    let manifests = inputs.manifests;
+    let errors = errors(&plan, inputs);
+    let messages = progress_messages(&plan, inputs);
+    let converged = plan.is_converged() && errors.is_empty() && messages.is_empty();
+    let mut services = plan.services;
+    for service in &mut services {
+        service.stale |= manifests.is_rejected(&service.name);
+        if service.traffic_is_unconfirmed
+            && let Some(before) = earlier.and_then(|earlier| earlier.service(&service.name))
+        {
+            keep_confirmed_traffic(service, before);
+        }
+    }
+    Status {
+        converged,
+        message: messages.join("; "),
+        errors,
+        drained: inputs.drained,
+        owner: inputs.layout.owner(),
+        controller: ControllerStatus {
+            running: inputs.controller_pid.is_some(),
+            pid: inputs.controller_pid,
+        },
+        envoy: EnvoyStatus {
+            pid: inputs.envoy.pid,
+            version: inputs.envoy.version.clone(),
+        },
+        services,
+        gateways: plan.gateways,
+        pipelines: plan.pipelines,
+        is_current: manifests.being_written().is_empty()
+            && !inputs.is_busy
+            && manifests.source().waiting_for().is_none(),
+        fleet: manifests
+            .source()
+            .as_fleet()
+            .map(|fleet| fleet.status(manifests.host(), plan.fleet_hooks)),
+    }
+}
+
+fn errors(plan: &Plan, inputs: &StatusInputs<'_>) -> Vec<StatusError> {
+    let mut errors = Vec::new();
+    for problem in inputs.manifests.problems() {
+        errors.push(StatusError {
+            problem: Some(problem.clone()),
+            rejected: true,
+            ..StatusError::new(&problem.source, problem.to_string())
+        });
+    }
+    // A host can do without Docker, so its error counts only if it holds up a service.
+    if let Some(message) = &inputs.observed.docker_error
+        && (plan.services.iter()).any(|service| service.message.contains(message))
+    {
+        errors.push(StatusError::new(StatusError::DOCKER, message.clone()));
+    }
+    errors.extend(inputs.manifests.source().error());
+    for condition in &plan.conditions {
+        if condition.phase() >= Phase::Degraded {
+            errors.push(StatusError::new(StatusError::ENVOY, condition.to_string()));
+        }
+    }
+    for rejection in inputs.envoy.rejections.iter() {
+        errors.push(StatusError::new(StatusError::ENVOY, rejection.clone()));
+    }
+    errors.extend(inputs.controller_errors.iter().cloned());
+    errors
+}
+
+/// What the host as a whole is waiting for, other than errors.
+fn progress_messages(plan: &Plan, inputs: &StatusInputs<'_>) -> Vec<String> {
+    let mut messages = Vec::new();
+    for file in inputs.manifests.being_written() {
+        messages.push(format!("waiting for {file} to be closed by its writer"));
+    }
+    if let Some(message) = inputs.manifests.source().waiting_for() {
+        messages.push(message.to_owned());
+    }
+    for condition in &plan.conditions {
+        if condition.phase() < Phase::Degraded {
+            messages.push(condition.to_string());
+        }
+    }
+    if inputs.is_busy {
+        messages.push(Status::SAVING.to_owned());
+    }
+    messages
+}
+
+/// The status shows the traffic split that Envoy has confirmed, so until Envoy confirms a new one,
+/// the earlier weights stay.
+fn keep_confirmed_traffic(service: &mut ServiceStatus, before: &ServiceStatus) {
+    service.traffic.clone_from(&before.traffic);
+    for revision in &mut service.revisions {
+        let same = before
+            .revisions
+            .iter()
+            .find(|earlier| earlier.id == revision.id);
+        revision.weight = same.map(|earlier| earlier.weight).unwrap_or_default();
+    }
+}
