@@ -32,14 +32,14 @@ const TOPICS: [(&str, Topic); 9] = [
 
 fn main() -> ExitCode {
     let names = TOPICS.map(|(name, _)| name);
-    let mut asked: Vec<_> = std::env::args()
+    let mut selected: Vec<_> = std::env::args()
         .skip(1)
         .filter(|word| !word.starts_with('-'))
         .collect();
-    if asked.is_empty() {
-        asked.push(names[0].to_owned());
+    if selected.is_empty() {
+        selected.push(names[0].to_owned());
     }
-    if let Some(unknown) = asked
+    if let Some(unknown) = selected
         .iter()
         .find(|word| *word != "all" && !names.contains(&word.as_str()))
     {
@@ -51,7 +51,7 @@ fn main() -> ExitCode {
     }
     for (_, topic) in TOPICS
         .iter()
-        .filter(|(name, _)| asked.iter().any(|word| word == name || word == "all"))
+        .filter(|(name, _)| selected.iter().any(|word| word == name || word == "all"))
     {
         topic();
     }

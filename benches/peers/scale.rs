@@ -18,9 +18,7 @@ const WINDOW: Duration = Duration::from_secs(20);
 const MANY: usize = 1000;
 
 pub fn idle() {
-    println!(
-        "\nThe controller at rest over {WINDOW:?}, probing each service's instance every second"
-    );
+    println!("\nThe idle controller over {WINDOW:?}, probing each service's instance every second");
     print_idle(&Host::new(), "10 containers", containers(10));
     for is_tcp in [false, true] {
         let (host, backends) = (Host::without_docker(), Backends::start());
@@ -38,11 +36,14 @@ pub fn idle() {
             neighbours(MANY, &endpoint),
         );
         host.stop(Signal::TERM);
-        let share = match is_tcp {
+        let percent = match is_tcp {
             true => bare_probes(|| TcpStream::connect(("127.0.0.1", backends.port("a")))),
             false => bare_probes(|| UnixStream::connect(host.path("a.sock"))),
         };
-        println!("    {:<40} {share:>5.2}% of a core", "as many bare probes");
+        println!(
+            "    {:<40} {percent:>5.2}% of a core",
+            "as many bare probes"
+        );
     }
     let host = Host::without_docker();
     let _on_socket = host.start_app("a");
@@ -60,12 +61,12 @@ fn print_idle(host: &Host, title: &str, manifest: String) {
     let pid = host.controller_pid();
     let before = processor_time(pid);
     sleep(WINDOW);
-    let share = processor_time(pid)
+    let percent = processor_time(pid)
         .saturating_sub(before)
         .div_duration_f64(WINDOW)
         * 100.0;
     println!(
-        "  {title:<32} {:>5.1} MB  {share:>5.2}% of a core",
+        "  {title:<32} {:>5.1} MB  {percent:>5.2}% of a core",
         resident_megabytes(pid)
     );
 }

@@ -44,7 +44,7 @@ fn a_changed_env_file_or_secret_rolls_the_revision_and_no_value_is_shown() {
     let host = configured();
     let load = host.load();
     host.write_file("app.env", "A=hush-new\n");
-    until("the new variable is in force", || {
+    until("the new variable has taken effect", || {
         host.get("/env/A").body == "hush-new"
     });
     host.await_converged();

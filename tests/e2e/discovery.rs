@@ -200,7 +200,7 @@ fn start_on_port(name: &str) -> (u16, Process) {
 
 #[track_caller]
 fn await_ready(host: &Host, servers: usize) {
-    until("the list is in force", || {
+    until("the list has taken effect", || {
         host.revision("v1")["replicas"] == servers && host.is_converged()
     });
 }

@@ -43,7 +43,7 @@ fn each_rollout_event_is_posted_and_a_refused_notice_is_tried_again() {
             receiver
                 .received()
                 .iter()
-                .filter(|notice| notice.answered == 200)
+                .filter(|notice| notice.response_status == 200)
                 .map(|notice| &notice.body)
                 .any(|notice| {
                     notice["kind"] == kind

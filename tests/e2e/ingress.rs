@@ -145,7 +145,7 @@ fn a_service_that_only_a_gateway_routes_to_is_discovered() {
         .with(listen)
         .version("v1", "discover: {fleet: web}");
     let gateway = format!(
-        "kind: Gateway\nname: door\nnodes: {{role: web}}\n{listen}\nroutes: [{{service: web}}]\n"
+        "kind: Gateway\nname: public\nnodes: {{role: web}}\n{listen}\nroutes: [{{service: web}}]\n"
     );
     let publisher = Host::bare();
     publisher.write(app.and(front.and(gateway)));

@@ -59,7 +59,7 @@ fn a_gateway_that_cannot_listen_is_reported_by_status_wait_and_events() {
     let gateway = "kind: Gateway\nname: admin\nlisten: 127.0.0.1:$OTHER_PORT\nroutes: [{redirect: {path: /}}]";
     host.apply(web("v1").endpoint("v1", "unix:$DIR/v1.sock").and(gateway));
     let mut waiting = host.command("wait").start();
-    until("wait tells of it", || {
+    until("wait reports it", || {
         waiting
             .output()
             .stderr
@@ -87,7 +87,7 @@ fn a_gateway_that_cannot_listen_is_reported_by_status_wait_and_events() {
 
     host.stop(Signal::TERM);
     assert!(notes().starts_with("host: no controller is running"));
-    until("wait tells of that", || {
+    until("wait reports that", || {
         waiting.output().stderr.contains("waiting for a controller")
     });
     host.cutover("rollback web")

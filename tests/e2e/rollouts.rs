@@ -30,8 +30,8 @@ fn a_good_version_goes_through_every_step_under_load_with_no_failed_request() {
         .says("10%")
         .says("50%");
     host.apply(rolling("v2", keys));
-    for share in [10, 50, 100] {
-        host.await_weight("v2", share);
+    for weight in [10, 50, 100] {
+        host.await_weight("v2", weight);
     }
     host.wait().exits(0);
     host.assert_serves("v2");
@@ -82,7 +82,7 @@ fn a_paused_rollout_holds_its_step_until_it_is_resumed() {
     host.await_weight("v2", 20);
     host.cutover("pause web").exits(0);
     host.await_step(1, "paused");
-    throughout(5, "the share stays", || {
+    throughout(5, "the weight stays", || {
         host.service("web")["traffic"]["v2"] == 20
     });
     host.cutover("resume web").exits(0);

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use cutover_test_support::*;
 
-fn sticky(by: &str, share: u8) -> Service {
+fn sticky(by: &str, weight: u8) -> Service {
     web("v1 v2")
         .with(format!("sticky: {{{by}}}"))
-        .with(format!("canary: {{v2: {share}}}"))
+        .with(format!("canary: {{v2: {weight}}}"))
 }
 
 fn versions(responses: &[Response]) -> BTreeSet<&str> {
@@ -29,13 +29,13 @@ fn raising_the_weight_only_moves_users_toward_the_canary() {
         (0..400).filter(&mut is_on_canary).collect::<BTreeSet<_>>()
     };
     let mut earlier = BTreeSet::new();
-    for share in [5, 25, 50] {
-        host.deploy(sticky("header: x-user", share));
+    for weight in [5, 25, 50] {
+        host.deploy(sticky("header: x-user", weight));
         let users = on_canary();
         assert_eq!(users, on_canary(), "users stay on their version");
         assert!(
             users.is_superset(&earlier) && users.len() > earlier.len(),
-            "at {share}%"
+            "at {weight}%"
         );
         earlier = users;
     }
@@ -94,7 +94,7 @@ fn warmup_ramps_up_a_new_instances_weight() {
         at_first < 65,
         "the new instance got {at_first} of 200 requests at once"
     );
-    until("it has its full share", || to_new() > 85);
+    until("it has its full weight", || to_new() > 85);
 }
 
 #[test]

@@ -156,11 +156,11 @@ impl Interpreter {
             Action::Cors => {
                 let asked = Some(header("access-control-request-method"))
                     .filter(|asked| call.method == "OPTIONS" && !asked.is_empty());
-                let is_welcome = header("origin") == GOOD_ORIGIN && asked != Some("DELETE");
-                observed.allows_origin |= is_welcome;
+                let is_allowed = header("origin") == GOOD_ORIGIN && asked != Some("DELETE");
+                observed.allows_origin |= is_allowed;
                 match asked {
-                    Some(_) if is_welcome => Effect::End("preflight", 204, String::new()),
-                    _ => unless(is_welcome, "rejected", 403),
+                    Some(_) if is_allowed => Effect::End("preflight", 204, String::new()),
+                    _ => unless(is_allowed, "rejected", 403),
                 }
             }
             Action::Headers { plan } => {

@@ -13,8 +13,8 @@ fn a_change_of_weights_writes_only_routes_and_refills_no_limiter() {
     let host = Host::without_docker();
     let _apps = [host.start_app("v1"), host.start_app("v2")];
     let steps = "[{rateLimit: {requests: 2, per: 100h}}, {proxy: {service: web}, jumpIf: {timeout: z}}, {name: z, respond: {}}]";
-    let deploy = |share| {
-        let web = apps("web", "v1 v2").with(format!("canary: {{v2: {share}}}"));
+    let deploy = |weight| {
+        let web = apps("web", "v1 v2").with(format!("canary: {{v2: {weight}}}"));
         host.deploy(web.to_string() + &gateway(ROUTE) + &pipeline("api", steps));
     };
     let others = || {

@@ -285,21 +285,21 @@ fn every_kind_of_route_to_a_service_follows_its_release() {
             "[{proxy: {service: web}, jumpIf: {failureCode: sorry, unavailable: sorry}}, {name: sorry, respond: {body: sorry}}]",
         );
     let deploy = |service: Service| host.deploy(format!("{service}{front}"));
-    let ways = ["plain", "piped", "relayed"].map(|name| get("/").host(name));
+    let requests = ["plain", "piped", "relayed"].map(|name| get("/").host(name));
     deploy(service("web", "v1 v2").with("canary: {v2: 30}"));
     assert_eq!(
         host.service("web")["traffic"],
         serde_json::json!({"v1": 70, "v2": 30})
     );
-    for way in &ways {
-        host.split(way.clone())
+    for request in &requests {
+        host.split(request.clone())
             .assert_near(&[("v1", 70), ("v2", 30)]);
         assert!(
-            host.responses(20, &way.clone().version("v2"))
+            host.responses(20, &request.clone().version("v2"))
                 .iter()
                 .all(|response| response.version() == "v2")
         );
-        let from_afar = way
+        let from_afar = request
             .clone()
             .version("v2")
             .header("x-forwarded-for", "192.0.2.7");
@@ -310,7 +310,7 @@ fn every_kind_of_route_to_a_service_follows_its_release() {
         );
     }
 
-    let load = Load::of(host.port, &ways);
+    let load = Load::of(host.port, &requests);
     deploy(service("web", "v1"));
     let mut held = host.connect();
     held.send_head(&get("/events/100000").host("relayed"))
@@ -333,13 +333,13 @@ fn every_kind_of_route_to_a_service_follows_its_release() {
     let failing = service("web", "v4")
         .version("v4", "env: {APP_ERROR_PERCENT: '50'}")
         .with(rollout);
-    let load = Load::of(host.port, &ways[2..]);
+    let load = Load::of(host.port, &requests[2..]);
     host.apply(format!("{failing}{front}"));
     host.await_phase("web", "failed");
     load.assert_flawless();
     deploy(service("web", "v3").with("maintenance: {status: 503, body: closed}"));
     assert_eq!(
-        ways.map(|way| host.send(way).body),
+        requests.map(|request| host.send(request).body),
         ["closed", "closed", "sorry"]
     );
 }

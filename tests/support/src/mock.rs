@@ -28,7 +28,7 @@ pub struct Received {
     /// Null if the body is not JSON.
     pub body: Value,
     /// The status that the mock responded with.
-    pub answered: u16,
+    pub response_status: u16,
 }
 
 impl Mock {
@@ -72,7 +72,7 @@ fn serve(state: &Mutex<State>, mut stream: &TcpStream) -> io::Result<()> {
         path: head.second_word().into(),
         authorization: head.header("authorization").into(),
         body: serde_json::from_str(&sent).unwrap_or_default(),
-        answered: *status,
+        response_status: *status,
     });
     write!(
         stream,
