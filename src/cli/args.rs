@@ -144,7 +144,7 @@ pub struct Run {
     #[command(flatten)]
     pub http: Http,
     #[command(flatten)]
-    pub joining: fleet::Joining,
+    pub joining: fleet::JoinArgs,
     #[command(flatten)]
     pub templates: Templates,
     #[command(flatten)]

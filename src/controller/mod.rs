@@ -70,7 +70,7 @@ pub use self::{
 };
 use crate::{
     adapters::{
-        acme::{Certifier, LocalChallenges},
+        acme::{CertificateManager, LocalChallenges},
         discovery::Discovery,
         docker::{Engine, Inventory},
         envoy::{
@@ -110,7 +110,7 @@ pub struct Controller {
     monitor: Monitor,
     prober: Prober,
     discovery: Discovery,
-    certifier: Certifier,
+    certifier: CertificateManager,
 
     // These carry out a plan.
     files: Files,
@@ -211,7 +211,7 @@ impl Controller {
             saver: Saver::start(layout.clone(), wake.clone())?,
             prober: Prober::new(layout.links(), wake.clone(), own_socket(engine)),
             discovery: Discovery::new(manifests.fleet(), wake.clone(), source_changed.clone()),
-            certifier: Certifier::new(
+            certifier: CertificateManager::new(
                 layout.clone(),
                 Arc::new(store::load_orders(&layout)?),
                 match manifests.fleet() {

@@ -88,7 +88,7 @@ impl Observation {
         }));
         let mut discovery = Discovery::new(manifests.fleet(), Arc::default(), Arc::default());
         discovery.follow(&sources);
-        let _ = timeout(PROBE_TIMEOUT, discovery.first_answers()).await;
+        let _ = timeout(PROBE_TIMEOUT, discovery.wait_for_first_results()).await;
         self.observed.lookups = discovery.lookups();
         for source in sources {
             self.observed

@@ -244,7 +244,7 @@ impl fmt::Display for Stage {
 }
 
 impl Fleet {
-    pub async fn head(&self) -> Result<Option<Head>, Error> {
+    pub async fn state(&self) -> Result<Option<Head>, Error> {
         Ok(self.versioned_head().await?.0)
     }
 

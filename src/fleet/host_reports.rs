@@ -75,7 +75,7 @@ impl HostReports {
 }
 
 impl Fleet {
-    pub async fn census(&self) -> Result<HostReports, Error> {
+    pub async fn host_reports(&self) -> Result<HostReports, Error> {
         let mut census = HostReports::default();
         census.update(&self.store.list(keys::HOSTS).await?);
         Ok(census)

@@ -9,17 +9,16 @@
 
 mod agent;
 mod challenges;
+mod discovery;
 mod format;
 mod head;
 mod host_reports;
-mod keys;
+pub mod keys;
 mod leader;
 mod publish;
 mod release;
 mod report;
 mod stalls;
-#[cfg(test)]
-pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 mod verdict;
@@ -33,7 +32,7 @@ pub use challenges::SharedChallenges;
 pub use head::{Head, Instruction, Record, Stage};
 pub use host_reports::{HostReports, Member};
 pub use leader::{Conductor, stand_in};
-pub use publish::{Proposal, Publication};
+pub use publish::{HISTORY_LENGTH, Proposal, Publication};
 pub use release::Release;
 pub use report::{Dated, Presence, Report};
 pub use stalls::{DEFAULT_PATIENCE, Stalls};

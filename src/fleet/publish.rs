@@ -24,7 +24,7 @@ use crate::adapters::{
 };
 
 /// How many releases the history holds, beside the last good one.
-pub(super) const HISTORY: u64 = 20;
+pub const HISTORY_LENGTH: u64 = 20;
 const LARGEST_RELEASE: usize = 32 << 20;
 /// How long a host that has gone silent stays in `fleet status`.
 const MOURNING: Duration = Duration::from_secs(24 * 3600);
@@ -155,7 +155,7 @@ impl Fleet {
     ) -> Result<Publication, Error> {
         let mut draft = self.draft(proposal, census).await?;
         if draft.is_repeat()
-            && let Some(head) = self.head().await?
+            && let Some(head) = self.state().await?
             && self.release(&head.latest).await.is_ok()
         {
             return Ok(Publication::Already(head));
@@ -234,7 +234,7 @@ impl Fleet {
     /// Deletes what nothing refers to any more.
     async fn tidy(&self, draft: &Draft, census: &HostReports) -> Result<(), Error> {
         let Head { latest, before } = &draft.head;
-        let is_old = |number: u64| number.saturating_add(HISTORY) <= latest.number;
+        let is_old = |number: u64| number.saturating_add(HISTORY_LENGTH) <= latest.number;
         let mut writes: Vec<_> = draft
             .replaces
             .iter()

@@ -34,7 +34,7 @@ const LOOK_AT_CLOCK_EVERY: Duration = Duration::from_secs(60);
 pub type States = Arc<BTreeMap<String, OrderState>>;
 
 /// One task for each order.
-pub struct Certifier {
+pub struct CertificateManager {
     desk: Desk,
     tasks: BTreeMap<String, (CertificateOrder, Task)>,
     /// Runs while there is any order.
@@ -58,7 +58,7 @@ impl Drop for Task {
     }
 }
 
-impl Certifier {
+impl CertificateManager {
     /// `wake` is notified whenever [`Self::states`] has changed.
     pub fn new(
         layout: Layout,

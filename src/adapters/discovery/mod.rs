@@ -1,176 +1,149 @@
-//! Looks up the servers of versions with `discover`, and keeps the answers fresh beside the loop.
+//! Looks up the servers of versions that have `discover`, and keeps the results up to date while
+//! the controller's loop runs.
+//!
+//! To add a backend, add a variant to [`Discover`], implement [`Backend`] in a new file here, and
+//! add an arm to [`method_for`]. That `match` is exhaustive, so the compiler asks for the arm.
 
+mod backend;
+mod consul;
 mod dns;
-mod list;
-mod stores;
+mod etcd;
+mod file;
+mod fleet;
+mod registry;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
+    path::Path,
     sync::Arc,
 };
 
 use cutover_core::{
-    manifest::{Discover, Endpoint},
+    manifest::Discover,
     state::observed::{Lookup, Lookups},
 };
-use futures_util::{
-    StreamExt,
-    stream::{self, BoxStream},
-};
+use futures_util::{StreamExt, stream};
 use tokio::sync::{Notify, watch};
 
-use crate::{
-    adapters::{os::errors::causes, source::FollowedFiles},
-    fleet::Fleet,
+pub use self::{backend::HomeFleet, registry::RegistryEntry};
+use self::{
+    backend::{Backend, Updates, to_lookup},
+    file::ServerFiles,
 };
 
-/// As many as `endpoints` may list.
-const MOST_SERVERS: usize = 1000;
-const LARGEST_FILE: usize = 1 << 20;
+/// How the servers of one source are found.
+enum Method<'a> {
+    /// The controller's loop reads the file itself, through [`Discovery::read_files`].
+    File(&'a Path),
+    /// A background task watches the backend.
+    Watch(Box<dyn Backend + 'a>),
+}
 
-type Answer = Result<BTreeSet<Endpoint>, String>;
+/// The one place where backends are registered.
+fn method_for(source: &Discover) -> Method<'_> {
+    let backend: Box<dyn Backend> = match source {
+        Discover::File(path) => return Method::File(path),
+        Discover::Dns { host, port } => Box::new(dns::DnsName { host, port: *port }),
+        Discover::Consul(name) => Box::new(consul::ConsulService { name }),
+        Discover::Etcd(prefix) => Box::new(etcd::EtcdPrefix { prefix }),
+        Discover::Fleet { service, version } => Box::new(fleet::FleetService { service, version }),
+    };
+    Method::Watch(backend)
+}
 
-/// Dropping it ends all lookups.
+/// All of a host's lookups. Dropping it ends them.
 pub struct Discovery {
-    /// The fleet that the manifests come from, if they come from one.
-    home: Option<Fleet>,
+    fleet: Option<Box<dyn HomeFleet>>,
     wake: Arc<Notify>,
-    file_changed: Arc<Notify>,
-    /// Made on first need, since it costs an inotify instance.
-    watcher: Option<FollowedFiles>,
-    /// Each has `None` until its first answer.
-    files: BTreeMap<PathBuf, Option<Lookup>>,
-    /// Dropping a receiver ends its task.
+    files: ServerFiles,
+    /// The latest result of each background task, or `None` until it has one. Dropping a receiver
+    /// ends its task.
     tasks: BTreeMap<Discover, watch::Receiver<Option<Lookup>>>,
 }
 
 impl Discovery {
-    /// `wake` is notified when [`Self::lookups`] has changed, and `file_changed` when it is time
-    /// for [`Self::read_files`].
-    pub fn new(home: Option<Fleet>, wake: Arc<Notify>, file_changed: Arc<Notify>) -> Self {
+    /// `fleet` is the fleet that the manifests come from, if they come from one. `wake` is notified
+    /// when [`Self::lookups`] has changed, and `file_changed` when the caller should call
+    /// [`Self::read_files`].
+    pub fn new(
+        fleet: Option<impl HomeFleet + 'static>,
+        wake: Arc<Notify>,
+        file_changed: Arc<Notify>,
+    ) -> Self {
         Self {
-            home,
+            fleet: fleet.map(|fleet| Box::new(fleet) as Box<dyn HomeFleet>),
             wake,
-            file_changed,
-            watcher: None,
-            files: BTreeMap::new(),
+            files: ServerFiles::new(file_changed),
             tasks: BTreeMap::new(),
         }
     }
 
-    /// Looks these up from now on, and forgets all others.
+    /// Starts a lookup for each of these sources that has none, and ends all other lookups.
     pub fn follow(&mut self, sources: &BTreeSet<Discover>) {
         self.tasks.retain(|source, _| sources.contains(source));
-        let mut files = BTreeMap::new();
-        for source in sources
-            .iter()
-            .filter(|source| !self.tasks.contains_key(source))
-            .collect::<Vec<_>>()
-        {
-            let answers = match source {
-                Discover::File(path) => {
-                    files.insert(path.clone(), self.files.get(path).cloned().flatten());
-                    continue;
+        let mut paths = BTreeSet::new();
+        for source in sources {
+            if self.tasks.contains_key(source) {
+                continue;
+            }
+            match method_for(source) {
+                Method::File(path) => {
+                    paths.insert(path.to_owned());
                 }
-                Discover::Dns { host, port } => Ok(dns::answers(host.clone(), *port).boxed()),
-                Discover::Consul(name) => {
-                    stores::consul(name, self.home.as_ref().map(Fleet::store))
+                Method::Watch(backend) => {
+                    let updates = backend
+                        .watch(self.fleet.as_deref())
+                        .unwrap_or_else(|error| stream::iter([Err(error)]).boxed());
+                    let latest = spawn_lookup(updates, self.wake.clone());
+                    self.tasks.insert(source.clone(), latest);
                 }
-                Discover::Etcd(prefix) => {
-                    stores::etcd(prefix, self.home.as_ref().map(Fleet::store))
-                }
-                Discover::Fleet { service, version } => {
-                    stores::fleet(service.clone(), version.clone(), self.home.as_ref())
-                }
-            };
-            let answers = answers.unwrap_or_else(|error| stream::iter([Err(error)]).boxed());
-            self.tasks
-                .insert(source.clone(), keep_latest(answers, self.wake.clone()));
+            }
         }
-        if !files.keys().eq(self.files.keys()) {
-            self.files = files;
-            self.read_files();
+        if !self.files.paths().eq(&paths) {
+            self.files.set_paths(paths);
+            self.files.read();
             self.wake.notify_one();
         }
     }
 
-    /// Blocks. Files are read by the loop itself, so that `cutover wait` takes in an edit that was
-    /// made just before it.
+    /// Reads the files that list servers, and blocks while it does. The controller's loop calls
+    /// this itself, so that `cutover wait` sees an edit that was made just before the command.
     pub fn read_files(&mut self) {
-        if self.files.is_empty() {
-            return self.watcher = None;
-        }
-        let changed = self.file_changed.clone();
-        let watcher = self
-            .watcher
-            .take()
-            .map_or_else(|| FollowedFiles::new(move || changed.notify_one()), Ok);
-        match watcher {
-            Ok(watcher) => {
-                let paths = self.files.keys().cloned().collect();
-                for (path, bytes) in self.watcher.insert(watcher).read(&paths, LARGEST_FILE) {
-                    self.files.insert(
-                        path,
-                        Some(bounded(bytes.and_then(|bytes| list::parse(&bytes)))),
-                    );
-                }
-            }
-            Err(error) => self
-                .files
-                .values_mut()
-                .for_each(|lookup| *lookup = Some(Err(causes(&error)))),
-        }
+        self.files.read();
     }
 
+    /// The latest result for each source. A source that has had no result yet is left out.
     pub fn lookups(&self) -> Lookups {
-        let files = self
-            .files
-            .iter()
-            .map(|(path, lookup)| (Discover::File(path.clone()), lookup.clone()));
-        let others = self
+        let from_tasks = self
             .tasks
             .iter()
-            .map(|(source, lookup)| (source.clone(), lookup.borrow().clone()));
-        files
-            .chain(others)
-            .filter_map(|(source, lookup)| Some((source, lookup?)))
-            .collect()
+            .filter_map(|(source, lookup)| Some((source.clone(), lookup.borrow().clone()?)));
+        self.files.lookups().chain(from_tasks).collect()
     }
 
-    /// Ends once each lookup has answered or failed.
-    pub async fn first_answers(&mut self) {
+    /// Returns once every lookup has either found its servers or failed.
+    pub async fn wait_for_first_results(&mut self) {
         for lookup in self.tasks.values_mut() {
             let _ = lookup.wait_for(Option::is_some).await;
         }
     }
 }
 
-fn keep_latest(
-    mut answers: BoxStream<'static, Answer>,
-    wake: Arc<Notify>,
-) -> watch::Receiver<Option<Lookup>> {
+/// Spawns a task that keeps the latest of `updates`, and notifies `wake` when that changes. The
+/// task ends when the returned receiver is dropped.
+fn spawn_lookup(mut updates: Updates, wake: Arc<Notify>) -> watch::Receiver<Option<Lookup>> {
     let (latest, receiver) = watch::channel(None);
     tokio::spawn(async move {
         loop {
             let lookup = tokio::select! {
-                Some(answer) = answers.next() => Some(bounded(answer)),
+                Some(servers) = updates.next() => Some(to_lookup(servers)),
                 () = latest.closed() => return,
             };
-            if latest.send_replace(lookup.clone()) != lookup {
+            let previous = latest.send_replace(lookup.clone());
+            if previous != lookup {
                 wake.notify_one();
             }
         }
     });
     receiver
-}
-
-fn bounded(answer: Answer) -> Lookup {
-    match answer? {
-        servers if servers.len() > MOST_SERVERS => Err(format!(
-            "it lists {} servers, and the limit is {MOST_SERVERS}",
-            servers.len()
-        )),
-        servers => Ok(Arc::new(servers)),
-    }
 }

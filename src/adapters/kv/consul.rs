@@ -228,7 +228,6 @@ impl Consul {
         }
     }
 
-    #[cfg(test)]
     pub(super) async fn revoke(&self, Lease(id): &Lease) -> Result<(), Error> {
         parse::<Value>(&self.put(&format!("session/destroy/{id}"), None).await?).map(drop)
     }

@@ -169,7 +169,6 @@ impl Etcd {
             .ok_or(GARBLED)
     }
 
-    #[cfg(test)]
     pub async fn revoke(&self, Lease(id): &Lease) -> Result<(), Error> {
         self.call::<Value>("lease/revoke", json!({ "ID": id }))
             .await

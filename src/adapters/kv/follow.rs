@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::{Stream, stream};
 use tokio::{sync::watch, time::Instant};
 
 use super::{Backend, Backoff, Listing, Store};
@@ -53,6 +54,24 @@ impl Store {
         });
         receiver
     }
+}
+
+/// Turns a watch into a stream, which yields the listing after each change, or the error while the
+/// store is failing.
+pub fn listings(
+    receiver: watch::Receiver<Seen>,
+) -> impl Stream<Item = Result<Arc<Listing>, String>> {
+    stream::unfold(receiver, |mut receiver| async move {
+        loop {
+            receiver.changed().await.ok()?;
+            let Seen { listing, trouble } = receiver.borrow_and_update().clone();
+            match (trouble, listing) {
+                (Some(trouble), _) => return Some((Err(trouble), receiver)),
+                (None, Some(listing)) => return Some((Ok(listing), receiver)),
+                (None, None) => {}
+            }
+        }
+    })
 }
 
 /// Each round begins with a full listing, so it does not matter what was missed or compacted.

@@ -7,8 +7,6 @@ mod backoff;
 mod consul;
 mod etcd;
 mod follow;
-#[cfg(test)]
-mod tests;
 mod transport;
 mod url;
 
@@ -18,7 +16,7 @@ pub use backoff::Backoff;
 use bytes::Bytes;
 pub use consul::Consul;
 use etcd::Etcd;
-pub use follow::Seen;
+pub use follow::{Seen, listings};
 pub use url::{Kind, StoreUrl};
 
 /// Consul takes 64 operations in a transaction, and a write may need two.
@@ -111,7 +109,8 @@ impl Store {
         }
     }
 
-    fn key(&self, key: &str) -> String {
+    /// The key as the store itself names it, with the prefix of the URL.
+    pub fn key(&self, key: &str) -> String {
         format!("{}{key}", self.root)
     }
 
@@ -179,7 +178,6 @@ impl Store {
         }
     }
 
-    #[cfg(test)]
     pub async fn revoke(&self, lease: &Lease) -> Result<(), Error> {
         match &self.backend {
             Backend::Etcd(etcd) => etcd.revoke(lease).await,

@@ -67,7 +67,7 @@ impl Hosts {
     }
 
     async fn read(&self) -> Result<Value, fleet::Error> {
-        let (head, census) = tokio::try_join!(self.fleet.head(), self.fleet.census())?;
+        let (head, census) = tokio::try_join!(self.fleet.state(), self.fleet.host_reports())?;
         let hosts: BTreeMap<_, _> = (census.hosts.iter())
             .map(|(name, member)| {
                 (

@@ -20,7 +20,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Joining {
+pub struct JoinArgs {
     /// The name or IP address at which the fleet's other hosts reach this one [default: its address
     /// on the way to the store, else the hostname]
     #[arg(long, value_name = "HOST", value_parser = parse_address)]

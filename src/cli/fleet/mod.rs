@@ -11,7 +11,7 @@ use std::{env, time::Duration};
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-pub use host::{Joining, join};
+pub use host::{JoinArgs, join};
 use humantime::parse_duration;
 
 use super::{Outcome, args::Format, node::hostname};
@@ -140,7 +140,7 @@ fn open(url: &str) -> anyhow::Result<Fleet> {
 
 async fn require_head(fleet: &Fleet) -> anyhow::Result<Head> {
     fleet
-        .head()
+        .state()
         .await?
         .context("nothing has been published there")
 }

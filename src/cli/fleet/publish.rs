@@ -91,7 +91,7 @@ pub async fn publish(args: &Publish) -> Outcome {
     } else {
         path.parent()
     };
-    let census = fleet.census().await?;
+    let census = fleet.host_reports().await?;
     if !suits_every_host(
         &proposal.texts,
         &folder.unwrap_or(path).display().to_string(),
@@ -120,7 +120,7 @@ pub async fn rollback(args: &Rollback) -> Outcome {
         record.number
     );
     let texts = fleet.release(record).await?.texts;
-    let census = fleet.census().await?;
+    let census = fleet.host_reports().await?;
     if !suits_every_host(
         &texts,
         &format!("release {}", record.number),

@@ -28,7 +28,7 @@ struct Host<'a> {
 
 pub async fn status(target: &Target) -> Outcome {
     let fleet = open(&target.url)?;
-    let (head, census) = (fleet.head().await?, fleet.census().await?);
+    let (head, census) = (fleet.state().await?, fleet.host_reports().await?);
     let tickets = match &head {
         Some(head) => fleet.tickets(&head.latest).await?,
         None => Tickets::new(),

@@ -25,7 +25,7 @@ pub async fn instruct(target: &Target, instruction: Instruction) -> Outcome {
 /// Goes by the host that is furthest behind, so that no step is approved unseen.
 pub async fn promote(target: &Target) -> Outcome {
     let fleet = open(&target.url)?;
-    let (head, census) = (require_head(&fleet).await?, fleet.census().await?);
+    let (head, census) = (require_head(&fleet).await?, fleet.host_reports().await?);
     let mut steps = BTreeMap::new();
     for (_, member) in census
         .live()

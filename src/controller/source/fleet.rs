@@ -87,7 +87,7 @@ impl FleetSource {
     }
 
     pub(in crate::controller) fn hook_claims(&self) -> Arc<HookClaims> {
-        self.snapshot.turns.clone()
+        self.snapshot.hook_claims.clone()
     }
 
     /// Works out the ports that [`Self::status`] reports. It is called after each read.
@@ -105,7 +105,7 @@ impl FleetSource {
             node: host.name.clone(),
             release: release.map(|release| release.number),
             release_id: release.map(|release| release.id.clone()),
-            message: self.snapshot.note(),
+            message: self.snapshot.status_message(),
             ports: self.ingress_ports.clone(),
             hooks,
         }
@@ -163,7 +163,7 @@ impl SourceKind for FleetSource {
                 .await
                 .unwrap_or_else(|_| Err(anyhow!("the store is slow to answer")));
             let snapshot = fetched.unwrap_or_else(|error| FleetSnapshot {
-                trouble: Some(error.to_string()),
+                error: Some(error.to_string()),
                 ..FleetSnapshot::cached(&layout.fleet())
             });
             self.watch = FleetWatch::fixed(snapshot);
@@ -184,7 +184,7 @@ impl SourceKind for FleetSource {
     }
 
     fn load(&mut self, reader: &mut Reader) {
-        self.snapshot = self.watch.supply();
+        self.snapshot = self.watch.snapshot();
         if let Some(release) = &self.snapshot.release {
             reader.set_texts(release.texts.clone(), format!("release {}", release.number));
         }
@@ -198,7 +198,7 @@ impl SourceKind for FleetSource {
     }
 
     fn error(&self) -> Option<StatusError> {
-        let message = self.snapshot.trouble.clone()?;
+        let message = self.snapshot.error.clone()?;
         Some(StatusError::new(StatusError::FLEET, message))
     }
 }

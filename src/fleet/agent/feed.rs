@@ -20,15 +20,15 @@ pub struct FleetSnapshot {
     pub head: Option<Head>,
     pub wave: Option<u32>,
     /// Why the release may be out of date, or why the fleet may not know of this host.
-    pub trouble: Option<String>,
-    pub turns: Arc<HookClaims>,
+    pub error: Option<String>,
+    pub hook_claims: Arc<HookClaims>,
 }
 
 impl FleetSnapshot {
     /// What the store has now for the host of this name, or with none, the latest release.
     pub async fn fetch(fleet: &Fleet, host: Option<&str>) -> Result<Self, Error> {
         let head = fleet
-            .head()
+            .state()
             .await?
             .ok_or_else(|| Error::Refused("nothing has been published there".into()))?;
         let wave = match host {
@@ -58,7 +58,7 @@ impl FleetSnapshot {
     }
 
     /// Why the host does not run the latest release. Empty if it does, and all is well with that.
-    pub fn note(&self) -> String {
+    pub fn status_message(&self) -> String {
         let Some(Head { latest, .. }) = &self.head else {
             return String::new();
         };
@@ -112,7 +112,7 @@ impl FleetWatch {
         self.supply.subscribe()
     }
 
-    pub fn supply(&self) -> FleetSnapshot {
+    pub fn snapshot(&self) -> FleetSnapshot {
         self.supply.borrow().clone()
     }
 
@@ -120,13 +120,13 @@ impl FleetWatch {
     pub async fn refresh(&self) {
         let (done, is_done) = oneshot::channel();
         let is_asked = self.refresh.try_send(done).is_ok();
-        if self.supply.borrow().trouble.is_some() || self.refresh.is_closed() {
+        if self.supply.borrow().error.is_some() || self.refresh.is_closed() {
             return;
         }
         if !is_asked || timeout(REFRESH_PATIENCE, is_done).await.is_err() {
             self.supply.send_modify(|supply| {
                 supply
-                    .trouble
+                    .error
                     .get_or_insert_with(|| "the store is slow to answer".to_owned());
             });
         }

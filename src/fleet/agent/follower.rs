@@ -277,7 +277,7 @@ impl Follower<'_> {
             let trouble = trouble.or_else(|| {
                 is_emptied.then(|| "the store holds no release; publish again".to_owned())
             });
-            std::mem::replace(&mut supply.trouble, trouble) != supply.trouble
+            std::mem::replace(&mut supply.error, trouble) != supply.error
         });
     }
 }

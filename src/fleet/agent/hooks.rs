@@ -251,7 +251,7 @@ impl<'a> Errand<'a> {
 
     fn tell(&self, turn: Option<HookClaim>) {
         self.supply.send_if_modified(|supply| {
-            let turns = Arc::make_mut(&mut supply.turns);
+            let turns = Arc::make_mut(&mut supply.hook_claims);
             let before = match turn.clone() {
                 Some(turn) => turns.insert(self.revision.clone(), turn),
                 None => turns.remove(&self.revision),

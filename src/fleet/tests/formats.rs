@@ -1,10 +1,11 @@
 //! Format 1, as it is in stores and state directories. These texts must always be understood.
 
+use cutover_core::manifest::Texts;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::*;
 use crate::fleet::{
+    Error, Head, Presence, Release, Stage,
     agent::HookResult,
     format::{decode, encode},
     leader::Conductor,

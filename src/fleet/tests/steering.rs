@@ -1,8 +1,17 @@
+use std::sync::Arc;
+
 use cutover_core::state::status::{FleetStatus, Status};
 use serde_json::json;
 
-use super::{modelled::blank_status, *};
-use crate::fleet::{head::Rolling, steering::Steering};
+use crate::fleet::{
+    FleetSnapshot, Head, Instruction, Record, Release, Stage, head::Rolling, steering::Steering,
+};
+
+fn blank_status() -> Status {
+    let json = r#"{"converged": false, "message": "", "errors": [], "owner": "", "controller": {"running": true},
+                   "envoy": {}, "services": [], "current": true, "drained": false}"#;
+    serde_json::from_str(json).unwrap()
+}
 
 fn record(number: u64, stage: Stage) -> Record {
     Record {

@@ -1,12 +1,21 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use cutover_core::{manifest::Outline, state::status::Phase};
+use cutover_core::{
+    manifest::{Outline, Texts},
+    state::status::Phase,
+};
 
-use super::*;
 use crate::fleet::{
+    DEFAULT_PATIENCE, HostReports, Member, Record, Report, Stage, Stalls,
     head::{Pace, Rolling},
     verdict::{Evidence, judge},
 };
+
+fn web(version: &str) -> String {
+    format!(
+        "kind: Service\nname: web\nlisten: 8080\nversions:\n  {version}: {{image: 'web:{version}'}}\n"
+    )
+}
 
 fn member(words: &str) -> Member {
     let phases = [
@@ -66,7 +75,7 @@ fn verdict(hosts: [&str; 4]) -> String {
     let text = format!("{}---\n{}nodes: {{role: job}}\n", web("v1"), web("v1"));
     let evidence = Evidence {
         id: "new",
-        outline: &Outline::of(&proposal(&text, "1").texts),
+        outline: &Outline::of(&Texts::from([("desired.yaml".into(), text)])),
         tickets: &[
             ("a".into(), 1),
             ("b".into(), 2),

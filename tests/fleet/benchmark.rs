@@ -1,8 +1,16 @@
 //! `make bench-fleet`: how long a release takes, and what it costs the store, as the fleet grows.
 
-use cutover_core::manifest::HostFacts;
+use std::time::Duration;
 
-use super::*;
+use cutover::fleet::DEFAULT_LEASE;
+use cutover_core::manifest::HostFacts;
+use cutover_test_support::{Consul, Etcd, Relay};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    helpers::{await_live, await_stage, open, publish, until, web},
+    model_host::ModelHost,
+};
 
 const SIZES: [usize; 3] = [10, 100, 500];
 const WAVES: &str = "1,25%,100%";
@@ -23,10 +31,10 @@ async fn traffic_grows_no_faster_than_the_fleet() {
         "\n| Store | Hosts | Publish to all converged | Traffic | For each host | At rest, for each host |"
     );
     println!("|---|--:|--:|--:|--:|--:|");
-    let etcd = need!(Etcd::start(1));
+    let etcd = Etcd::start(1);
     measure_all("etcd", &etcd.url("fleet"), etcd.ports[0]).await;
     drop(etcd);
-    let consul = need!(Consul::start());
+    let consul = Consul::start();
     measure_all("Consul", &consul.url("fleet"), consul.port).await;
 }
 
@@ -66,7 +74,7 @@ async fn measure(store: &str, url: &str, port: u16, size: usize) -> f64 {
         until("every host has heard that it is in force", async || {
             hosts.iter().all(|host| {
                 host.feed
-                    .supply()
+                    .snapshot()
                     .head
                     .is_some_and(|head| head.good() == Some(&head.latest))
             })

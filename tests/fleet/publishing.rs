@@ -1,12 +1,19 @@
 //! Publishing, on both real stores.
 
+use cutover::{
+    adapters::{acme::Challenges, kv::Write},
+    fleet::{
+        DEFAULT_LEASE, Fleet, HISTORY_LENGTH, Head, HostReports, Publication, SharedChallenges,
+        Stage, keys,
+    },
+};
 use cutover_core::manifest::HostFacts;
+use cutover_test_support::{Consul, Etcd};
 use futures_util::future::join_all;
 
-use super::*;
 use crate::{
-    adapters::{acme::Challenges, kv::Write},
-    fleet::publish::HISTORY,
+    helpers::{await_live, await_stage, open, proposal, publish, web},
+    model_host::ModelHost,
 };
 
 async fn publishing(url: &str) {
@@ -39,7 +46,7 @@ async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
     assert!(matches!(again, Ok(Publication::Already(_))));
 
     fleet
-        .store
+        .store()
         .write(&[Write::Put(
             format!("{}3", keys::chunks(&record.id)),
             "x".into(),
@@ -84,11 +91,11 @@ async fn racing_publishers_do_not_interleave(fleet: &Fleet) {
     }
     assert_eq!(fleet.history().await.unwrap().len(), chunks.len());
     assert_eq!(
-        fleet.head().await.unwrap().unwrap().latest.number,
+        fleet.state().await.unwrap().unwrap().latest.number,
         chunks.len() as u64
     );
     assert_eq!(
-        fleet.store.list("releases/").await.unwrap().len(),
+        fleet.store().list("releases/").await.unwrap().len(),
         chunks.iter().sum::<usize>()
     );
 }
@@ -114,7 +121,7 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
     await_stage(&fleet, "is in force").await;
 
     let emptying = fleet
-        .publish(&proposal(&job, "1"), &fleet.census().await.unwrap())
+        .publish(&proposal(&job, "1"), &fleet.host_reports().await.unwrap())
         .await
         .err()
         .unwrap();
@@ -126,7 +133,7 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
     );
 
     hosts[1].get_stuck();
-    for version in 2..HISTORY + 5 {
+    for version in 2..HISTORY_LENGTH + 5 {
         let (record, tickets) = publish(&fleet, &both(&format!("v{version}")), "1").await;
         assert_eq!(record.changes, "changes web");
         assert_eq!(tickets, [("web1".into(), 1), ("web2".into(), 2)].into());
@@ -134,13 +141,13 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
     let history = fleet.history().await.unwrap();
     assert_eq!(
         (history.len() as u64, &history[1].stage),
-        (HISTORY + 1, &Stage::Superseded)
+        (HISTORY_LENGTH + 1, &Stage::Superseded)
     );
     assert_eq!(
-        fleet.store.list("releases/").await.unwrap().len(),
+        fleet.store().list("releases/").await.unwrap().len(),
         history.len()
     );
-    assert_eq!(fleet.store.list("waves/").await.unwrap().len(), 2);
+    assert_eq!(fleet.store().list("waves/").await.unwrap().len(), 2);
 
     // The last good release is kept however old it is, since a new host needs it.
     start("web0").await_release(&first).await;
@@ -149,10 +156,10 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
 
 #[tokio::test]
 async fn on_etcd() {
-    publishing(&need!(Etcd::start(1)).url("fleet")).await;
+    publishing(&Etcd::start(1).url("fleet")).await;
 }
 
 #[tokio::test]
 async fn on_consul() {
-    publishing(&need!(Consul::start()).url("fleet")).await;
+    publishing(&Consul::start().url("fleet")).await;
 }

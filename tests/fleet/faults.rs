@@ -1,7 +1,15 @@
 //! Hosts and stores that fail. Several threads, since the stores' own commands block.
 
-use super::*;
-use crate::adapters::kv::Write;
+use cutover::{
+    adapters::kv::Write,
+    fleet::{Fleet, Presence, Publication, Record, Stage, keys},
+};
+use cutover_test_support::{Consul, DEADLINE, Etcd};
+
+use crate::{
+    helpers::{await_live, await_stage, open, proposal, publish, until, web},
+    model_host::ModelHost,
+};
 
 async fn fleet_of<const N: usize>(url: &str, names: [&str; N]) -> (Fleet, [ModelHost; N], Record) {
     let (fleet, hosts) = (open(url), names.map(|name| ModelHost::start(url, name)));
@@ -23,27 +31,27 @@ async fn silence_after_taking_a_release_fails_it(url: &str) {
     await_stage(&fleet, "has failed: b went silent").await;
     a.await_release(&first).await;
     assert_eq!(c.taken(), Some(1));
-    assert!(!fleet.census().await.unwrap().hosts["b"].is_live);
+    assert!(!fleet.host_reports().await.unwrap().hosts["b"].is_live);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn silence_fails_a_release_on_etcd() {
-    silence_after_taking_a_release_fails_it(&need!(Etcd::start(1)).url("fleet")).await;
+    silence_after_taking_a_release_fails_it(&Etcd::start(1).url("fleet")).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn silence_fails_a_release_on_consul() {
-    silence_after_taking_a_release_fails_it(&need!(Consul::start()).url("fleet")).await;
+    silence_after_taking_a_release_fails_it(&Consul::start().url("fleet")).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_host_that_dies_before_its_wave_is_skipped_even_if_it_conducted() {
-    let etcd = need!(Etcd::start(1));
+    let etcd = Etcd::start(1);
     let url = etcd.url("fleet");
     let (fleet, [conductor], _) = fleet_of(&url, ["b"]).await;
     let hosts = ["a", "c"].map(|name| ModelHost::start(&url, name));
     await_live(&fleet, 3).await;
-    let census = fleet.census().await.unwrap();
+    let census = fleet.host_reports().await.unwrap();
     drop(conductor);
     let Ok(Publication::New(head, tickets)) =
         fleet.publish(&proposal(&web("v2"), "1,2"), &census).await
@@ -57,9 +65,9 @@ async fn a_host_that_dies_before_its_wave_is_skipped_even_if_it_conducted() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_first_wave_that_is_dead_is_replaced_by_one_host() {
-    let etcd = need!(Etcd::start(1));
+    let etcd = Etcd::start(1);
     let (fleet, [a, b, c], _) = fleet_of(&etcd.url("fleet"), ["a", "b", "c"]).await;
-    let census = fleet.census().await.unwrap();
+    let census = fleet.host_reports().await.unwrap();
     drop(a);
     b.get_stuck();
     fleet
@@ -72,7 +80,7 @@ async fn a_first_wave_that_is_dead_is_replaced_by_one_host() {
     .await;
     assert_eq!(
         fleet
-            .head()
+            .state()
             .await
             .unwrap()
             .unwrap()
@@ -86,7 +94,7 @@ async fn a_first_wave_that_is_dead_is_replaced_by_one_host() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_release_that_no_host_can_try_is_not_taken_for_proven() {
-    let etcd = need!(Etcd::start(1));
+    let etcd = Etcd::start(1);
     let (fleet, hosts, _) = fleet_of(&etcd.url("fleet"), ["a", "b"]).await;
     let jobs = web("v1") + "---\n" + &web("v1").replace("web", "job") + "nodes: {role: job}\n";
     let commented = web("v1") + "# no change\n";
@@ -102,7 +110,10 @@ async fn a_release_that_no_host_can_try_is_not_taken_for_proven() {
     drop(hosts);
     await_live(&fleet, 0).await;
     let refusal = fleet
-        .publish(&proposal(&web("v2"), "1"), &fleet.census().await.unwrap())
+        .publish(
+            &proposal(&web("v2"), "1"),
+            &fleet.host_reports().await.unwrap(),
+        )
         .await;
     assert!(
         refusal
@@ -119,7 +130,7 @@ async fn a_release_that_no_host_can_try_is_not_taken_for_proven() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
-    let mut etcd = need!(Etcd::start(3));
+    let mut etcd = Etcd::start(3);
     let (fleet, [host], _) = fleet_of(&etcd.url("fleet"), ["a"]).await;
     etcd.kill(0);
     etcd.kill(1);
@@ -128,7 +139,7 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
     etcd.revive(0);
     etcd.revive(1);
     until("the host is back", async || {
-        host.feed.supply().trouble.is_none()
+        host.feed.snapshot().error.is_none()
     })
     .await;
     await_live(&fleet, 1).await;
@@ -137,7 +148,7 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
     await_stage(&fleet, "is in force").await;
 
     fleet
-        .store
+        .store()
         .write(&[Write::DeleteUnder(String::new())])
         .await
         .unwrap();
@@ -150,7 +161,7 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
     await_stage(&fleet, "is in force").await;
 
     fleet
-        .store
+        .store()
         .write(&[Write::Put(
             keys::HEAD.into(),
             r#"{"format": 2, "data": 0}"#.into(),
@@ -159,7 +170,7 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
         .unwrap();
     host.await_trouble("upgrade cutover").await;
     fleet
-        .store
+        .store()
         .write(&[Write::Put(keys::HEAD.into(), "".into())])
         .await
         .unwrap();
@@ -171,7 +182,7 @@ async fn hosts_outlast_a_store_with_no_leader_and_one_that_is_emptied() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_host_that_is_denied_access_keeps_its_release_and_catches_up() {
-    let etcd = need!(Etcd::secured());
+    let etcd = Etcd::secured();
     let url = etcd.url("fleet");
     let (_, [host], _) = fleet_of(&url, ["a"]).await;
     etcd.ctl("user revoke-role host host").exits(0);
@@ -186,19 +197,19 @@ async fn a_host_that_is_denied_access_keeps_its_release_and_catches_up() {
     etcd.ctl("user grant-role host host").exits(0);
     host.await_release(&second).await;
     until("the trouble is over", async || {
-        host.feed.supply().trouble.is_none()
+        host.feed.snapshot().error.is_none()
     })
     .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_name_belongs_to_one_host_whose_presence_changes_only_with_its_offer() {
-    let etcd = need!(Etcd::start(1));
+    let etcd = Etcd::start(1);
     let url = etcd.url("fleet");
     let (fleet, [_host], _) = fleet_of(&url, ["a"]).await;
     let mut seen = fleet.follow_presences();
     let mut offering = async |version: &str| {
-        let is_offered = |seen: &crate::adapters::kv::Seen| {
+        let is_offered = |seen: &cutover::adapters::kv::Seen| {
             let all = Presence::all(&seen.listing.clone().unwrap_or_default());
             let offer = all
                 .get("a")
@@ -220,7 +231,7 @@ async fn a_name_belongs_to_one_host_whose_presence_changes_only_with_its_offer()
     publish(&fleet, &(web("v1") + "timeout: 5s\n"), "100%").await;
     await_stage(&fleet, "is in force").await;
     assert_eq!(
-        fleet.store.list(keys::PRESENCES).await.unwrap(),
+        fleet.store().list(keys::PRESENCES).await.unwrap(),
         *before.listing.unwrap()
     );
     publish(&fleet, &web("v2"), "100%").await;

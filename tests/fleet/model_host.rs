@@ -2,9 +2,17 @@
 
 use std::{
     path::Path,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
+use cutover::{
+    controller::{Manifests, Source, Statuses},
+    fleet::{Agent, FleetSnapshot, FleetWatch, Record, Settings},
+};
 use cutover_core::{
     base::Timestamp,
     dry_run::Forecast,
@@ -17,8 +25,7 @@ use cutover_core::{
 use tempfile::TempDir;
 use tokio::{sync::watch, task::JoinSet};
 
-use super::*;
-use crate::controller::{Manifests, Source, Statuses};
+use crate::helpers::{open, until};
 
 /// To drop it is to kill it.
 pub struct ModelHost {
@@ -88,7 +95,7 @@ impl ModelHost {
     }
 
     pub fn taken(&self) -> Option<u64> {
-        self.feed.supply().release.map(|release| release.number)
+        self.feed.snapshot().release.map(|release| release.number)
     }
 
     pub fn has_converged_on(&self, release: &Record) -> bool {
@@ -111,8 +118,8 @@ impl ModelHost {
     pub async fn await_trouble(&self, words: &str) {
         let has_it = async || {
             self.feed
-                .supply()
-                .trouble
+                .snapshot()
+                .error
                 .is_some_and(|trouble| trouble.contains(words))
         };
         until(&format!("a host's trouble has {words:?}"), has_it).await;
@@ -164,7 +171,7 @@ async fn converge(
     }
 }
 
-pub fn blank_status() -> Status {
+fn blank_status() -> Status {
     let json = r#"{"converged": false, "message": "", "errors": [], "owner": "", "controller": {"running": true},
                    "envoy": {}, "services": [], "current": true, "drained": false}"#;
     serde_json::from_str(json).unwrap()

@@ -1,9 +1,11 @@
 //! One contract, held against the real etcd and the real Consul.
 
-use tokio::{sync::watch, time::timeout};
+use std::time::Duration;
 
-use super::*;
-use crate::fleet::testing::{self, DEADLINE, Relay, need};
+use bytes::Bytes;
+use cutover::adapters::kv::{Error, LARGEST_VALUE, Lease, Listing, Seen, Store, Version, Write};
+use cutover_test_support::{Consul, DEADLINE, Etcd, Relay};
+use tokio::{sync::watch, time::timeout};
 
 fn open(url: &str) -> Store {
     Store::new(&url.parse().unwrap())
@@ -175,7 +177,7 @@ async fn refusal(url: &str) -> String {
 
 #[tokio::test]
 async fn etcd_keeps_the_contract() {
-    let etcd = need!(testing::Etcd::start(1));
+    let etcd = Etcd::start(1);
     contract(&open(&etcd.url("fleet"))).await;
     a_watch_catches_up(&etcd.url("fleet"), etcd.ports[0], || etcd.compact()).await;
     a_watch_leaves_an_endpoint_that_hangs(&etcd.url("fleet"), etcd.ports[0]).await;
@@ -185,7 +187,7 @@ async fn etcd_keeps_the_contract() {
 
 #[tokio::test]
 async fn consul_keeps_the_contract() {
-    let consul = need!(testing::Consul::start());
+    let consul = Consul::start();
     contract(&open(&consul.url("fleet"))).await;
     a_watch_catches_up(&consul.url("fleet"), consul.port, || ()).await;
     a_watch_leaves_an_endpoint_that_hangs(&consul.url("fleet"), consul.port).await;
@@ -193,7 +195,7 @@ async fn consul_keeps_the_contract() {
 
 #[tokio::test]
 async fn etcd_keeps_it_with_client_certificates_and_a_password() {
-    let etcd = need!(testing::Etcd::secured());
+    let etcd = Etcd::secured();
     let url = etcd.url("fleet");
     let store = open(&url);
     contract(&store).await;
@@ -230,7 +232,7 @@ async fn etcd_keeps_it_with_client_certificates_and_a_password() {
 
 #[tokio::test]
 async fn consul_keeps_it_with_client_certificates_and_a_token() {
-    let consul = need!(testing::Consul::secured());
+    let consul = Consul::secured();
     let url = consul.url("fleet");
     contract(&open(&url)).await;
     let (anonymous, _) = url.split_once("&tokenFile").unwrap();
@@ -243,8 +245,8 @@ async fn consul_keeps_it_with_client_certificates_and_a_token() {
 
 #[tokio::test]
 async fn consul_keeps_it_in_another_datacenter() {
-    let near = need!(testing::Consul::start());
-    let far = need!(near.federated("far"));
+    let near = Consul::start();
+    let far = near.federated("far");
     contract(&open(&format!("{}?dc=far", near.url("fleet")))).await;
     assert!(open(&far.url("fleet")).get("t0").await.unwrap().is_some());
     assert!(open(&near.url("fleet")).get("t0").await.unwrap().is_none());
