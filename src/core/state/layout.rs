@@ -1,4 +1,7 @@
-//! Where things are in a state directory.
+//! The paths of the files, folders and sockets in a state directory.
+//!
+//! A new release of cutover takes over the directory of the old one, so these names must not
+//! change.
 
 use std::path::{Path, PathBuf};
 
@@ -7,26 +10,32 @@ use crate::{
     xds::{FileId, TableId},
 };
 
+/// Builds paths under one state directory. It never touches the file system.
 #[derive(Clone, Debug)]
 pub struct Layout {
     root: PathBuf,
 }
 
 impl Layout {
-    /// `root` must be canonical, since ownership derives from it.
+    /// `root` must be a canonical path. [`Self::owner`] is derived from it, so two spellings of one
+    /// directory would not recognise each other's containers.
     pub fn new(root: PathBuf) -> Self {
         Self { root }
     }
 
+    /// The state directory itself.
     pub fn root(&self) -> &Path {
         &self.root
     }
 
+    /// The value of the `cutover.owner` label, which marks a Docker object as belonging to this
+    /// state directory.
     pub fn owner(&self) -> Owner {
         Owner::from(digest(self.root.as_os_str().as_encoded_bytes(), 12).as_str())
     }
 
-    /// By how many bytes the directory's path is too long for the sockets under it.
+    /// By how many bytes the directory's path is too long, or 0 if it fits. The path of a Unix
+    /// socket is limited in length, and an egress socket has the longest path here.
     pub fn excess_length(&self) -> usize {
         let longest = self.egress_socket("0123456789ab");
         longest
@@ -35,100 +44,129 @@ impl Layout {
             .saturating_sub(MAX_SOCKET_PATH_LEN)
     }
 
-    /// An empty file, which says that a controller has taken the directory.
+    /// An empty file, whose presence shows that a controller has used this directory.
     pub fn marker(&self) -> PathBuf {
         self.root.join(".cutover")
     }
 
-    /// A second name for [`Self::control_socket`], from which it is brought back if it is deleted.
+    /// A hard link to [`Self::control_socket`], from which that socket is restored if it is
+    /// deleted.
     pub fn spare_control_socket(&self) -> PathBuf {
         self.root.join(".control")
     }
 
+    /// A hard link to [`Self::probe_socket`], from which that socket is restored if it is deleted.
     pub fn spare_probe_socket(&self) -> PathBuf {
         self.root.join(".probe")
     }
 
+    /// The socket on which the controller takes commands from the CLI.
     pub fn control_socket(&self) -> PathBuf {
         self.root.join("control.sock")
     }
 
+    /// Envoy's admin interface.
     pub fn admin_socket(&self) -> PathBuf {
         self.root.join("admin.sock")
     }
 
+    /// The private Envoy listener through which the controller tests a revision before it gets
+    /// traffic.
     pub fn probe_socket(&self) -> PathBuf {
         self.root.join("probe.sock")
     }
 
+    /// The internal listener of a route table, on which a pipeline's request makes its second pass
+    /// through Envoy.
     pub fn internal_socket(&self, table: TableId) -> PathBuf {
         self.root.join(format!("relay-{}.sock", table.0))
     }
 
+    /// The socket on which the controller serves its responses to ACME challenges.
     pub fn acme_socket(&self) -> PathBuf {
         self.root.join("acme.sock")
     }
 
+    /// The folder of ACME accounts, certificates and keys.
     pub fn acme_records(&self) -> PathBuf {
         self.root.join("state/acme")
     }
 
+    /// The event log that `cutover events` shows.
     pub fn events(&self) -> PathBuf {
         self.root.join("events.jsonl")
     }
 
+    /// The folder of Envoy's configuration files.
     pub fn envoy_dir(&self) -> PathBuf {
         self.root.join("envoy")
     }
 
+    /// The configuration that Envoy is started with. It points to the other files.
     pub fn bootstrap(&self) -> PathBuf {
         self.envoy_dir().join("bootstrap.json")
     }
 
+    /// One of the xDS files that Envoy watches.
     pub fn envoy_file(&self, file: FileId) -> PathBuf {
         self.envoy_dir().join(file.to_string())
     }
 
+    /// The file that holds the [`HostState`](super::stored::HostState).
     pub fn host_record(&self) -> PathBuf {
         self.root.join("state/host.json")
     }
 
+    /// The folder that holds each service's [`ServiceState`](super::stored::ServiceState).
     pub fn service_records(&self) -> PathBuf {
         self.root.join("state/services")
     }
 
+    /// The folder that records what was written to Envoy's files. See
+    /// [`Published`](crate::xds::Published).
     pub fn published_records(&self) -> PathBuf {
         self.root.join("state/published")
     }
 
+    /// The folder of the host's identity in a fleet, and of the copy of its last release.
     pub fn fleet(&self) -> PathBuf {
         self.root.join("state/fleet")
     }
 
+    /// The folder of hard links to the instances' sockets. Envoy connects through these, because no
+    /// container can see this folder and so none can swap a socket for something else.
     pub fn links(&self) -> PathBuf {
         self.root.join("sock")
     }
 
+    /// The parent of the folders that are mounted into containers, one for each. An application
+    /// creates its socket in its folder.
     pub fn mounts(&self) -> PathBuf {
         self.root.join("run")
     }
 
+    /// The parent of every [`Self::egress_dir`].
     pub fn egress_dirs(&self) -> PathBuf {
         self.root.join("egress")
     }
 
+    /// The folder that is mounted into the containers of a version that has `egress`. `key` is that
+    /// version's [`egress_key`](crate::xds::egress_key).
     pub fn egress_dir(&self, key: &str) -> PathBuf {
         self.egress_dirs().join(key)
     }
 
+    /// The Envoy listener through which that version's containers call other services.
     pub fn egress_socket(&self, key: &str) -> PathBuf {
         self.egress_dir(key).join("egress.sock")
     }
 
+    /// The folder of Envoy's logs.
     pub fn logs(&self) -> PathBuf {
         self.root.join("logs")
     }
 
+    /// Envoy's access log, with one JSON line for each request.
     pub fn access_log(&self) -> PathBuf {
         self.logs().join("access.log")
     }

@@ -1,4 +1,4 @@
-//! Certificates that an ACME authority issues.
+//! TLS certificates that are obtained from an ACME certificate authority.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,16 +8,18 @@ use crate::{
     xds::KeyPair,
 };
 
-/// A certificate to get, and to keep renewed.
+/// The planner's request to the ACME adapter to obtain a certificate and keep it renewed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CertificateOrder {
+    /// The manifest's ACME settings, which name the authority and the hosts.
     pub acme: Acme,
-    /// The content of `acme.ca`.
+    /// The content of the file that `acme.ca` names.
     pub ca: Option<Secret>,
 }
 
 impl CertificateOrder {
-    /// Tells apart the orders that one certificate cannot fill.
+    /// Identifies the certificate. Orders with the same authority and hosts have the same key, and
+    /// share one certificate. The key is stored, so what is hashed must not change.
     pub fn key(&self) -> String {
         digest(
             self.acme
@@ -29,23 +31,30 @@ impl CertificateOrder {
     }
 }
 
-/// How an order stands. It is stored, so that a restart neither orders anew nor cuts a pause short.
+/// The progress of one order. The ACME adapter stores it, so that a restart neither orders the
+/// certificate again nor skips the backoff after a failure.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct OrderState {
+    /// The latest certificate that was issued. It may have expired.
     pub certificate: Option<Certificate>,
-    /// Why the last try failed.
+    /// Why the last attempt failed.
     #[serde(rename = "trouble")]
     pub error: Option<String>,
-    /// A digest of the order at that try.
+    /// A digest of the order's settings at that attempt, which shows whether the manifest has been
+    /// edited since the failure.
     pub tried: String,
-    /// Challenges that have failed in a row.
+    /// How many challenges have failed in a row.
     pub failures: u32,
+    /// The earliest time for the next attempt.
     pub next_try: Timestamp,
 }
 
+/// A certificate that the authority has issued.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Certificate {
+    /// The certificate chain and its private key.
     pub pair: KeyPair,
+    /// The end of the certificate's validity.
     pub expires: Timestamp,
 }

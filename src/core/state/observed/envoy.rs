@@ -1,4 +1,5 @@
-//! What is known of Envoy.
+//! What is known of Envoy: its process, the configuration that it has loaded, and its requests in
+//! flight.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -6,46 +7,63 @@ use std::{
 };
 
 use crate::{
-    base::InstanceId,
+    base::{InstanceId, Timestamp},
     xds::{ConfigVersion, FileId},
 };
 
+/// The latest observation of Envoy.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObservedEnvoy {
+    /// Whether Envoy is running, and who runs it.
     pub process: EnvoyProcess,
-    /// The last that any Envoy told. It stays true of a later one, which starts from later files.
+    /// The configuration that Envoy last reported, or `None` if it has never reported any. It is
+    /// kept when Envoy restarts: the new process starts from files that are at least as new, so
+    /// whatever was confirmed stays confirmed.
     pub loaded: Option<Arc<Loaded>>,
-    /// Requests that may be on each instance, counted no earlier than `loaded` was read.
+    /// How many requests may be in flight on each instance, or `None` if that is not known. They
+    /// are counted no earlier than `loaded` was read. So if `loaded` has no route to an instance
+    /// and its count is zero, the instance has drained.
     pub in_flight: Option<Arc<HashMap<InstanceId, u64>>>,
-    /// Why its admin interface does not answer.
+    /// Why Envoy's admin interface is not responding.
     pub admin_error: Option<String>,
 }
 
+/// The state of Envoy's process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum EnvoyProcess {
+    /// The controller has not looked yet.
     #[default]
     Unknown,
+    /// No Envoy is running, so the controller may start one.
     Absent,
-    /// Something else runs it.
+    /// Something other than the controller runs Envoy. The controller only writes its files.
     External,
+    /// An Envoy that the controller manages is running.
     Running {
+        /// The id of the current process.
         pid: u32,
-        /// Its binary or bootstrap is not the one asked for, or it has lost its admin socket.
+        /// It must be replaced by a hot restart, because its binary or bootstrap configuration is
+        /// not the desired one, or because its admin socket is gone.
         outdated: bool,
+        /// The process that it replaced, for as long as that one is still running.
         predecessor: Option<ObservedPredecessor>,
     },
 }
 
-/// The Envoy that a hot restart replaced.
+/// The Envoy process that a hot restart has replaced. It finishes its open connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ObservedPredecessor {
+    /// Clients are still connected to it, even if their connections are idle.
     pub busy: bool,
-    pub since: crate::base::Timestamp,
+    /// When the controller first saw it as a predecessor. Its time to drain counts from then.
+    pub since: Timestamp,
 }
 
+/// The configuration that Envoy reports as active. A write is confirmed once it shows here.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Loaded {
-    /// A route table is here only while a listener uses it.
+    /// The config version that Envoy has loaded of each file. Envoy loads a route table only while
+    /// a listener uses it, so an unused table has no entry.
     pub files: BTreeMap<FileId, ConfigVersion>,
     /// The names of the listeners that accept connections.
     pub listening: BTreeSet<String>,

@@ -1,4 +1,8 @@
-//! Slow effects and questions. They run beside the loop, which observes how they fare.
+//! The records of background jobs.
+//!
+//! A [`Job`](crate::plan::Job) is a slow action or query, such as pulling an image. The planner
+//! never waits for one. It asks for the job in one pass, the controller runs it in the background,
+//! and a later pass finds the result in [`Jobs`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,12 +14,14 @@ use std::{
 use super::ContainerRole;
 use crate::{
     analysis::{CheckResult, Reading},
-    base::{ImageId, InstanceId, RevisionId, ServiceName, Timestamp},
+    base::{ImageId, InstanceId, RevisionId, ServiceName, Timestamp, exponential_backoff},
 };
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
+/// The backoff after a job's first failure. It doubles with each further failure.
+const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
 
-/// A record lasts while its job runs, and then for as long as each plan asks about it.
+/// The record of each job. A record is kept while its job runs, and after that for as long as every
+/// plan lists it in [`jobs_in_use`](crate::plan::Plan::jobs_in_use).
 #[derive(Clone, Debug, Default)]
 pub struct Jobs(BTreeMap<JobKey, JobRecord>);
 
@@ -28,17 +34,23 @@ impl Deref for Jobs {
 }
 
 impl Jobs {
+    /// Marks a job as running. The result of its previous run stays in the record.
     pub fn begin(&mut self, key: JobKey) {
         self.0.entry(key).or_default().running = true;
     }
 
+    /// Sets the progress message of a job, if it is still running.
     pub fn progress(&mut self, key: &JobKey, progress: String) {
         if let Some(record) = self.0.get_mut(key).filter(|record| record.running) {
             record.progress = Some(progress);
         }
     }
 
-    /// `jitter` is any random number. It spreads out the retries of jobs that failed together.
+    /// Records the result of a job that ran from `began` until `now`, and after a failure sets the
+    /// time of the retry.
+    ///
+    /// `jitter` is any random number. It shortens the backoff by up to half, so that jobs which
+    /// failed together are not all retried together.
     pub fn end(
         &mut self,
         key: JobKey,
@@ -46,25 +58,25 @@ impl Jobs {
         (began, now): (Timestamp, Timestamp),
         jitter: u32,
     ) {
-        let longest = key.longest_retry();
+        let max_backoff = key.max_backoff();
         let record = self.0.entry(key).or_default();
         let last = match (result, &record.last) {
-            (Ok(outcome), _) => JobResult::Done {
-                output: outcome,
+            (Ok(output), _) => JobResult::Done {
+                output,
                 began,
                 at: now,
             },
             (Err(error), last) => {
-                let earlier = if let Some(JobResult::Failed { failures, .. }) = last {
+                let earlier_failures = if let Some(JobResult::Failed { failures, .. }) = last {
                     *failures
                 } else {
                     0
                 };
-                let pause = crate::base::exponential_backoff(FIRST_RETRY, earlier, longest);
+                let backoff = exponential_backoff(INITIAL_BACKOFF, earlier_failures, max_backoff);
                 JobResult::Failed {
                     error,
-                    failures: earlier.saturating_add(1),
-                    retry_at: now + pause * (64 + jitter % 64) / 128,
+                    failures: earlier_failures.saturating_add(1),
+                    retry_at: now + backoff * (64 + jitter % 64) / 128,
                 }
             }
         };
@@ -75,15 +87,17 @@ impl Jobs {
         };
     }
 
-    pub fn keep(&mut self, consulted: &BTreeSet<JobKey>) {
+    /// Drops the record of each finished job that is not `in_use`.
+    pub fn keep(&mut self, in_use: &BTreeSet<JobKey>) {
         self.0
-            .retain(|key, record| record.running || consulted.contains(key));
+            .retain(|key, record| record.running || in_use.contains(key));
     }
 }
 
 impl JobKey {
-    /// What costs others nothing, and may hold up traffic, is retried sooner.
-    fn longest_retry(&self) -> Duration {
+    /// The limit of the backoff. It is short for a cheap local query that may be holding up
+    /// traffic, and long for a job that loads a registry, restarts Envoy or is not urgent.
+    fn max_backoff(&self) -> Duration {
         Duration::from_secs(match self {
             Self::CheckPort(_) | Self::ProbeViaEnvoy(_) | Self::ReadStats(_) => 1,
             Self::RemoveImage(_) => 600,
@@ -93,54 +107,90 @@ impl JobKey {
     }
 }
 
-/// At most one job runs under each key.
+/// Identifies a job. At most one job runs under each key, so asking again for a job that is running
+/// does nothing.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum JobKey {
+    /// Start Envoy when none is running.
     StartEnvoy,
+    /// Replace the running Envoy by a hot restart.
     ReplaceEnvoy,
+    /// Stop the Envoy that a hot restart has replaced.
     StopPredecessor,
+    /// Check that an address can be bound, before Envoy is told to listen on it.
     CheckPort(SocketAddr),
+    /// Look up the id of the local image with this reference.
     InspectImage(String),
+    /// Pull the image with this reference.
     Pull(String),
+    /// Remove an image that this controller pulled.
     RemoveImage(ImageId),
+    /// Create and start a container.
     Start(ServiceName, RevisionId, ContainerRole),
+    /// Unpause a container that someone has paused.
     Unpause(InstanceId),
+    /// Stop and remove a container.
     Remove(InstanceId),
+    /// Read the last lines of a container's log, to quote them in a message.
     ReadLog(InstanceId),
+    /// Send a probe through Envoy, to confirm that Envoy can reach the revision.
     ProbeViaEnvoy(RevisionId),
+    /// Read Envoy's request statistics for a service's revisions.
     ReadStats(ServiceName),
+    /// Run one of a rollout's Prometheus or webhook checks. The fields are the candidate, the
+    /// rollout step and the check's name.
     Check(RevisionId, usize, String),
 }
 
+/// What is known of the job with one key.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobRecord {
+    /// A run is in progress.
     pub running: bool,
+    /// For people: how far the current run has come, as during a pull.
     pub progress: Option<String>,
-    /// How the last run ended.
+    /// How the last finished run ended, or `None` if no run has finished.
     pub last: Option<JobResult>,
 }
 
+/// How one run of a job ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum JobResult {
+    /// The job succeeded.
     Done {
+        /// What it returned.
         output: JobOutput,
+        /// When the run began. Its output may not reflect anything that happened after that.
         began: Timestamp,
+        /// When the run finished.
         at: Timestamp,
     },
+    /// The job failed.
     Failed {
+        /// Why it failed.
         error: JobError,
+        /// How many runs have failed in a row, including this one.
         failures: u32,
+        /// When the backoff ends, and the job may run again.
         retry_at: Timestamp,
     },
 }
 
+/// What a job returns when it succeeds.
 #[derive(Clone, Debug, PartialEq)]
 pub enum JobOutput {
+    /// The output of a job that only acts.
     Nothing,
+    /// From [`JobKey::InspectImage`]: the image's id, or `None` if the host does not have it.
     Image(Option<ImageId>),
+    /// From [`JobKey::Pull`]: the image's id. `is_new` means that the reference did not name this
+    /// image before the pull, so the controller may remove the image later.
     Pulled { id: ImageId, is_new: bool },
+    /// From [`JobKey::ReadLog`]: the last lines of the log.
     Lines(Vec<String>),
+    /// From [`JobKey::ReadStats`]: the statistics of each revision.
     Counts(BTreeMap<RevisionId, Reading>),
+    /// From [`JobKey::Check`]: the check's result.
     Check(CheckResult),
 }
 
@@ -148,11 +198,13 @@ pub enum JobOutput {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct JobError {
+    /// The class of the error, which is what the planner decides by.
     pub kind: JobErrorKind,
     /// The error and all its causes, for people to read.
     pub message: String,
 }
 
+/// The classes of job errors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum JobErrorKind {
     /// Docker did not answer, or failed on its own side.
@@ -174,6 +226,7 @@ pub enum JobErrorKind {
 }
 
 impl JobErrorKind {
+    /// Makes an error of this kind.
     pub fn error(self, message: impl Into<String>) -> JobError {
         JobError {
             kind: self,

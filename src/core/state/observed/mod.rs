@@ -1,38 +1,61 @@
-//! What the adapters have seen of the host, as plain data.
+//! What the adapters have observed of the host, as plain data. [`Observed`] holds all of it.
 
 mod certificate;
 mod container;
 mod envoy;
 mod fleet_hook;
 mod job;
-mod lookup;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 pub use certificate::*;
 pub use container::*;
 pub use envoy::*;
 pub use fleet_hook::*;
 pub use job::*;
-pub use lookup::*;
 
-use crate::{base::InstanceId, xds::Published};
+use crate::{
+    base::InstanceId,
+    manifest::{Discover, Endpoint},
+    xds::Published,
+};
 
-/// Any of it may be a little out of date, and the planner is safe all the same.
+/// Everything that the planner knows about the host as it is now.
+///
+/// The parts are collected separately, so each may be a little out of date, and they may disagree
+/// with each other. The planner must make safe decisions all the same.
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
-    /// The last that Docker told, or `None` if it never has.
+    /// This controller's containers, from the last listing that succeeded. `None` means that Docker
+    /// has not responded yet, which is not the same as there being no containers.
     pub containers: Option<Arc<Vec<ObservedContainer>>>,
-    /// Why Docker does not answer.
+    /// Why Docker is not responding. While this is set, `containers` may be stale.
     pub docker_error: Option<String>,
-    /// An instance is missing here until its first probe has ended.
+    /// The result of the health probes of each instance. An instance has no entry until its first
+    /// probe has finished.
     pub probes: Arc<HashMap<InstanceId, ProbeState>>,
+    /// What service discovery has found for the versions that use `discover`.
     pub lookups: Lookups,
+    /// Envoy's process, and the configuration that it has loaded.
     pub envoy: ObservedEnvoy,
+    /// What the controller has written to Envoy's files. Envoy may not have loaded it yet: compare
+    /// it with [`ObservedEnvoy::loaded`].
     pub published: Published,
+    /// The background jobs that are running, and the results of those that have finished.
     pub jobs: Jobs,
-    /// `None` on a host that is in no fleet, and so runs every hook itself.
+    /// Which host runs each hook with `scope: fleet`. `None` on a host that is not in a fleet,
+    /// which runs every hook itself.
     pub hook_claims: Option<Arc<HookClaims>>,
-    /// By [`Order::key`].
-    pub certificates: Arc<std::collections::BTreeMap<String, OrderState>>,
+    /// The state of each ACME order, by [`CertificateOrder::key`].
+    pub certificates: Arc<BTreeMap<String, OrderState>>,
 }
+
+/// The servers that a discovery source lists, or the error of its last lookup.
+pub type Lookup = Result<Arc<BTreeSet<Endpoint>>, String>;
+
+/// The latest lookup of each discovery source. A source has no entry until its first lookup has
+/// finished.
+pub type Lookups = BTreeMap<Discover, Lookup>;

@@ -1,64 +1,83 @@
-//! What `cutover status` reports. The JSON form is public: fields are only ever added, each with a
-//! default, since after an upgrade a new command reads it from a controller that is still the old one.
+//! What `cutover status` reports.
+//!
+//! The JSON form of these types is a public interface, so fields are never renamed or removed. A
+//! new field needs a serde default, because after an upgrade the new CLI reads the status of a
+//! controller that is still the old release.
 
-mod fleet;
+mod service;
 mod table;
 mod text;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
-pub use fleet::FleetStatus;
 use serde::{Deserialize, Serialize};
+pub use service::*;
 pub use table::{summary, table};
 pub use text::{columns, printable, word};
 
 use crate::{
-    base::{ImageId, InstanceId, Owner, RevisionId, ServiceName, VersionName, Weight},
+    base::{Owner, ServiceName},
     manifest::ObjectName,
+    state::observed::FleetHook,
     yaml::Problem,
 };
 
+/// The status of one host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
+    /// The host matches the manifests, and nothing is left to do.
     pub converged: bool,
-    /// What the host awaits, apart from its services.
+    /// What the host as a whole is waiting for. Each service has its own message.
     pub message: String,
+    /// The rejected manifests, and the components that are failing.
     pub errors: Vec<StatusError>,
-    /// `cutover drain` has taken the host out of `/readyz` and discovery.
+    /// `cutover drain` has taken the host out of `/readyz` and service discovery.
     pub drained: bool,
+    /// The value of the `cutover.owner` label on this host's containers.
     pub owner: Owner,
+    /// The controller's process.
     pub controller: ControllerStatus,
+    /// Envoy's process.
     pub envoy: EnvoyStatus,
+    /// The services, sorted by name.
     pub services: Vec<ServiceStatus>,
+    /// The gateways.
     #[serde(default)]
     pub gateways: Vec<ObjectStatus>,
+    /// The pipelines.
     #[serde(default)]
     pub pipelines: Vec<ObjectStatus>,
-    /// The whole source has been read, and all that was decided is on disk.
+    /// The controller has read the whole source, and has saved all of its decisions to disk.
     #[serde(rename = "current")]
     pub is_current: bool,
+    /// `None` on a host that is not in a fleet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fleet: Option<FleetStatus>,
 }
 
-/// Of a gateway or a pipeline.
+/// The status of a gateway or a pipeline.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ObjectStatus {
+    /// Its name, without its kind.
     pub name: String,
+    /// Its state in one word.
     pub phase: Phase,
+    /// For people: what it is waiting for, or what is wrong.
     pub message: String,
+    /// The address of a gateway. `None` for a pipeline.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub listen: Option<std::net::SocketAddr>,
-    /// Its last good definition is in force, since the source has no usable one.
+    pub listen: Option<SocketAddr>,
+    /// The source has no valid definition of it, so its last good definition is used.
     #[serde(default)]
     pub stale: bool,
 }
 
 impl Status {
-    /// In `message`, after every step.
+    /// Appears in `message` while the state is being saved. That happens after every step, so
+    /// progress output leaves it out.
     pub const SAVING: &str = "saving the state";
 
-    /// Each gateway and pipeline, with a name that says which it is.
+    /// Each gateway and pipeline, with a name that includes its kind, such as `gateway/public`.
     pub fn objects(&self) -> impl Iterator<Item = (ObjectName, &ObjectStatus)> {
         let gateways = self
             .gateways
@@ -71,7 +90,7 @@ impl Status {
         )
     }
 
-    /// With no `names`, all.
+    /// The services that have one of these names, or all services if `names` is empty.
     pub fn services_named(&self, names: &[String]) -> impl Iterator<Item = &ServiceStatus> {
         let is_named =
             |service: &ServiceStatus| names.iter().any(|name| name == service.name.as_str());
@@ -80,7 +99,8 @@ impl Status {
             .filter(move |service| names.is_empty() || is_named(service))
     }
 
-    /// With no `names`, all. `api` means all that is called so, and `pipeline/api` only the pipeline.
+    /// The gateways and pipelines that have one of these names, or all of them if `names` is empty.
+    /// `api` matches objects of both kinds, and `pipeline/api` only the pipeline.
     pub fn objects_named(
         &self,
         names: &[String],
@@ -94,7 +114,7 @@ impl Status {
             .filter(move |(object, _)| names.is_empty() || is_named(object))
     }
 
-    /// The services are in order of name.
+    /// Finds a service by name. This relies on `services` being sorted.
     pub fn service(&self, name: &ServiceName) -> Option<&ServiceStatus> {
         self.services.get(
             self.services
@@ -104,17 +124,19 @@ impl Status {
     }
 }
 
+/// A rejected manifest, or a failure of something that the controller depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StatusError {
-    /// A manifest's path, or one of [`Self::SOURCES`].
+    /// Where the error is: a manifest's path, or one of [`Self::SOURCES`].
     pub source: String,
-    /// The only service that it concerns.
+    /// The service that it concerns, if it concerns only one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<ServiceName>,
+    /// For people: what is wrong.
     pub message: String,
-    /// It is the input that is at fault.
+    /// The user's input was rejected. Otherwise the fault is in the host.
     pub rejected: bool,
-    /// The place and the hint, for a rejected manifest.
+    /// For a rejected manifest, the position of the mistake and a hint to fix it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<Problem>,
 }
@@ -126,6 +148,7 @@ impl StatusError {
     pub const FLEET: &str = "fleet";
     pub const STATE: &str = "state";
     pub const TEMPLATES: &str = "templates";
+    /// The components that can be the `source` of an error.
     pub const SOURCES: [&str; 6] = [
         Self::BACKEND_API,
         Self::DOCKER,
@@ -135,7 +158,7 @@ impl StatusError {
         Self::TEMPLATES,
     ];
 
-    /// Of the whole host, and not of its input.
+    /// An error in a component, which concerns the whole host.
     pub fn new(source: &str, message: String) -> Self {
         Self {
             source: source.to_owned(),
@@ -147,160 +170,58 @@ impl StatusError {
     }
 }
 
+/// The state of the controller's process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ControllerStatus {
+    /// False if the CLI found no controller, and built this status from the state directory.
     pub running: bool,
+    /// The id of the process, if it is running.
     pub pid: Option<u32>,
 }
 
+/// The state of Envoy's process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EnvoyStatus {
+    /// The id of the process, if it is known to be running.
     pub pid: Option<u32>,
+    /// Envoy's version number, if it is known.
     pub version: Option<String>,
 }
 
-/// In order of concern.
+/// The state of a service, gateway or pipeline in one word. The variants are ordered from best to
+/// worst, so the maximum of several phases is the one that most needs attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Phase {
+    /// What runs matches the manifest, or the pin if there is one.
     Converged,
+    /// The controller is at work: pulling, starting instances, holding a rollout step or draining.
     Progressing,
+    /// It waits for something else, such as a dependency, an approval or a usable source.
     Waiting,
+    /// Something that worked has broken, and the controller is repairing it.
     Degraded,
+    /// A release did not succeed. The revision that served before it is still serving.
     Failed,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The part of the status that only a host in a fleet has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct ServiceStatus {
-    pub name: ServiceName,
-    pub phase: Phase,
+pub struct FleetStatus {
+    /// The host's name in the fleet.
+    pub node: String,
+    /// The number of the fleet release that the host is applying, and that the rest of the status
+    /// is about. `None` until the host has a release.
+    pub release: Option<u64>,
+    /// The id of that release.
+    pub release_id: Option<String>,
+    /// Why the host is not on the latest release, if it is not.
     pub message: String,
-    /// What Envoy has confirmed, summed by version.
-    pub traffic: BTreeMap<VersionName, Percent>,
-    /// `None` until the source's definition has been taken up.
-    #[serde(rename = "asked")]
-    pub desired: Option<DesiredDefault>,
-    pub pinned: Option<RevisionId>,
-    pub rollout: Option<RolloutStatus>,
-    pub revisions: Vec<RevisionStatus>,
-    /// Earlier defaults that `rollback --to` can return to, the latest first.
-    pub history: Vec<RevisionId>,
-    /// The source offers no acceptable definition of it, or a rejected file has another.
-    pub stale: bool,
-    /// A write is on its way to Envoy, and `traffic` is as it was before.
+    /// For the fleet agent only: the port of each service that has `listen`.
     #[serde(skip)]
-    pub traffic_is_unconfirmed: bool,
-}
-
-impl ServiceStatus {
-    /// Whether Envoy sends some of its traffic to an instance that is ready.
-    pub fn serves(&self) -> bool {
-        self.revisions
-            .iter()
-            .any(|revision| revision.ready > 0 && revision.weight.0 > Weight::NONE)
-    }
-}
-
-/// The default that the manifest asks for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct DesiredDefault {
-    pub version: VersionName,
-    /// A digest that changes with the version's settings.
-    pub settings: String,
-    /// It has taken over.
-    pub serves: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RevisionStatus {
-    pub id: RevisionId,
-    pub version: VersionName,
-    pub role: Role,
-    pub weight: Percent,
-    pub image: Option<String>,
-    pub image_id: Option<ImageId>,
-    pub replicas: u32,
-    pub ready: u32,
-    pub instances: Vec<InstanceStatus>,
-    /// For a mirrored revision, since Envoy began to count.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub requests: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub errors: Option<u64>,
-}
-
-/// A revision with several roles has the first that applies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Role {
-    Default,
-    /// It is to take over the default's share.
-    Candidate,
-    Canary,
-    Standby,
-    Mirror,
-    /// Reached only by the version header.
-    Header,
-    Retiring,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct InstanceStatus {
-    pub id: InstanceId,
-    pub state: InstanceState,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum InstanceState {
-    Starting,
-    Ready,
-    Unhealthy,
-    Draining,
-    Exited,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RolloutStatus {
-    pub revision: Option<RevisionId>,
-    /// Counted from 1.
-    pub step: usize,
-    pub steps: usize,
-    pub state: RolloutState,
-    /// `pass`, `fail` or `tooLittleData`.
-    pub verdict: Option<String>,
-    pub message: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum RolloutState {
-    Starting,
-    Holding,
-    AwaitingApproval,
-    Paused,
-    Failed,
-}
-
-/// A share that is written as a percentage, and without a fraction if it has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Percent(pub Weight);
-
-impl Serialize for Percent {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0.hundredths() {
-            whole if whole % 100 == 0 => serializer.serialize_u32(whole / 100),
-            _ => serializer.serialize_f64(self.0.percent()),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Percent {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(Weight::from_hundredths(
-            (f64::deserialize(deserializer)? * 100.0).round() as u32,
-        )))
-    }
+    pub ports: BTreeMap<ServiceName, u16>,
+    /// For the fleet agent only: the hooks with `scope: fleet` that this host needs or has run.
+    #[serde(skip)]
+    pub hooks: Vec<FleetHook>,
 }

@@ -1,4 +1,4 @@
-//! The status as a table for a person.
+//! Formats the status for a terminal: as the table of `cutover status`, or as a one-line summary.
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
 
@@ -11,6 +11,8 @@ const HEADINGS: [&str; 7] = [
     "SERVICE", "PHASE", "REVISION", "ROLE", "TRAFFIC", "READY", "IMAGE",
 ];
 
+/// A row for each revision, gateway and pipeline, followed by the messages. The text has ANSI
+/// colours.
 pub fn table(status: &Status) -> String {
     let mut rows = vec![(HEADINGS.map(str::to_owned), Style::new().dimmed())];
     for service in &status.services {
@@ -22,7 +24,8 @@ pub fn table(status: &Status) -> String {
     }
     for (name, object) in status.objects() {
         let mut row = HEADINGS.map(|_| String::new());
-        (row[0], row[1]) = (name.to_string(), word(object.phase));
+        row[0] = name.to_string();
+        row[1] = word(object.phase);
         row[4] = object
             .listen
             .map(|address| format!("on {address}"))
@@ -46,7 +49,8 @@ pub fn table(status: &Status) -> String {
     format!("{}\n", text.trim_end())
 }
 
-/// The worst news first. A fault of the whole host leads, since it explains the others.
+/// The messages under the table, each with its subject and style, the worst phase first. Within a
+/// phase, the errors of the whole host come first, since they often explain the others.
 fn notes(status: &Status) -> Vec<(String, Style, String)> {
     let mut notes = Vec::new();
     let mut note = |subject: &str, phase, message: &str| {
@@ -61,15 +65,15 @@ fn notes(status: &Status) -> Vec<(String, Style, String)> {
             "no controller is running, so nothing is watched or repaired",
         );
     }
-    for trouble in &status.errors {
+    for error in &status.errors {
         note(
-            if trouble.rejected {
+            if error.rejected {
                 "rejected"
             } else {
-                &trouble.source
+                &error.source
             },
             Phase::Failed,
-            &trouble.message,
+            &error.message,
         );
     }
     for service in status
@@ -80,7 +84,7 @@ fn notes(status: &Status) -> Vec<(String, Style, String)> {
         let message = format!(
             "{}{}",
             service.message,
-            analysis(service).unwrap_or_default()
+            analysis_note(service).unwrap_or_default()
         );
         note(service.name.as_str(), service.phase, &message);
     }
@@ -101,11 +105,11 @@ fn notes(status: &Status) -> Vec<(String, Style, String)> {
             || "no release".to_owned(),
             |number| format!("release {number}"),
         );
-        let news = format!("{} is on {release}; {}", fleet.node, fleet.message);
+        let text = format!("{} is on {release}; {}", fleet.node, fleet.message);
         (
             "fleet".to_owned(),
             Style::new(),
-            news.trim_end_matches("; ").to_owned(),
+            text.trim_end_matches("; ").to_owned(),
         )
     });
     notes
@@ -115,6 +119,7 @@ fn notes(status: &Status) -> Vec<(String, Style, String)> {
         .collect()
 }
 
+/// A row for each revision. Only the first has the service's name and phase.
 fn service_rows(service: &ServiceStatus) -> Vec<[String; 7]> {
     let mut subject = Some((printable(service.name.as_str()), word(service.phase)));
     let mut row = |revision: Option<&RevisionStatus>| {
@@ -126,7 +131,7 @@ fn service_rows(service: &ServiceStatus) -> Vec<[String; 7]> {
             phase,
             cell(|revision| revision.id.to_string()),
             cell(|revision| word(revision.role)),
-            cell(|revision| traffic(revision.weight.0)),
+            cell(|revision| traffic_bar(revision.weight.0)),
             cell(|revision| format!("{}/{}", revision.ready, revision.replicas)),
             cell(|revision| printable(revision.image.as_deref().unwrap_or("-"))),
         ]
@@ -141,24 +146,26 @@ fn service_rows(service: &ServiceStatus) -> Vec<[String; 7]> {
         .collect()
 }
 
-/// The numbers of a rollout's verdict, unless the service's message has them.
-fn analysis(service: &ServiceStatus) -> Option<String> {
+/// A line with the numbers behind a rollout's verdict, unless the service's message already has
+/// them.
+fn analysis_note(service: &ServiceStatus) -> Option<String> {
     let rollout = service
         .rollout
         .as_ref()
         .filter(|rollout| rollout.state != RolloutState::Failed)?;
-    let is_news = rollout.verdict.is_some() && !service.message.contains(&rollout.message);
-    is_news.then(|| format!("\nanalysis: {}", rollout.message))
+    let is_missing = rollout.verdict.is_some() && !service.message.contains(&rollout.message);
+    is_missing.then(|| format!("\nanalysis: {}", rollout.message))
 }
 
-/// A bar of ten cells, in which any share at all shows, and the number.
-fn traffic(share: Weight) -> String {
-    let halves = share.hundredths().div_ceil(500) as usize;
+/// The weight as a number and as a bar of up to ten cells. The bar is rounded up, so that even the
+/// smallest weight is visible.
+fn traffic_bar(weight: Weight) -> String {
+    let half_cells = weight.hundredths().div_ceil(500) as usize;
     format!(
         "{:>4} {}{}",
-        share.to_string(),
-        "━".repeat(halves / 2),
-        "╸".repeat(halves % 2)
+        weight.to_string(),
+        "━".repeat(half_cells / 2),
+        "╸".repeat(half_cells % 2)
     )
 }
 

@@ -1,4 +1,4 @@
-//! Text for a terminal.
+//! Helpers that format text for a terminal.
 
 use std::fmt::Write;
 
@@ -6,9 +6,10 @@ use anstyle::Style;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-/// Text from outside, with nothing in it that a terminal would act on. Line breaks stay.
+/// Escapes every character that a terminal would act on, except line breaks. Use it on untrusted
+/// text, such as a container's output.
 pub fn printable(text: &str) -> String {
-    // Marks of direction, and separators of lines and paragraphs.
+    // Unicode's bidirectional controls, and its line and paragraph separators.
     let moves_text = |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -21,7 +22,7 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// The same word as in the JSON.
+/// The string that an enum variant, such as a phase, has in the JSON status.
 pub fn word(value: impl Serialize) -> String {
     serde_json::to_value(value)
         .ok()
@@ -29,7 +30,7 @@ pub fn word(value: impl Serialize) -> String {
         .unwrap_or_default()
 }
 
-/// Lines up the cells. `style` gives that of a row's column.
+/// Pads the cells so that the columns line up. `style(row, column)` gives the style of each cell.
 pub fn columns<const N: usize>(
     rows: &[[String; N]],
     style: impl Fn(usize, usize) -> Style,

@@ -1,4 +1,7 @@
-//! The versions that the backend API has been given: the stored part of a service's desired state.
+//! The versions that deploy scripts have registered through a service's backend API.
+//!
+//! A service with `backendApi` has no `versions` in its manifest. They are stored here, and
+//! [`Backends::fill`] adds them to the definition, so the planner treats it like any other service.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -10,41 +13,52 @@ use crate::{
     manifest::{Endpoint, Service, Version},
 };
 
-/// As many as a manifest may have.
-const MOST_BACKENDS: usize = 1000;
+/// The same limit as on the number of versions in a manifest.
+const MAX_BACKENDS: usize = 1000;
 
+/// The registered versions of one service.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Backends {
+    /// The server behind each version.
     versions: BTreeMap<VersionName, Backend>,
-    /// One of `versions`, unless there are none.
+    /// The version that gets the traffic. It is one of `versions`, and `None` only if there are
+    /// none.
     default: Option<VersionName>,
 }
 
+/// A server that something other than cutover runs, and that listens on a Unix socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Backend {
-    /// As the script wrote it.
+    /// The socket's path as the script gave it, for messages and listings.
     pub named: PathBuf,
-    /// With its symlinks resolved. This is what was checked, and what Envoy connects to.
+    /// That path with its symlinks resolved. This is the path that was validated, and the one that
+    /// Envoy connects to.
     pub socket: PathBuf,
+    /// The HTTP path to probe, if the script gave one in place of the service's own.
     pub health_path: Option<String>,
 }
 
+/// A request to the backend API that changes one version.
 #[derive(Clone, Debug)]
 pub enum Edit {
+    /// Adds the version or replaces its backend. With `as_default`, also makes it the default.
     Add { backend: Backend, as_default: bool },
+    /// Sends the traffic to a version that is already registered.
     MakeDefault,
+    /// Removes a version other than the default. It is no error if the version does not exist.
     Remove,
 }
 
+/// Why an [`Edit`] was refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EditError {
     #[error("there is no version {0}")]
     Unknown(VersionName),
     #[error("{0} is the default; make another version the default first")]
     IsDefault(VersionName),
-    #[error("there are {MOST_BACKENDS} versions already; remove some first")]
+    #[error("there are {MAX_BACKENDS} versions already; remove some first")]
     Full,
 }
 
@@ -61,10 +75,12 @@ impl Backends {
         self.default.as_ref() == Some(version)
     }
 
+    /// Returns a copy with `edit` applied to `version`.
     pub fn edited(&self, version: &VersionName, edit: Edit) -> Result<Self, EditError> {
-        let (mut new, is_known) = (self.clone(), self.versions.contains_key(version));
+        let is_known = self.versions.contains_key(version);
+        let mut new = self.clone();
         match edit {
-            Edit::Add { .. } if !is_known && self.versions.len() >= MOST_BACKENDS => {
+            Edit::Add { .. } if !is_known && self.versions.len() >= MAX_BACKENDS => {
                 return Err(EditError::Full);
             }
             Edit::Add {
@@ -72,7 +88,7 @@ impl Backends {
                 as_default,
             } => {
                 new.versions.insert(version.clone(), backend);
-                // As in a manifest, an only version is the default.
+                // As in a manifest, a service's only version is its default.
                 if as_default || self.default.is_none() {
                     new.default = Some(version.clone());
                 }
@@ -82,12 +98,14 @@ impl Backends {
             Edit::Remove if self.is_default(version) => {
                 return Err(EditError::IsDefault(version.clone()));
             }
-            Edit::Remove => drop(new.versions.remove(version)),
+            Edit::Remove => {
+                new.versions.remove(version);
+            }
         }
         Ok(new)
     }
 
-    /// `service` with these as its versions.
+    /// Returns a copy of `service` that has these backends as its versions.
     pub fn fill(&self, service: &Service) -> Service {
         let mut filled = service.clone();
         let version =
@@ -98,16 +116,17 @@ impl Backends {
             .collect();
         filled.default = self.default.clone().unwrap_or_else(|| "".into());
         if let Some(api) = &mut filled.backend_api {
-            let own = |(name, backend): (&VersionName, &Backend)| {
+            let health_path = |(name, backend): (&VersionName, &Backend)| {
                 Some((name.clone(), backend.health_path.clone()?))
             };
-            api.health_paths = self.iter().filter_map(own).collect();
+            api.health_paths = self.iter().filter_map(health_path).collect();
         }
         filled
     }
 
-    /// The inverse of [`Self::fill`].
-    fn within(service: &Service) -> Option<Self> {
+    /// Recovers the backends from a definition that [`Self::fill`] made. `None` if the service has
+    /// no backend API.
+    fn from_definition(service: &Service) -> Option<Self> {
         let api = service.backend_api.as_ref()?;
         let backend = |(name, version): (&VersionName, &Version)| {
             let Version::Endpoints(endpoints) = version else {
@@ -135,9 +154,11 @@ impl Backends {
 }
 
 impl StoredState {
-    /// If the host's record was lost, the service's last good definition still has them.
+    /// The backends of a service. If the host's record was lost, they are recovered from the
+    /// service's last good definition, which is stored in another file.
     pub fn backends(&self, service: &ServiceName) -> Backends {
-        let recovered = || Backends::within(self.services.get(service)?.definition.as_ref()?);
+        let recovered =
+            || Backends::from_definition(self.services.get(service)?.definition.as_ref()?);
         self.host
             .backends
             .get(service)
@@ -153,7 +174,7 @@ mod tests {
     use crate::manifest::services_from;
 
     #[test]
-    fn a_definition_is_a_second_copy_of_the_backends() {
+    fn the_backends_can_be_recovered_from_a_definition() {
         let service = services_from("kind: Service\nname: web\nbackendApi: 127.0.0.1:7530\n")
             .unwrap()
             .remove(0);
@@ -178,7 +199,13 @@ mod tests {
             .into_iter()
             .fold(Backends::default(), add);
         assert!(backends.is_default(&"v2".into()));
-        assert_eq!(Backends::within(&backends.fill(&service)), Some(backends));
-        assert_eq!(Backends::within(&service), Some(Backends::default()));
+        assert_eq!(
+            Backends::from_definition(&backends.fill(&service)),
+            Some(backends)
+        );
+        assert_eq!(
+            Backends::from_definition(&service),
+            Some(Backends::default())
+        );
     }
 }

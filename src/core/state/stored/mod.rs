@@ -1,4 +1,8 @@
-//! What the controller must know and cannot observe. It is stored, so a new field needs a default.
+//! What the controller must know and cannot observe, and therefore keeps in the state directory.
+//!
+//! These types are the stored format, and each release must read what earlier releases wrote. So a
+//! new field needs a serde default, and a renamed field needs `#[serde(rename)]`. Without that, a
+//! struct with `#[serde(default)]` silently loses the field's stored value.
 
 mod backends;
 mod objects;
@@ -21,25 +25,35 @@ use crate::{
     manifest::{HostFacts, Service},
 };
 
+/// All of the stored state. The host and each service are saved as separate files.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StoredState {
+    /// What concerns the whole host.
     pub host: Arc<HostState>,
+    /// The state of each service, including those that are being removed.
     pub services: BTreeMap<ServiceName, Arc<ServiceState>>,
 }
 
-/// A part of [`StoredState`] that has changed. `None` forgets a service.
+/// A change to [`StoredState`] that a plan or a command asks for. It replaces one whole record.
 #[derive(Clone, Debug)]
 pub enum Update {
+    /// The new state of the host.
     Host(Arc<HostState>),
+    /// The new state of a service, or `None` to delete its record.
     Service(ServiceName, Option<Arc<ServiceState>>),
 }
 
 impl StoredState {
+    /// Applies an update in memory. Saving it to disk is up to the caller.
     pub fn apply(&mut self, update: Update) {
         match update {
             Update::Host(host) => self.host = host,
-            Update::Service(name, Some(memory)) => drop(self.services.insert(name, memory)),
-            Update::Service(name, None) => drop(self.services.remove(&name)),
+            Update::Service(name, Some(state)) => {
+                self.services.insert(name, state);
+            }
+            Update::Service(name, None) => {
+                self.services.remove(&name);
+            }
         }
     }
 
@@ -47,67 +61,87 @@ impl StoredState {
     pub fn definitions(&self) -> Vec<Arc<Service>> {
         self.services
             .values()
-            .filter_map(|memory| memory.definition.clone())
+            .filter_map(|state| state.definition.clone())
             .collect()
     }
 }
 
-/// A service's definition, or its absence.
+/// A service as its manifest defines it, or `None` where there is no such service.
 pub type Definition = Option<Arc<Service>>;
 
+/// The stored state that does not belong to a single service.
+///
+/// Much of it serves `cutover rollback --all`, which undoes the latest *change*. A change is all
+/// the edits to the manifests from the time that the host was last *settled* until it settles
+/// again. The host is settled when every service and gateway has either converged or failed. If a
+/// service has failed, others may also be waiting.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct HostState {
-    /// The source that the last controller watched.
+    /// The source of manifests that the last controller watched.
     pub source: Option<std::path::PathBuf>,
-    /// The name and the labels with which it read that source.
+    /// The host name and labels with which that controller read the source. They decide which
+    /// manifests apply to this host.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<HostFacts>,
-    /// What the latest change of the desired state replaced. Edits count as one change until the
-    /// host comes to rest.
+    /// For each service that the latest change touched, its definition before the change. This is
+    /// what `rollback --all` restores.
     pub before: BTreeMap<ServiceName, Definition>,
-    /// The host has come to rest since that change, so the next edit begins another.
+    /// The host has settled since the latest change, so the next edit begins a new change.
     pub settled: bool,
-    /// The services that came to rest short of that change. What they had before it stays known.
+    /// The services that had not converged when the host settled. Their entries in `before` carry
+    /// over into the next change, so that a rollback returns to a definition that worked.
     #[serde(rename = "fellShort")]
     pub unconverged: BTreeSet<ServiceName>,
-    /// The host has come to rest at some time before that change.
+    /// The host had settled at least once before the latest change. Until then the change is the
+    /// first deployment, and there is nothing to roll back to.
     #[serde(rename = "hasPast")]
     pub has_settled_before: bool,
-    /// The pins of `rollback --all`.
+    /// The pins that `rollback --all` has set, by service.
     pub overrides: BTreeMap<ServiceName, Override>,
-    /// What each backend API has been given.
+    /// The versions that each service with a `backendApi` has been given through that API.
     pub backends: BTreeMap<ServiceName, Backends>,
-    /// `cutover drain` has taken the host out.
+    /// `cutover drain` has taken the host out of `/readyz` and service discovery.
     pub drained: bool,
+    /// The state of the gateways and pipelines.
     pub objects: ObjectState,
 }
 
 impl HostState {
-    /// Notes that the desired state is changing, and says whether what it replaces is worth keeping.
+    /// Call this for each edit to the desired state. If the host had settled, the edit begins a new
+    /// change, and what the previous change replaced is discarded.
+    ///
+    /// Returns whether the caller should record the replaced definition in `before`. It should not
+    /// during the first deployment.
     pub fn begin_change(&mut self) -> bool {
-        if std::mem::take(&mut self.settled) {
-            let fell_short = std::mem::take(&mut self.unconverged);
-            self.before.retain(|name, _| fell_short.contains(name));
-            // A gateway's change may have been waiting for one of those.
-            self.objects.before.retain(|_, _| !fell_short.is_empty());
+        if self.settled {
+            self.settled = false;
+            let unconverged = std::mem::take(&mut self.unconverged);
+            self.before.retain(|name, _| unconverged.contains(name));
+            // A gateway's change may have been waiting for an unconverged service, so the earlier
+            // gateways and pipelines are kept if there is any such service.
+            self.objects.before.retain(|_, _| !unconverged.is_empty());
             self.has_settled_before = true;
         }
         self.has_settled_before
     }
 }
 
-/// `restored` stands in for `refused`, until the source asks for something else.
+/// A pin set by `rollback --all`: the planner uses `restored` in place of `rolled_back`, until the
+/// source asks for something other than `rolled_back`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Override<T = Service> {
+    /// The definition that was rolled back, or `None` if the change was a removal.
     #[serde(rename = "refused")]
     pub rolled_back: Option<Arc<T>>,
+    /// The definition from before the change, or `None` if the change was an addition.
     pub restored: Option<Arc<T>>,
 }
 
 impl<T: PartialEq> Override<T> {
-    /// That the source lacks a definition means nothing unless it `is_whole`.
-    pub fn still_applies(&self, asked: Option<&Arc<T>>, is_whole: bool) -> bool {
-        self.rolled_back.as_ref() == asked || (asked.is_none() && !is_whole)
+    /// Whether the pin holds, given the definition that the source now has. A definition that is
+    /// missing from an incomplete source does not end the pin, since it may be in a rejected file.
+    pub fn still_applies(&self, desired: Option<&Arc<T>>, is_source_complete: bool) -> bool {
+        self.rolled_back.as_ref() == desired || (desired.is_none() && !is_source_complete)
     }
 }

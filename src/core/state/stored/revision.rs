@@ -1,4 +1,8 @@
-//! All that is needed to run a revision after the manifest has moved on.
+//! The stored state of a revision: a version with one exact image and one set of container
+//! settings.
+//!
+//! A revision often outlives its manifest, for example as the old default during a release. So its
+//! record has everything that is needed to keep it running, or to start it again for a rollback.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -9,41 +13,60 @@ use crate::{
     manifest::{Container, ContainerSpec, Discover, Endpoint, Health, Protocol, Service, Version},
 };
 
+/// The record of one revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
+    /// The version in the manifest that this is a revision of.
     pub version: VersionName,
+    /// The protocol that its instances speak.
     pub protocol: Protocol,
+    /// Where its instances come from.
     pub backing: Backing,
-    /// As the manifest had them when it last asked for this revision. A newer one's health path,
-    /// for one, may not exist here.
+    /// The health check from the last manifest that asked for this revision. The current manifest's
+    /// may not suit it: a newer revision's health path may not exist in this one.
     pub health: Arc<Health>,
+    /// The services that its instances may call, also from that manifest.
     pub egress: BTreeSet<ServiceName>,
+    /// Whether its `preStart` hook has run.
     pub pre_start: PreStart,
+    /// How its instances have done since it was last asked to run.
     pub run: RunState,
 }
 
+/// Where the instances of a revision come from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Backing {
+    /// Containers that the controller runs.
     Container {
+        /// The settings that they are created with.
         container: Arc<Container>,
+        /// The exact image, so that a replacement is identical even if the tag has been pushed
+        /// again.
         image_id: ImageId,
     },
+    /// Servers that something else runs, listed in the manifest's `endpoints`.
     Endpoints(BTreeSet<Endpoint>),
+    /// Servers that something else runs, found by service discovery.
     Discovered(Servers),
-    /// Found running after its record was lost. It can serve, and cannot be repaired.
+    /// Containers that were found running after the revision's record was lost. They can keep
+    /// serving, but cannot be replaced, because their settings are unknown.
     Adopted {
+        /// The image that the containers run.
         image_id: ImageId,
     },
 }
 
+/// The servers that service discovery has found for a revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Servers {
+    /// Where they are looked up.
     pub source: Discover,
-    /// By the last lookup that succeeded.
+    /// The servers in the last lookup that succeeded.
     pub listed: BTreeSet<Endpoint>,
-    /// Listed earlier, and yet to drain.
+    /// The servers that an earlier lookup listed and the last one did not. They stay here until
+    /// they have drained.
     pub unlisted: BTreeSet<Endpoint>,
 }
 
@@ -56,47 +79,61 @@ impl Servers {
         }
     }
 
+    /// Takes in the result of a lookup. The servers that it no longer lists move to `unlisted`.
     pub fn relist(&mut self, found: &BTreeSet<Endpoint>) {
         self.unlisted = &(&self.unlisted | &self.listed) - found;
         self.listed.clone_from(found);
     }
 }
 
+/// The state of a revision's `preStart` hook. No instance starts until it is `Done`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum PreStart {
+    /// The hook has yet to run, or is running.
     Due,
+    /// The hook has succeeded, or there is none to run.
     Done,
+    /// The hook has failed, for this reason.
     Failed(String),
 }
 
-/// How a revision has fared since it was last asked to run.
+/// How a revision's instances have done since the revision was last asked to run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RunState {
-    /// A request through Envoy has reached it.
+    /// A request through Envoy has reached the revision, so routes may send traffic to it.
     pub reached: bool,
-    /// The most instances that were ready at once. Fewer is a loss, not a start.
+    /// The highest number of instances that were ready at once, capped at the replica target. With
+    /// fewer ready than this, the revision has lost an instance and is being repaired. Otherwise it
+    /// is still starting, and can fail by `startTimeout`.
     #[serde(rename = "proven")]
     pub peak_ready: u32,
-    /// When it last gained an instance, while it is short of more than ever were ready.
+    /// When the `startTimeout` began to count. It is set while the revision is starting or scaling
+    /// up, and begins again each time that `peak_ready` rises.
     pub starting_since: Option<Timestamp>,
+    /// The latest unexpected exit of one of its instances.
     pub crash: Option<Crash>,
 }
 
+/// An instance that exited although the controller had not stopped it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Crash {
+    /// The container that exited.
     pub instance: InstanceId,
+    /// When the controller noticed the exit.
     pub at: Timestamp,
-    /// Losses in quick succession.
+    /// How many crashes there have been in quick succession, including this one. The backoff before
+    /// a replacement grows with it.
     pub streak: u32,
-    /// The exit code and the last log lines.
+    /// For people: the exit code and the last lines of the log.
     #[serde(rename = "account")]
     pub description: String,
 }
 
 impl Revision {
+    /// The settings of its containers, if the controller can create them.
     pub fn container(&self) -> Option<&Arc<Container>> {
         match &self.backing {
             Backing::Container { container, .. } => Some(container),
@@ -104,6 +141,7 @@ impl Revision {
         }
     }
 
+    /// The image of its containers, or `None` if its servers are external.
     pub fn image_id(&self) -> Option<&ImageId> {
         match &self.backing {
             Backing::Container { image_id, .. } | Backing::Adopted { image_id } => Some(image_id),
@@ -111,18 +149,23 @@ impl Revision {
         }
     }
 
+    /// Whether it is [`Backing::Adopted`].
     pub fn is_adopted(&self) -> bool {
         matches!(self.backing, Backing::Adopted { .. })
     }
 }
 
-/// A digest of what a manifest says of a version, short of the image's id.
+/// A digest of those settings of a version whose change makes a new revision. It leaves out the
+/// image's id, so it can be computed from the manifest alone, before any pull.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Settings(String);
 
 impl Settings {
-    /// What is hashed must never change for an existing manifest: that would replace containers.
+    /// Computes the digest for the version `name` of `service`.
+    ///
+    /// The hashed JSON must never change for an existing manifest, or an upgrade of cutover would
+    /// replace every container. So a new field must be skipped when it has its default value.
     pub fn of(service: &Service, name: &VersionName, version: &Version) -> Self {
         #[derive(Serialize)]
         struct Hashed<'a> {
@@ -154,17 +197,19 @@ impl Settings {
             discover,
             egress: container.is_some() && !service.egress.is_empty(),
         };
-        // Only a path that is not UTF-8 fails, and the reader admits none.
+        // Serializing fails only for a path that is not UTF-8, and a manifest cannot contain one.
         Self(digest(
             serde_json::to_string(&hashed).unwrap_or_default(),
             32,
         ))
     }
 
+    /// The first characters of the digest, as the status shows them.
     pub fn short(&self) -> String {
         self.0.chars().take(10).collect()
     }
 
+    /// The id of the revision with these settings and this image. External servers have no image.
     pub fn revision(&self, version: &VersionName, image_id: Option<&ImageId>) -> RevisionId {
         RevisionId::derive(
             version,

@@ -1,4 +1,5 @@
-//! What is remembered of one service.
+//! The stored state of one service: which revisions it has, which of them take traffic, and how far
+//! its release has come.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,53 +11,70 @@ use crate::{
     base::{ImageId, InstanceId, RevisionId, Timestamp, VersionName},
 };
 
+/// The record of one service.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ServiceState {
-    /// The last good definition, in force while the source has none to offer.
+    /// The last good definition. The planner uses it while the source has no valid one.
     pub definition: Definition,
-    /// The definition from which `asks` were last derived, which spares hashing it in every pass.
+    /// The definition from which `desired` was last computed. It is only a cache key, which saves
+    /// hashing an unchanged definition in every pass, so it is not saved to disk.
     #[serde(skip)]
     pub resolved: Definition,
-    /// Since when a source with no rejected file has lacked the service.
+    /// When the service was first missing from a source that had no rejected file. It is removed
+    /// once `--remove-after` has passed since then.
     pub absent_since: Option<Timestamp>,
-    /// What each version of the definition asks for.
+    /// The revision that the definition asks for, for each of its versions.
     #[serde(rename = "asks")]
     pub desired: BTreeMap<VersionName, DesiredRevision>,
+    /// The record of each revision that is desired, is still running, or is in `history`.
     pub revisions: BTreeMap<RevisionId, Revision>,
-    /// Who carries the default's share.
+    /// The revisions that take the default's traffic now. During a release, this differs from the
+    /// revision that the manifest asks for.
     #[serde(rename = "defaultLane")]
     pub default_slot: VersionSlot,
-    /// Who carries each other version's share and header.
+    /// For each other version, the revisions that take its canary weight and the requests that name
+    /// it in the version header.
     #[serde(rename = "lanes")]
     pub version_slots: BTreeMap<VersionName, VersionSlot>,
-    /// Earlier defaults, the latest last.
+    /// The earlier default revisions that a rollback can return to, the latest last.
     pub history: Vec<RevisionId>,
-    /// The manifest brought the default back from standby, so the latest in `history` is suspect.
+    /// The last release was an edit that made the standby the default again. The revision that it
+    /// replaced, the latest in `history`, was probably bad, so `cutover rollback` does not return
+    /// to it without `--to`.
     pub was_reverted: bool,
+    /// The previous default, while it is kept running after a rollout.
     pub standby: Option<Standby>,
+    /// The rollout that is in progress.
     pub rollout: Option<RolloutProgress>,
+    /// The release that failed, for as long as the manifest still asks for it.
     pub failure: Option<Failure>,
+    /// The pin that `cutover rollback` has set.
     pub pin: Option<Pin>,
-    /// Since when Envoy has sent each retiring instance nothing new. After a restart the time begins
-    /// again: one that was stored could be from before the instance last got traffic.
+    /// For each retiring instance, when Envoy stopped sending it new requests. `drain.timeout`
+    /// counts from then.
+    ///
+    /// This is not saved to disk, so the timeout begins again after a restart. A saved time could
+    /// be from before the instance last got traffic, and would then cut the drain short.
     #[serde(skip)]
     pub draining: BTreeMap<InstanceId, Timestamp>,
-    /// When each instance that is warming up began to.
+    /// For each instance whose weight is still rising under `warmup`, when that began.
     pub warming: BTreeMap<InstanceId, Timestamp>,
-    /// Containers that may have been told to stop. Stored first, so that none is ever revived.
+    /// The containers that may have been told to stop. An id is saved here before the stop is sent,
+    /// so that a restarted controller never gives traffic to a container that is shutting down.
     pub stopping: BTreeSet<InstanceId>,
-    /// Images that this controller brought to the host, the latest last.
+    /// The images that this controller pulled for the service, the latest last. These are the only
+    /// images that it may remove.
     pub pulled: Vec<PulledImage>,
 }
 
 impl ServiceState {
-    /// The revision that the default last settled on.
+    /// The stable revision: the default that the last completed release left.
     pub fn stable(&self) -> Option<&RevisionId> {
         self.default_slot.first()
     }
 
-    /// The revisions that have a share or stand by.
+    /// The revisions that are in a version slot or on standby.
     pub fn active_revisions(&self) -> impl Iterator<Item = &RevisionId> {
         let standby = self.standby.iter().map(|standby| &standby.revision);
         self.default_slot
@@ -65,30 +83,37 @@ impl ServiceState {
             .chain(standby)
     }
 
-    /// Whether any version asks for it.
+    /// Whether any version of the definition asks for this revision.
     pub fn is_desired(&self, id: &RevisionId) -> bool {
         self.desired
             .values()
-            .any(|ask| ask.revision.as_ref() == Some(id))
+            .any(|desired| desired.revision.as_ref() == Some(id))
     }
 
+    /// The revision that the definition asks for as its default.
     pub fn desired_default(&self) -> Option<&DesiredRevision> {
         self.desired.get(&self.definition.as_ref()?.default)
     }
 }
 
-/// The revision that holds a share, then any that have part of it during a gradual handover.
+/// The revisions that take one version's traffic. The first is the stable revision. Any others take
+/// part of the traffic during a gradual replacement, as with `maxSurge` or `warmup`.
 pub type VersionSlot = Vec<RevisionId>;
 
+/// The revision that the manifest asks for under one version. At first only its settings are known,
+/// since its image may have to be pulled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DesiredRevision {
+    /// The digest of the version's settings.
     pub settings: Settings,
+    /// When the manifest began to ask for it.
     pub since: Timestamp,
-    /// Known once the image's id is.
+    /// The revision's id, or `None` until the image's id is known.
     pub revision: Option<RevisionId>,
 }
 
 impl DesiredRevision {
+    /// Whether both ask for the same thing. An image that is not yet known matches any image.
     pub fn is_same_as(&self, other: &Self) -> bool {
         let images_differ =
             matches!((&self.revision, &other.revision), (Some(a), Some(b)) if a != b);
@@ -96,67 +121,94 @@ impl DesiredRevision {
     }
 }
 
+/// The previous default, which keeps running with no weight so that a rollback is immediate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standby {
+    /// The revision that is on standby.
     pub revision: RevisionId,
+    /// When it is retired.
     pub until: Timestamp,
 }
 
-/// A revision that was turned back, and is not tried again while the manifest asks for it.
+/// A release that was aborted. It is not tried again until the manifest asks for something else or
+/// someone runs `cutover retry`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
+    /// What the manifest asked for.
     #[serde(rename = "ask")]
     pub desired: DesiredRevision,
+    /// For people: why the release failed.
     pub message: String,
 }
 
-/// `cutover rollback`: `to` serves for as long as the manifest asks for `instead_of`.
+/// The effect of `cutover rollback`: an earlier revision serves in place of the desired one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Pin {
+    /// The revision that serves as the default.
     pub to: RevisionId,
+    /// What the manifest asked for at the rollback. The pin ends when it asks for something else.
     pub instead_of: DesiredRevision,
 }
 
-/// Where a rollout stands.
+/// How far a rollout has come.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutProgress {
+    /// The revision that is to become the default.
     pub candidate: RevisionId,
-    /// Counted from 0. Past the last step, the candidate takes over.
+    /// The index of the current step in `rollout.steps`. Once it is past the last step, the
+    /// candidate takes over all of the default's traffic.
     pub step: usize,
-    /// Set once Envoy has confirmed the step's weight.
+    /// The current step's hold, or `None` until Envoy has confirmed the step's weight.
     pub hold: Option<Hold>,
-    /// What the serving revision did in the steps before this one.
+    /// The serving revision's requests in the earlier steps. The analysis adds them at a step whose
+    /// weight leaves the serving revision too little traffic to compare with.
     pub serving_before: Counts,
+    /// When `cutover pause` paused the rollout, or `None` if it is not paused.
     pub paused_at: Option<Timestamp>,
+    /// How many times an instance of the candidate has crashed during the rollout.
     pub restarts: u32,
 }
 
+/// The time for which a rollout stays at one step's weight, and the requests that were counted in
+/// it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hold {
+    /// When the hold began.
     pub since: Timestamp,
+    /// The candidate's requests during the hold.
     pub candidate: Tally,
+    /// The serving revision's requests during the hold.
     pub serving: Tally,
-    /// The step has passed, and needs only a person's word.
+    /// The step has passed, and waits only for someone to run `cutover promote`.
     pub awaits_approval: bool,
 }
 
+/// An image that the controller pulled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PulledImage {
+    /// The name by which it was pulled, such as `web:1.4.0`.
     pub reference: String,
+    /// The image that the pull brought.
     pub id: ImageId,
 }
 
-/// Sums the growth of Envoy's stats, which can start again from zero.
+/// Counts a revision's requests over a period, from successive readings of Envoy's statistics.
+///
+/// Envoy's counters can start again from zero. So this adds up the growth between consecutive
+/// readings, instead of subtracting the first reading from the last.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
+    /// The requests since the first reading.
     pub sum: Counts,
+    /// The previous reading.
     last: Option<Reading>,
 }
 
 impl Tally {
+    /// Adds the growth since the previous reading. The first reading only sets the baseline.
     pub fn take(&mut self, reading: &Reading) {
         if let Some(last) = self.last.replace(reading.clone()) {
             self.sum = self.sum.plus(&reading.since(&last));
