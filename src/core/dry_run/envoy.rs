@@ -1,4 +1,4 @@
-//! Envoy, as a reader of files.
+//! A model of Envoy, which does nothing but load its configuration files.
 
 use std::collections::BTreeSet;
 
@@ -7,20 +7,23 @@ use crate::{
     xds::{FileId, Listener, Published},
 };
 
+/// The model of Envoy and its files.
 pub struct Envoy {
+    /// Whether it is running.
     pub process: EnvoyProcess,
-    /// The rendered files.
+    /// The files that the controller has written.
     pub disk: Published,
-    /// What it serves from.
-    pub held: Published,
+    /// The configuration that it has loaded, and routes requests by.
+    pub active: Published,
 }
 
 impl Envoy {
+    /// An Envoy that has loaded all of `disk`, if it is running.
     pub fn new(process: EnvoyProcess, disk: Published) -> Self {
         let mut envoy = Self {
             process,
             disk,
-            held: Published::default(),
+            active: Published::default(),
         };
         envoy.load_all();
         envoy
@@ -30,6 +33,7 @@ impl Envoy {
         self.process != EnvoyProcess::Absent
     }
 
+    /// Starts or replaces the process, which loads every file.
     pub fn start(&mut self) {
         self.process = EnvoyProcess::Running {
             pid: 1,
@@ -45,67 +49,71 @@ impl Envoy {
         }
     }
 
+    /// Reloads one file from disk. Envoy watches a route table, the pipelines or a secret only
+    /// while a listener uses it, so it ignores such a file otherwise.
     pub fn load(&mut self, file: FileId) {
         match file {
             _ if !self.is_up() => {}
-            FileId::Clusters => self.held.clusters.clone_from(&self.disk.clusters),
+            FileId::Clusters => self.active.clusters.clone_from(&self.disk.clusters),
             FileId::Routes(table) => {
-                if let Some((held, written)) = self
-                    .held
+                if let Some((active, on_disk)) = self
+                    .active
                     .tables
                     .get_mut(&table)
                     .zip(self.disk.tables.get(&table))
                 {
-                    held.clone_from(written);
+                    active.clone_from(on_disk);
                 }
             }
-            FileId::Pipelines if self.held.pipelines.is_some() => {
-                self.held.pipelines.clone_from(&self.disk.pipelines)
+            FileId::Pipelines if self.active.pipelines.is_some() => {
+                self.active.pipelines.clone_from(&self.disk.pipelines)
             }
             FileId::Pipelines => {}
             FileId::Secret(id) => {
-                if let Some((held, written)) = self
-                    .held
+                if let Some((active, on_disk)) = self
+                    .active
                     .secrets
                     .get_mut(&id)
                     .zip(self.disk.secrets.get(&id))
                 {
-                    held.clone_from(written);
+                    active.clone_from(on_disk);
                 }
             }
             FileId::Listeners => self.load_listeners(),
         }
     }
 
-    /// Any other file is read when a listener first needs it, and dropped with the last that does.
+    /// Reloads the listeners. That also loads the files that a listener now uses for the first
+    /// time, and drops those that none uses any more. A file that was already loaded is not read
+    /// again.
     fn load_listeners(&mut self) {
-        self.held.listeners.clone_from(&self.disk.listeners);
+        self.active.listeners.clone_from(&self.disk.listeners);
         let mut used: BTreeSet<_> = self
-            .held
+            .active
             .all_listeners()
             .flat_map(Listener::files)
             .collect();
-        let earlier = std::mem::take(&mut self.held);
-        (self.held.clusters, self.held.listeners) =
-            (earlier.clusters.clone(), earlier.listeners.clone());
+        let earlier = std::mem::take(&mut self.active);
+        self.active.clusters.clone_from(&earlier.clusters);
+        self.active.listeners.clone_from(&earlier.listeners);
         for file in earlier
             .files()
             .chain(self.disk.files())
             .filter(|file| used.remove(&file.id()))
         {
-            self.held.record(file);
+            self.active.record(file);
         }
     }
 
-    /// What its admin interface would tell.
+    /// What its admin interface would report, or `None` if it is not running.
     pub fn loaded(&self) -> Option<Loaded> {
         self.is_up().then(|| Loaded {
             files: self
-                .held
+                .active
                 .files()
                 .map(|file| (file.id(), file.config_version()))
                 .collect(),
-            listening: self.held.all_listeners().map(Listener::name).collect(),
+            listening: self.active.all_listeners().map(Listener::name).collect(),
         })
     }
 }

@@ -1,4 +1,5 @@
-//! Docker's containers and images, and what each job does to the host when it succeeds.
+//! A model of Docker's containers and images, and of what each job does to the host when it
+//! succeeds.
 
 use std::{
     collections::BTreeMap,
@@ -18,16 +19,22 @@ use crate::{
     },
 };
 
-/// Stands for the address of a name, which the model cannot look up. It is reserved for examples.
-const UNRESOLVED: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+/// Used in place of a host name's address, since the model cannot resolve names. This address is
+/// reserved for documentation.
+const PLACEHOLDER_IP: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 
+/// The model of one host.
 pub struct Host {
+    /// The containers that exist, in any state.
     pub containers: BTreeMap<InstanceId, ObservedContainer>,
-    /// By reference.
+    /// The id of each local image, by its reference.
     pub images: BTreeMap<String, ImageId>,
+    /// The model of Envoy and its files.
     pub envoy: Envoy,
-    /// The last container of each name.
+    /// The latest container that was created under each name, even if it has been removed. Its id
+    /// seeds the id of the next, so that ids are deterministic and never reused.
     names: BTreeMap<(RevisionId, ContainerRole), InstanceId>,
+    /// The folder in which the instances' sockets appear.
     link_dir: PathBuf,
 }
 
@@ -38,15 +45,17 @@ impl Host {
         envoy: Envoy,
         link_dir: &Path,
     ) -> Self {
-        let name = |seen: &ObservedContainer| (seen.identity.revision.clone(), seen.identity.role);
+        let name = |container: &ObservedContainer| {
+            (container.identity.revision.clone(), container.identity.role)
+        };
         Self {
             names: containers
                 .iter()
-                .map(|seen| (name(seen), seen.id.clone()))
+                .map(|container| (name(container), container.id.clone()))
                 .collect(),
             containers: containers
                 .iter()
-                .map(|seen| (seen.id.clone(), seen.clone()))
+                .map(|container| (container.id.clone(), container.clone()))
                 .collect(),
             images,
             envoy,
@@ -54,10 +63,12 @@ impl Host {
         }
     }
 
+    /// The containers, as Docker would list them.
     pub fn listing(&self) -> Vec<ObservedContainer> {
         self.containers.values().cloned().collect()
     }
 
+    /// Applies the effect of a job that succeeds, and returns its output.
     pub fn perform(&mut self, job: &Job, now: Timestamp) -> JobOutput {
         match job {
             Job::InspectImage(reference) => {
@@ -73,7 +84,9 @@ impl Host {
             Job::Unpause(instance) => {
                 self.change(instance, ContainerState::Paused, ContainerState::Running)
             }
-            Job::Remove { instance, .. } => drop(self.containers.remove(instance)),
+            Job::Remove { instance, .. } => {
+                self.containers.remove(instance);
+            }
             Job::CheckPort(_) | Job::ProbeViaEnvoy { .. } => {}
         }
         JobOutput::Nothing
@@ -84,23 +97,25 @@ impl Host {
         let id = self
             .images
             .entry(reference.to_owned())
-            .or_insert_with(|| made_up_id(reference))
+            .or_insert_with(|| fake_image_id(reference))
             .clone();
         JobOutput::Pulled { id, is_new }
     }
 
     fn run(&mut self, start: &Start, now: Timestamp) {
         let id = self.create(start, now);
-        if let Some(seen) = self
+        if let Some(container) = self
             .containers
             .get_mut(&id)
-            .filter(|seen| seen.state == ContainerState::Created)
+            .filter(|container| container.state == ContainerState::Created)
         {
-            (seen.state, seen.since) = (ContainerState::Running, now);
+            container.state = ContainerState::Running;
+            container.since = now;
         }
     }
 
-    /// Gives the container of that name, which is created unless it is there.
+    /// Creates a container without starting it, and returns its id. If a container with the same
+    /// name exists, returns that one's id instead.
     pub fn create(&mut self, start: &Start, now: Timestamp) -> InstanceId {
         let identity = start.identity.clone();
         let name = (identity.revision.clone(), identity.role);
@@ -120,7 +135,7 @@ impl Host {
         );
         let id = InstanceId::from(digest(seed, 12).as_str());
         let listens = slot.is_some() && identity.protocol != Protocol::None;
-        let seen = ObservedContainer {
+        let container = ObservedContainer {
             id: id.clone(),
             identity,
             image_id: start.image_id.clone(),
@@ -130,23 +145,23 @@ impl Host {
             docker_health: None,
             unnamed_volumes: Vec::new(),
         };
-        self.containers.insert(id.clone(), seen);
+        self.containers.insert(id.clone(), container);
         self.names.insert(name, id.clone());
         id
     }
 
-    /// Does nothing to a container that is not in the state `from`.
+    /// Moves a container to the state `to`, but only if it is in the state `from`.
     pub fn change(&mut self, instance: &InstanceId, from: ContainerState, to: ContainerState) {
-        if let Some(seen) = self
+        if let Some(container) = self
             .containers
             .get_mut(instance)
-            .filter(|seen| seen.state == from)
+            .filter(|container| container.state == from)
         {
-            seen.state = to;
+            container.state = to;
         }
     }
 
-    /// One server, which stands for those that a real lookup would find.
+    /// Models a discovery lookup, which always finds one placeholder server.
     pub fn look_up(source: &Discover) -> Lookup {
         let port = if let Discover::Dns { port, .. } = source {
             *port
@@ -155,14 +170,14 @@ impl Host {
         };
         Ok(Arc::new(
             [Endpoint::Tcp {
-                host: UNRESOLVED.to_string(),
+                host: PLACEHOLDER_IP.to_string(),
                 port,
             }]
             .into(),
         ))
     }
 
-    /// Where a probe that passes finds the instance.
+    /// The address that a passing probe reports for the instance.
     pub fn address(&self, probe: &Probe) -> Address {
         probe
             .serving
@@ -177,7 +192,7 @@ impl Host {
                     let named = if host == "localhost" {
                         Ipv4Addr::LOCALHOST.into()
                     } else {
-                        UNRESOLVED
+                        PLACEHOLDER_IP
                     };
                     Address::Tcp(SocketAddr::new(host.parse().unwrap_or(named), *port))
                 }
@@ -185,6 +200,7 @@ impl Host {
     }
 }
 
-pub fn made_up_id(reference: &str) -> ImageId {
+/// A deterministic id for an image that the model pretends to pull.
+pub fn fake_image_id(reference: &str) -> ImageId {
     format!("sha256:{}", digest(reference, 64)).as_str().into()
 }

@@ -1,5 +1,8 @@
-//! A pure model of the host, on which the real planner is run: forward as if all goes well for a
-//! [`preview`], and through every kind of fault in the simulation.
+//! A model of the host, on which the real planner can run without Docker or Envoy.
+//!
+//! `host` and `envoy` model what each job and each write does. [`preview`] runs the planner on that
+//! model as if nothing fails, which is how `cutover plan` lists the steps of a release. The
+//! simulator uses the same model, and adds delays and faults.
 
 pub(crate) mod envoy;
 pub(crate) mod host;

@@ -1,8 +1,12 @@
-//! Runs the planner forward from a real observation, as if all goes well.
+//! Predicts the steps of a release, by running the planner on the model of the host as if nothing
+//! fails.
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
-use super::{envoy::Envoy, host::Host};
+use super::{
+    envoy::Envoy,
+    host::{Host, fake_image_id},
+};
 use crate::{
     base::{ImageId, Timestamp},
     plan::{
@@ -19,25 +23,35 @@ use crate::{
     xds::{File, KeyPair, Published},
 };
 
-/// Time jumps from one deadline to the next this many times, and then in growing strides, so that
-/// many services with deadlines of their own do not each cost a pass.
+/// When the planner only waits, the clock jumps to its next deadline, but at least by a stride that
+/// doubles with each jump. During this many jumps, any write resets the stride, which keeps the
+/// steps in their exact order. After that the stride keeps growing, so that a host with many
+/// services does not take a pass for each of their deadlines.
 const EXACT_JUMPS: u32 = 100;
-const FIRST_STRIDE: Duration = Duration::from_millis(250);
-/// What has not happened within a stride of this length never will.
-const LONGEST_STRIDE: Duration = Duration::from_secs(366 * 24 * 3600);
-/// Only a fault in the planner would use these up.
-const MOST_PASSES: usize = 100_000;
+/// The first stride after a reset.
+const INITIAL_STRIDE: Duration = Duration::from_millis(250);
+/// Once the stride is this long, the preview concludes that the host will never converge.
+const MAX_STRIDE: Duration = Duration::from_secs(366 * 24 * 3600);
+/// Ends the preview if the planner loops, which only a bug in it could cause.
+const MAX_PASSES: usize = 100_000;
 
+/// The predicted course of a release.
 #[derive(Debug)]
 pub struct Preview {
+    /// The steps that the controller would take, in order.
     pub steps: Vec<Step>,
-    /// As it is at the end, like `services`.
+    /// Envoy's files after the last step.
     pub published: Published,
+    /// The status of each service after the last step.
     pub services: Vec<ServiceStatus>,
+    /// Whether the host would converge. If not, the services' messages say why.
     pub is_converged: bool,
 }
 
-/// `images` are the local ones, by reference. New containers are found at `link_dir/<id>`.
+/// Predicts how the host gets from what is `observed` and `stored` to what is `desired`.
+///
+/// `images` has the id of each local image, by reference. The socket of a new container is taken to
+/// be at `link_dir/<id>`.
 pub fn preview(
     desired: &Desired,
     observed: Observed,
@@ -49,10 +63,11 @@ pub fn preview(
     Forecast::new(observed, stored, images, link_dir, now).run(desired)
 }
 
-/// The first release on an empty host that has every image. The result depends on `desired` alone.
+/// Predicts the first release on an empty host that already has every image. The result does not
+/// depend on any real host, or on the time.
 pub fn from_nothing(desired: &Desired, link_dir: &Path) -> Preview {
-    let made_up = |reference: &String| (reference.clone(), super::host::made_up_id(reference));
-    let images = desired.images().into_iter().map(made_up).collect();
+    let fake_image = |reference: &String| (reference.clone(), fake_image_id(reference));
+    let images = desired.images().into_iter().map(fake_image).collect();
     let envoy = ObservedEnvoy {
         process: EnvoyProcess::Absent,
         ..ObservedEnvoy::default()
@@ -72,14 +87,21 @@ pub fn from_nothing(desired: &Desired, link_dir: &Path) -> Preview {
     )
 }
 
+/// A modelled host and its controller, on which nothing fails. It keeps its state between runs, so
+/// a test can apply one desired state after another.
 pub struct Forecast {
+    /// The containers, images and Envoy.
     pub host: Host,
+    /// What the planner will see of `host`.
     pub observed: Observed,
+    /// The controller's stored state.
     pub stored: StoredState,
+    /// The modelled clock.
     pub now: Timestamp,
 }
 
 impl Forecast {
+    /// Builds the model from an observation. The arguments are those of [`preview`].
     pub fn new(
         mut observed: Observed,
         stored: StoredState,
@@ -102,27 +124,31 @@ impl Forecast {
         }
     }
 
+    /// Plans and executes until the host has converged on `desired`, or can get no further.
     pub fn run(&mut self, desired: &Desired) -> Preview {
-        let (mut steps, mut last) = (Vec::new(), Plan::default());
-        let (mut jumps, mut stride) = (0, Duration::ZERO);
-        for _ in 0..MOST_PASSES {
+        let mut steps = Vec::new();
+        let mut last = Plan::default();
+        let mut jumps = 0;
+        let mut stride = Duration::ZERO;
+        for _ in 0..MAX_PASSES {
             self.observe();
             last = plan(desired, &self.observed, &self.stored, self.now);
             steps.append(&mut last.steps);
             if !last.files.is_empty() && jumps < EXACT_JUMPS {
                 stride = Duration::ZERO;
             }
-            if self.carry_out(&last) || self.pass_rollout_steps(&last, desired) {
+            if self.execute(&last) || self.pass_rollout_steps(&last, desired) {
                 continue;
             }
             match last
                 .wake_at
-                .filter(|_| !last.is_converged() && stride < LONGEST_STRIDE)
+                .filter(|_| !last.is_converged() && stride < MAX_STRIDE)
             {
                 Some(wake_at) => self.now = wake_at.max(self.now + stride),
                 None => break,
             }
-            (jumps, stride) = (jumps + 1, FIRST_STRIDE.max(stride * 2));
+            jumps += 1;
+            stride = INITIAL_STRIDE.max(stride * 2);
         }
         let is_converged = last.is_converged();
         Preview {
@@ -133,24 +159,25 @@ impl Forecast {
         }
     }
 
-    /// Hooks succeed, workers come up, Envoy loads what is written, and no request lingers.
+    /// Updates `observed` from the model. By each observation, hooks have succeeded, workers are
+    /// healthy, Envoy has loaded every file, and no request is in flight.
     fn observe(&mut self) {
-        for seen in self
+        for container in self
             .host
             .containers
             .values_mut()
-            .filter(|seen| seen.state == ContainerState::Running)
+            .filter(|container| container.state == ContainerState::Running)
         {
-            if seen.identity.role == ContainerRole::PreStart {
-                seen.state = ContainerState::Exited {
+            if container.identity.role == ContainerRole::PreStart {
+                container.state = ContainerState::Exited {
                     code: 0,
                     out_of_memory: false,
                 };
-            } else if seen.docker_health == Some(DockerHealth::Starting) {
-                seen.docker_health = Some(DockerHealth::Healthy);
+            } else if container.docker_health == Some(DockerHealth::Starting) {
+                container.docker_health = Some(DockerHealth::Healthy);
             }
         }
-        // A Docker that has never answered stays unknown.
+        // If the real Docker never responded, its containers stay unknown.
         if let Some(containers) = &mut self.observed.containers {
             *containers = Arc::new(self.host.listing());
         }
@@ -163,25 +190,30 @@ impl Forecast {
         };
     }
 
-    /// Says whether anything has changed.
-    fn carry_out(&mut self, plan: &Plan) -> bool {
+    /// Commits the plan, and completes its lookups, certificate orders and probes. Returns whether
+    /// anything changed.
+    fn execute(&mut self, plan: &Plan) -> bool {
         commit(plan, self);
-        let answered = self.observed.lookups.len();
+        let known_lookups = self.observed.lookups.len();
         for source in &plan.lookups {
             self.observed
                 .lookups
                 .entry(source.clone())
                 .or_insert_with(|| Host::look_up(source));
         }
-        self.certify(&plan.orders) | self.probe(&plan.probes)
-            || self.observed.lookups.len() > answered
+        let has_new_certificates = self.issue_certificates(&plan.orders);
+        let has_new_probe_states = self.probe(&plan.probes);
+        has_new_certificates
+            || has_new_probe_states
+            || self.observed.lookups.len() > known_lookups
             || !plan.files.is_empty()
             || !plan.updates.is_empty()
             || !plan.jobs.is_empty()
     }
 
-    /// Every authority issues at once, and for good. Says whether any did.
-    fn certify(&mut self, orders: &[CertificateOrder]) -> bool {
+    /// Fills each order that has no valid certificate with one that never expires. Returns whether
+    /// there was any such order.
+    fn issue_certificates(&mut self, orders: &[CertificateOrder]) -> bool {
         let pair = KeyPair {
             chain: "".into(),
             key: "".into(),
@@ -205,49 +237,52 @@ impl Forecast {
         before != self.observed.certificates
     }
 
-    /// The end of a standby is no part of a release, however far time jumps for another service.
-    fn prolong_standbys(&mut self) {
+    /// Keeps every standby from expiring. Its removal is not part of the release, and must not show
+    /// up in the steps just because the clock jumps ahead for another service.
+    fn keep_standbys_forever(&mut self) {
         const NEVER: Timestamp = Timestamp(u64::MAX);
-        for memory in self.stored.services.values_mut() {
-            if memory
+        for state in self.stored.services.values_mut() {
+            // Check first, so that `make_mut` copies a shared state only if it has to change.
+            if state
                 .standby
                 .as_ref()
                 .is_some_and(|standby| standby.until != NEVER)
+                && let Some(standby) = &mut Arc::make_mut(state).standby
             {
-                Arc::make_mut(memory)
-                    .standby
-                    .iter_mut()
-                    .for_each(|standby| standby.until = NEVER);
+                standby.until = NEVER;
             }
         }
     }
 
-    /// Every instance passes, unless it was really failing. Says whether any verdict is new.
+    /// Lets every instance pass its probe, except those that were observed to be failing. Returns
+    /// whether any probe state changed.
     fn probe(&mut self, probes: &[Probe]) -> bool {
-        let verdict = |probe: &Probe| match self.observed.probes.get(&probe.instance) {
+        let probe_state = |probe: &Probe| match self.observed.probes.get(&probe.instance) {
             Some(ProbeState::Starting { .. }) | None => ProbeState::Ready {
                 address: self.host.address(probe),
             },
             Some(known) => known.clone(),
         };
-        let conditions = Arc::new(
+        let states = Arc::new(
             probes
                 .iter()
-                .map(|probe| (probe.instance.clone(), verdict(probe)))
+                .map(|probe| (probe.instance.clone(), probe_state(probe)))
                 .collect(),
         );
-        std::mem::replace(&mut self.observed.probes, conditions) != self.observed.probes
+        let has_changed = states != self.observed.probes;
+        self.observed.probes = states;
+        has_changed
     }
 
-    /// Promotes each healthy candidate that holds a step, which stands for the hold, the analysis
-    /// and the approval, and takes no time. Says whether there was any.
+    /// Promotes each ready candidate that is holding at a rollout step. That replaces the hold, the
+    /// analysis and the approval, and takes no time. Returns whether any was promoted.
     fn pass_rollout_steps(&mut self, plan: &Plan, desired: &Desired) -> bool {
         let is_holding = |service: &&ServiceStatus| {
             let progress = self
                 .stored
                 .services
                 .get(&service.name)
-                .and_then(|memory| memory.rollout.as_ref());
+                .and_then(|state| state.rollout.as_ref());
             progress.is_some_and(|progress| progress.hold.is_some())
                 && service
                     .revisions
@@ -265,10 +300,10 @@ impl Forecast {
                 };
                 apply_command(&command, &self.stored, &desired.services, self.now).ok()
             });
-        let updates: Vec<Update> = promotions.flat_map(|steered| steered.updates).collect();
-        updates
-            .iter()
-            .for_each(|update| self.stored.apply(update.clone()));
+        let updates: Vec<Update> = promotions.flat_map(|outcome| outcome.updates).collect();
+        for update in &updates {
+            self.stored.apply(update.clone());
+        }
         !updates.is_empty()
     }
 }
@@ -288,7 +323,7 @@ impl Executor for Forecast {
         for update in updates {
             self.stored.apply(update.clone());
         }
-        self.prolong_standbys();
+        self.keep_standbys_forever();
     }
 
     fn jobs(&mut self) -> &mut Jobs {

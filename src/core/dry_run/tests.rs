@@ -1,4 +1,4 @@
-//! The exact steps of the common releases.
+//! The exact steps that the planner takes for the common kinds of release.
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
@@ -52,6 +52,7 @@ fn host_with(keys: &str) -> Forecast {
     host
 }
 
+/// Asserts that the host has converged, and returns the steps, one on each line.
 #[track_caller]
 fn steps(preview: &Preview) -> String {
     assert!(
@@ -109,9 +110,9 @@ fn a_switch_of_default_only_moves_the_route() {
 }
 
 #[test]
-fn only_an_edit_that_needs_nothing_but_its_own_routes_is_written_ahead() {
+fn only_an_edit_that_changes_just_its_own_routes_takes_the_fast_path() {
     let host = host_with(&format!("{TWO}\ndefault: v1"));
-    let ahead = |keys: String| {
+    let fast_path_steps = |keys: String| {
         let plan = plan_switch(&web(&keys), &host.observed, &host.stored, host.now)?;
         Some(
             plan.steps
@@ -121,11 +122,11 @@ fn only_an_edit_that_needs_nothing_but_its_own_routes_is_written_ahead() {
         )
     };
     assert_eq!(
-        ahead(format!("{TWO}\ndefault: v2")).unwrap(),
+        fast_path_steps(format!("{TWO}\ndefault: v2")).unwrap(),
         "route 100% to v2"
     );
     assert_eq!(
-        ahead(format!("{TWO}\ndefault: v1\ncanary: {{v2: 5}}")).unwrap(),
+        fast_path_steps(format!("{TWO}\ndefault: v1\ncanary: {{v2: 5}}")).unwrap(),
         "route 95% to v1, 5% to v2"
     );
     for keys in [
@@ -134,12 +135,12 @@ fn only_an_edit_that_needs_nothing_but_its_own_routes_is_written_ahead() {
         format!("{TWO}\ndefault: v2\n---\nkind: Service\nname: api\nlisten: 8081\n{ONE}"),
         format!("{}\ndefault: v2", TWO.replace("web:1", "web:3")),
     ] {
-        assert_eq!(ahead(keys.clone()), None, "{keys}");
+        assert_eq!(fast_path_steps(keys.clone()), None, "{keys}");
     }
 }
 
 #[test]
-fn a_new_default_is_not_written_ahead_of_a_rule_that_was_saved_with_it() {
+fn a_new_default_with_a_new_gateway_rule_does_not_take_the_fast_path() {
     let guarded = |default: &str, routes: &str| {
         let mut desired = web(&format!("{TWO}\ndefault: {default}"));
         let text = format!(
@@ -150,10 +151,10 @@ fn a_new_default_is_not_written_ahead_of_a_rule_that_was_saved_with_it() {
     };
     let mut host = empty_host();
     assert!(host.run(&guarded("v1", "")).is_converged);
-    let is_ahead =
+    let takes_fast_path =
         |desired| plan_switch(&desired, &host.observed, &host.stored, host.now).is_some();
-    assert!(is_ahead(guarded("v2", "")));
-    assert!(!is_ahead(guarded(
+    assert!(takes_fast_path(guarded("v2", "")));
+    assert!(!takes_fast_path(guarded(
         "v2",
         "{prefix: /admin, redirect: {path: /}}, "
     )));
@@ -226,7 +227,7 @@ fn a_rollout_leaves_a_standby_to_which_a_rollback_is_one_step() {
     route 100% to v2
     ");
 
-    steered(&mut host, &next, rollback()).unwrap();
+    run_command(&mut host, &next, rollback()).unwrap();
     insta::assert_snapshot!(steps(&host.run(&next)), @"
     route 100% to v1
     drain v2: wait up to 30s for its requests to end
@@ -263,13 +264,12 @@ fn many_services_come_up_and_go_together() {
     assert_eq!(host.host.containers.len(), 1);
 }
 
-fn steered(host: &mut Forecast, desired: &Desired, command: Command) -> Result<String, String> {
-    let steered = apply_command(&command, &host.stored, &desired.services, host.now)?;
-    steered
-        .updates
-        .into_iter()
-        .for_each(|update| host.stored.apply(update));
-    Ok(steered.message)
+fn run_command(host: &mut Forecast, desired: &Desired, command: Command) -> Result<String, String> {
+    let outcome = apply_command(&command, &host.stored, &desired.services, host.now)?;
+    for update in outcome.updates {
+        host.stored.apply(update);
+    }
+    Ok(outcome.message)
 }
 
 fn rollback() -> Command {
@@ -332,7 +332,7 @@ fn a_rollback_after_a_revert_does_not_bring_the_bad_revision_back() {
     steps(&host.run(&web(&keys(2))));
     steps(&host.run(&web(&keys(1))));
     assert!(
-        steered(&mut host, &web(&keys(1)), rollback())
+        run_command(&mut host, &web(&keys(1)), rollback())
             .unwrap_err()
             .contains("--to")
     );
@@ -347,9 +347,9 @@ fn a_pinned_service_can_be_scaled() {
     };
     let mut host = host_with(ONE);
     steps(&host.run(&next(2)));
-    steered(&mut host, &next(2), rollback()).unwrap();
-    for (asked, running) in [(2, 1), (3, 3)] {
-        let revisions = host.run(&next(asked)).services.remove(0).revisions;
+    run_command(&mut host, &next(2), rollback()).unwrap();
+    for (desired, running) in [(2, 1), (3, 3)] {
+        let revisions = host.run(&next(desired)).services.remove(0).revisions;
         assert_eq!(
             (revisions[0].version.as_str(), revisions[0].ready),
             ("v1", running)
@@ -366,9 +366,11 @@ fn a_failed_service_does_not_make_rollback_all_go_further_back() {
         ))
     };
     let mut host = host_with(ONE);
-    (2..=4).for_each(|tag| assert!(!host.run(&release(tag)).is_converged));
+    for tag in 2..=4 {
+        assert!(!host.run(&release(tag)).is_converged);
+    }
     assert!(
-        steered(&mut host, &release(4), Command::RollbackAll)
+        run_command(&mut host, &release(4), Command::RollbackAll)
             .unwrap()
             .contains("default (v4 -> v3)")
     );
@@ -378,17 +380,19 @@ fn a_failed_service_does_not_make_rollback_all_go_further_back() {
 fn a_retry_of_one_service_ends_both_kinds_of_rollback() {
     let release = |tag| web(&format!("versions: {{v{tag}: {{image: web:{tag}}}}}"));
     let mut host = host_with(ONE);
-    (2..=3).for_each(|tag| drop(steps(&host.run(&release(tag)))));
-    steered(&mut host, &release(3), Command::RollbackAll).unwrap();
+    for tag in 2..=3 {
+        steps(&host.run(&release(tag)));
+    }
+    run_command(&mut host, &release(3), Command::RollbackAll).unwrap();
     host.run(&release(3));
-    steered(&mut host, &release(3), rollback()).unwrap();
-    steered(&mut host, &release(3), Command::Retry("web".into())).unwrap();
+    run_command(&mut host, &release(3), rollback()).unwrap();
+    run_command(&mut host, &release(3), Command::Retry("web".into())).unwrap();
     assert!(host.stored.host.overrides.is_empty());
     assert!(
         host.stored
             .services
             .values()
-            .all(|memory| memory.pin.is_none())
+            .all(|state| state.pin.is_none())
     );
 }
 

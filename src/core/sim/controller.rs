@@ -1,83 +1,103 @@
-//! Drives the planner as the real controller does, with each of its effects a place to crash.
+//! The controller's loop: it calls the planner and commits the plan as the real controller does,
+//! and may crash after each effect.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
-use super::{jobs::Task, reach::has_write, world::World};
+use super::{invariants::routing::contains_write, jobs::Task, world::World};
 use crate::{
-    plan::{Executor, Job, Notice, Plan, Probe, Step, commit, commit_switch, plan, plan_switch},
+    plan::{Executor, Job, Notice, Plan, Step, commit, commit_switch, plan, plan_switch},
     state::{
-        observed::{ContainerState, EnvoyProcess, Jobs, Observed, ProbeState},
+        observed::{Jobs, Observed},
         stored::{ServiceState, StoredState, Update},
     },
     xds::File,
 };
 
-/// More passes than this at one instant mean that the planner is going round in circles.
-const MOST_PASSES: usize = 12;
+/// If the planner still has changes after this many passes in one tick, it is looping.
+const MAX_PASSES: usize = 12;
 
-/// A lie to the planner that has the same effect as taking one of its waits out.
+/// A bug that is injected on purpose, to show that the checker would catch it. Each feeds the
+/// planner a false observation, which has the same effect as removing one of its waits.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Blindfold {
-    NothingInFlight,
-    AllConfirmed,
+pub enum Mutation {
+    /// No request is ever reported as in flight.
+    SkipDrainWait,
+    /// Every file is reported as loaded as soon as it is written.
+    SkipConfirmationWait,
 }
 
-/// All that a crash loses.
+/// The controller's memory, all of which is lost in a crash.
 #[derive(Default)]
 pub struct Controller {
+    /// What it has observed, which may be behind the host.
     pub observed: Observed,
-    pub remembered: StoredState,
+    /// Its copy of the stored state, which may be ahead of the disk.
+    pub stored: StoredState,
+    /// The jobs that are running.
     pub tasks: Vec<Task>,
+    /// The plan of its last full pass.
     pub plan: Plan,
-    /// Its last pass had nothing to do, and no effect is under way.
+    /// In the last tick, the planner had nothing to change and no job with an effect was running.
     pub is_idle: bool,
-    is_started: bool,
+    /// False from a crash until the controller next gets to run.
+    is_running: bool,
 }
 
 impl World {
+    /// Kills the controller. It starts again when it next gets to run.
     pub fn crash(&mut self) {
-        self.note(format_args!("the controller crashes"));
-        self.tally.crashes += 1;
-        self.ledger.has_forgotten |=
-            self.controller.is_started && self.saved != self.controller.remembered;
+        self.log(format_args!("the controller crashes"));
+        self.stats.crashes += 1;
+        self.checker.has_lost_state |=
+            self.controller.is_running && self.saved_state != self.controller.stored;
         self.controller = Controller::default();
-        self.ledger.unseen.set();
-        self.doubt_promises();
+        self.checker.unobserved.mark_all();
+        self.excuse_state_loss();
     }
 
-    /// Says whether it did.
-    pub fn may_crash(&mut self) -> bool {
-        self.chance(self.crashes) && {
+    /// A point at which the controller may crash. Returns whether it did.
+    pub fn maybe_crash(&mut self) -> bool {
+        let crashes = self.chance(self.crash_percent);
+        if crashes {
             self.crash();
-            true
         }
+        crashes
     }
 
-    /// Writes again each file whose record is newer. Says whether none is left.
+    /// Writes again each of Envoy's files that does not match its record, as after a crash between
+    /// recording and writing it. Returns whether they all match now.
     pub fn repair_files(&mut self) -> bool {
-        self.records.clone().files().all(|record| {
-            has_write(&self.host.envoy.disk, &record)
-                || self.write(&record.reissued(self.records.next_config_version(self.now)))
+        self.published_records.clone().files().all(|record| {
+            contains_write(&self.host.envoy.disk, &record)
+                || self.write_envoy_file(
+                    &record.reissued(self.published_records.next_config_version(self.now)),
+                )
         })
     }
 
+    /// Loads the state directory into a controller that has just started.
+    fn start_controller(&mut self) {
+        self.controller.is_running = true;
+        self.controller.stored = self.saved_state.clone();
+        for state in self.controller.stored.services.values_mut() {
+            *state = round_trip(state);
+        }
+        self.controller.observed.published = self.published_records.clone();
+    }
+
+    /// Runs the controller for one tick: it plans and commits until a pass changes nothing, a write
+    /// fails, or it crashes.
     pub fn run_controller(&mut self) {
         self.controller.is_idle = false;
-        if !std::mem::replace(&mut self.controller.is_started, true) {
-            self.controller.remembered = self.saved.clone();
-            self.controller
-                .remembered
-                .services
-                .values_mut()
-                .for_each(|memory| *memory = as_stored(memory));
-            self.controller.observed.published = self.records.clone();
+        if !self.controller.is_running {
+            self.start_controller();
         }
         let is_repaired = self.repair_files();
-        if !self.controller.is_started || !self.switch() {
+        if !self.controller.is_running || !self.try_switch() {
             return;
         }
-        for count in 0..MOST_PASSES {
-            let Some(has_changed) = self.pass() else {
+        for count in 0..MAX_PASSES {
+            let Some(has_changed) = self.run_pass() else {
                 return;
             };
             if !has_changed {
@@ -87,69 +107,68 @@ impl World {
                 return;
             }
         }
-        self.violate(format!(
+        self.report_violation(format!(
             "the planner finds no fixed point: {:?}",
             self.controller.plan.updates
         ));
     }
 
-    /// As the controller does after an edit, though not after each. False after a crash or a failed write.
-    fn switch(&mut self) -> bool {
+    /// Takes the fast path, [`plan_switch`], if it applies. The real controller does not always
+    /// take it, so neither does this one. Returns false if the controller crashed or a write
+    /// failed.
+    fn try_switch(&mut self) -> bool {
         let Controller {
-            observed,
-            remembered,
-            ..
+            observed, stored, ..
         } = &self.controller;
-        let Some(switch) = plan_switch(&self.desired, observed, remembered, self.now) else {
+        let Some(switch) = plan_switch(&self.desired, observed, stored, self.now) else {
             return true;
         };
-        self.check_switch(
-            &switch,
-            &plan(&self.desired, observed, remembered, self.now),
-        );
+        self.check_switch(&switch, &plan(&self.desired, observed, stored, self.now));
         if self.chance(20) {
             return true;
         }
-        self.tally.switches += 1;
+        self.stats.switches += 1;
         self.trace_plan(&switch);
-        commit_switch(&switch, self).wrote_all_files && !self.may_crash()
+        commit_switch(&switch, &mut CrashingExecutor::new(self)).wrote_all_files
+            && !self.maybe_crash()
     }
 
-    /// Whether there were files or updates. `None` after a crash or a failed write.
-    fn pass(&mut self) -> Option<bool> {
+    /// Plans and commits once. Returns whether a file or the stored state changed, or `None` if the
+    /// controller crashed or a write failed.
+    fn run_pass(&mut self) -> Option<bool> {
         let plan = plan(
             &self.desired,
             &self.controller.observed,
-            &self.controller.remembered,
+            &self.controller.stored,
             self.now,
         );
-        self.tally.passes += 1;
+        self.stats.passes += 1;
         self.trace_plan(&plan);
         self.check_plan(&plan);
-        let committed = commit(&plan, self);
-        if !self.controller.is_started {
+        let committed = commit(&plan, &mut CrashingExecutor::new(self));
+        if !self.controller.is_running {
             return None;
         }
         let is_listed = |id: &_| plan.probes.iter().any(|probe| probe.instance == *id);
-        let conditions = Arc::make_mut(&mut self.controller.observed.probes);
-        conditions.retain(|id, _| is_listed(id));
-        self.ledger.unseen.conditions |= conditions.len() < plan.probes.len();
-        self.ledger.unseen.envoy |= plan.awaits_drain && !self.controller.plan.awaits_drain;
+        let probes = Arc::make_mut(&mut self.controller.observed.probes);
+        probes.retain(|id, _| is_listed(id));
+        self.checker.unobserved.probes |= probes.len() < plan.probes.len();
+        self.checker.unobserved.envoy |= plan.awaits_drain && !self.controller.plan.awaits_drain;
         let has_changed = committed.has_changed;
         self.controller.plan = plan;
-        (committed.wrote_all_files && !(has_changed && self.may_crash())).then_some(has_changed)
+        (committed.wrote_all_files && !(has_changed && self.maybe_crash())).then_some(has_changed)
     }
 
+    /// Adds the plan to the digest, and its steps and new status messages to the trace.
     fn trace_plan(&mut self, plan: &Plan) {
-        self.digest = self
-            .digest
-            .take()
-            .map(|earlier| super::digest::chain(&earlier, plan));
+        if let Some(digest) = &mut self.digest {
+            *digest = super::digest::chain(digest, plan);
+        }
         if self.trace.is_none() {
             return;
         }
         for step in &plan.steps {
-            self.note(format_args!(
+            self.log(format_args!(
                 "  step {}: {}",
                 step.service.as_ref().map_or("", |name| name.as_str()),
                 step.text
@@ -163,7 +182,7 @@ impl World {
                 .iter()
                 .any(|old| old.name == status.name && old.message == status.message)
             {
-                self.note(format_args!(
+                self.log(format_args!(
                     "  {} is {:?}: {}",
                     status.name, status.phase, status.message
                 ));
@@ -171,184 +190,107 @@ impl World {
         }
     }
 
-    fn write(&mut self, file: &File) -> bool {
+    /// Records a file in the state directory, and then writes it for Envoy. Either step can fail on
+    /// a full disk, and the controller can crash after either. Returns true only if none of that
+    /// happened.
+    fn write_envoy_file(&mut self, file: &File) -> bool {
         let is_failing = self.now < self.outages.disk;
-        // No file overtakes one that it may depend on.
-        let mut earlier = self
-            .records
+        // A file may refer to what is in the files before it, so it waits until those are written.
+        let is_blocked = self
+            .published_records
             .files()
-            .filter(|record| record.id() < file.id());
-        let is_held_up = earlier.any(|record| !has_write(&self.host.envoy.disk, &record));
-        drop(earlier);
-        if is_held_up || (is_failing && self.rng.bool()) {
-            self.note(format_args!("cannot record {}", file.id()));
+            .filter(|record| record.id() < file.id())
+            .any(|record| !contains_write(&self.host.envoy.disk, &record));
+        if is_blocked || (is_failing && self.rng.bool()) {
+            self.log(format_args!("cannot record {}", file.id()));
             return false;
         }
-        self.records.record(file.clone());
+        self.published_records.record(file.clone());
         self.controller.observed.published.record(file.clone());
         if is_failing && self.rng.bool() {
-            self.note(format_args!("cannot write {}", file.id()));
+            self.log(format_args!("cannot write {}", file.id()));
             return false;
         }
-        if self.may_crash() {
+        if self.maybe_crash() {
             return false;
         }
-        self.note(format_args!("write {}", file.id()));
+        self.log(format_args!("write {}", file.id()));
         self.check_write(file.id());
         self.host.envoy.disk.record(file.clone());
-        self.unread.insert(file.id());
-        !self.may_crash()
+        self.pending_reloads.insert(file.id());
+        !self.maybe_crash()
     }
 
-    /// Says whether the memory is on disk.
-    pub fn save(&mut self) -> bool {
-        let is_possible = self.controller.is_started && self.now >= self.outages.disk;
+    /// Saves the controller's stored state to disk. Returns false if the controller is down or the
+    /// disk is full.
+    pub fn try_save(&mut self) -> bool {
+        let is_possible = self.controller.is_running && self.now >= self.outages.disk;
         if is_possible {
-            self.saved.clone_from(&self.controller.remembered);
+            self.saved_state.clone_from(&self.controller.stored);
         }
         is_possible
     }
+}
 
-    pub fn observe(&mut self) {
-        if self.is_prompt() {
-            self.save();
-        }
-        if self.is_prompt() && self.now >= self.outages.events {
-            self.list_containers();
-        }
-        if self.is_prompt() {
-            self.sample_envoy();
-        }
-        let probes = std::mem::take(&mut self.controller.plan.probes);
-        self.ledger.unseen.conditions = false;
-        for probe in &probes {
-            match self.new_verdict(probe) {
-                Some(verdict) if self.is_prompt() => {
-                    if matches!(verdict, ProbeState::Ready { .. }) {
-                        self.ledger.seen_healthy.insert(probe.instance.clone());
-                    }
-                    Arc::make_mut(&mut self.controller.observed.probes)
-                        .insert(probe.instance.clone(), verdict);
-                }
-                Some(_) => self.ledger.unseen.conditions = true,
-                None => {}
-            }
-        }
-        self.controller.plan.probes = probes;
-    }
+/// Commits one plan to the world.
+///
+/// The controller can crash during any write. A real crash would end [`commit`] there, but here
+/// the function runs on, so this executor discards whatever it is asked to do after the crash.
+struct CrashingExecutor<'a> {
+    world: &'a mut World,
+    /// Stands in for the controller's job records after a crash.
+    discarded_jobs: Jobs,
+}
 
-    pub fn list_containers(&mut self) {
-        let observed = &mut self.controller.observed;
-        observed.docker_error = (self.now < self.outages.docker).then(|| "it is down".to_owned());
-        if observed.docker_error.is_none() && std::mem::take(&mut self.ledger.unseen.containers) {
-            observed.containers = Some(Arc::new(self.host.listing()));
+impl<'a> CrashingExecutor<'a> {
+    fn new(world: &'a mut World) -> Self {
+        Self {
+            world,
+            discarded_jobs: Jobs::default(),
         }
     }
 
-    pub fn sample_envoy(&mut self) {
-        let (envoy, seen) = (&self.host.envoy, &mut self.controller.observed.envoy);
-        seen.process = envoy.process;
-        seen.in_flight = None;
-        seen.admin_error =
-            (envoy.is_up() && self.now < self.outages.admin).then(|| "no answer".to_owned());
-        self.ledger.unseen.envoy &= envoy.is_up();
-        let Some(mut loaded) = envoy.loaded().filter(|_| seen.admin_error.is_none()) else {
-            return;
-        };
-        if self.blindfold == Some(Blindfold::AllConfirmed) {
-            loaded.files.extend(
-                envoy
-                    .disk
-                    .files()
-                    .map(|file| (file.id(), file.config_version())),
-            );
-        }
-        seen.loaded = Some(Arc::new(loaded));
-        self.ledger.unseen.envoy = false;
-        let has_predecessor = matches!(
-            envoy.process,
-            EnvoyProcess::Running {
-                predecessor: Some(_),
-                ..
-            }
-        );
-        if self.controller.plan.awaits_drain && !has_predecessor {
-            let mut counts = HashMap::new();
-            for request in self
-                .requests
-                .iter()
-                .filter(|_| self.blindfold != Some(Blindfold::NothingInFlight))
-            {
-                *counts.entry(request.instance.clone()).or_default() += 1;
-            }
-            seen.in_flight = Some(Arc::new(counts));
-        }
-    }
-
-    fn new_verdict(&self, probe: &Probe) -> Option<ProbeState> {
-        let id = &probe.instance;
-        let state = self.host.containers.get(id).map(|seen| seen.state);
-        let refused = !matches!(
-            state,
-            Some(ContainerState::Running | ContainerState::Paused)
-        );
-        let failing = |address, since| ProbeState::Failing {
-            address,
-            finding: "fails".into(),
-            since,
-            refused,
-        };
-        let known = self.controller.observed.probes.get(id);
-        let verdict = match (self.is_healthy(id), known, &probe.serving) {
-            (true, Some(ProbeState::Ready { .. }), _) => return None,
-            (true, ..) => ProbeState::Ready {
-                address: self.host.address(probe),
-            },
-            (false, Some(ProbeState::Failing { address, since, .. }), _) => {
-                failing(address.clone(), *since)
-            }
-            (false, Some(ProbeState::Ready { address }), _) | (false, None, Some(address)) => {
-                failing(address.clone(), self.now)
-            }
-            (false, ..) => ProbeState::Starting {
-                finding: Some("fails".into()),
-            },
-        };
-        Some(verdict).filter(|verdict| Some(verdict) != known)
+    fn has_crashed(&self) -> bool {
+        !self.world.controller.is_running
     }
 }
 
-/// A crash during a write ends the controller, so the rest of that commit has no effect.
-impl Executor for World {
+impl Executor for CrashingExecutor<'_> {
     fn write_file(&mut self, file: &File) -> bool {
-        self.write(file)
+        self.world.write_envoy_file(file)
     }
 
     /// The trace already has the plan's steps.
     fn record_events(&mut self, _: &[Notice], _: &[&Step]) {}
 
     fn store(&mut self, updates: &[Update]) {
-        if self.controller.is_started {
-            for update in updates {
-                self.controller.remembered.apply(update.clone());
-            }
+        if self.has_crashed() {
+            return;
+        }
+        for update in updates {
+            self.world.controller.stored.apply(update.clone());
         }
     }
 
     fn jobs(&mut self) -> &mut Jobs {
-        &mut self.controller.observed.jobs
+        if self.has_crashed() {
+            &mut self.discarded_jobs
+        } else {
+            &mut self.world.controller.observed.jobs
+        }
     }
 
     fn start_job(&mut self, job: &Job) {
-        if self.controller.is_started {
-            self.note_job(job);
-            self.controller.tasks.push(Task::new(job.clone(), self.now));
-        } else {
-            self.controller.observed.jobs = Jobs::default();
+        if self.has_crashed() {
+            return;
         }
+        self.world.record_job_start(job);
+        let task = Task::new(job.clone(), self.world.now);
+        self.world.controller.tasks.push(task);
     }
 }
 
-fn as_stored(memory: &ServiceState) -> Arc<ServiceState> {
-    serde_json::from_str(&serde_json::to_string(memory).unwrap()).unwrap()
+/// Serializes a service's state and reads it back, which drops the fields that are not saved.
+fn round_trip(state: &ServiceState) -> Arc<ServiceState> {
+    serde_json::from_str(&serde_json::to_string(state).unwrap()).unwrap()
 }

@@ -7,7 +7,7 @@ use std::{fmt::Debug, mem::discriminant, thread};
 
 use serde_json::json;
 
-use super::{setting, violation, world::World};
+use super::{env_number, find_violation, world::World};
 use crate::{
     base::digest,
     plan::{Job, Plan},
@@ -97,14 +97,14 @@ pub fn chain(earlier: &str, plan: &Plan) -> String {
 fn line(seed: u64) -> String {
     let mut world = World::new(seed, None, false);
     world.digest = Some(String::new());
-    assert_eq!(violation(&mut world), None, "seed {seed}");
-    format!("{seed} {} {}", world.tally.passes, world.digest.unwrap())
+    assert_eq!(find_violation(&mut world), None, "seed {seed}");
+    format!("{seed} {} {}", world.stats.passes, world.digest.unwrap())
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn every_plan_is_as_recorded() {
-    let seeds = setting("CUTOVER_SIM_SEEDS").unwrap_or(3000);
+    let seeds = env_number("CUTOVER_SIM_SEEDS").unwrap_or(3000);
     let lines = thread::scope(|scope| {
         let halves = [1..=seeds / 2, seeds / 2 + 1..=seeds];
         let workers = halves.map(|half| scope.spawn(|| half.map(line).collect::<Vec<_>>()));

@@ -1,4 +1,4 @@
-//! What people and bad luck do to the host.
+//! The inputs to a run: edits to the manifests, operator commands, and faults.
 
 use std::time::Duration;
 
@@ -10,57 +10,66 @@ use crate::{
     xds::Published,
 };
 
+/// Something that goes wrong on the host. The first seven are [outages](super::world::Outages),
+/// which last for a while. To add a fault, also list it in [`ALL_FAULTS`].
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     DockerDown,
-    /// The list of containers goes stale, but for what the controller's own jobs show it.
+    /// The list of containers goes stale. It is refreshed only when one of the controller's own
+    /// Docker jobs ends.
     EventsLost,
     DiskFull,
-    AdminSilent,
+    AdminUnresponsive,
     FilesRejected,
     FilesMissed,
     PortsTaken,
     EnvoyKilled,
+    /// Envoy's binary changes, which calls for a hot restart.
     EnvoyOutdated,
-    /// What is remembered of some services.
-    MemoryLost,
-    /// The records of what was written for Envoy.
-    RecordsLost,
+    /// The controller crashes, and the records of some services are lost.
+    ServiceStateLost,
+    /// The controller crashes, and the record of what was written to Envoy's files is lost.
+    PublishedRecordsLost,
+    /// The controller, Envoy and every container stop at once.
     Reboot,
-    /// Sick instances get well.
+    /// All unhealthy instances become healthy again.
     Recovery,
-    Instance(Harm),
+    /// A fault of one random instance.
+    Instance(InstanceFault),
 }
 
+/// Something that goes wrong with one instance.
 #[derive(Clone, Copy, Debug)]
-pub enum Harm {
+pub enum InstanceFault {
     Killed,
     Paused,
     Removed,
-    Sick,
+    Unhealthy,
 }
 
-pub const FAULTS: [Fault; 17] = [
+/// The faults from which a random run picks.
+pub const ALL_FAULTS: [Fault; 17] = [
     Fault::DockerDown,
     Fault::EventsLost,
     Fault::DiskFull,
-    Fault::AdminSilent,
+    Fault::AdminUnresponsive,
     Fault::FilesRejected,
     Fault::FilesMissed,
     Fault::PortsTaken,
     Fault::EnvoyKilled,
     Fault::EnvoyOutdated,
-    Fault::MemoryLost,
-    Fault::RecordsLost,
+    Fault::ServiceStateLost,
+    Fault::PublishedRecordsLost,
     Fault::Reboot,
     Fault::Recovery,
-    Fault::Instance(Harm::Killed),
-    Fault::Instance(Harm::Paused),
-    Fault::Instance(Harm::Removed),
-    Fault::Instance(Harm::Sick),
+    Fault::Instance(InstanceFault::Killed),
+    Fault::Instance(InstanceFault::Paused),
+    Fault::Instance(InstanceFault::Removed),
+    Fault::Instance(InstanceFault::Unhealthy),
 ];
 
 impl World {
+    /// Replaces the manifests, and lets the controller read all of them.
     pub fn set_source(&mut self, source: Source) {
         if self.trace.is_some() {
             for (name, new) in &source.services {
@@ -71,53 +80,55 @@ impl World {
                     .map(|old| changed_fields(old, new))
                 {
                     Some(changes) if changes.is_empty() => {}
-                    changes => self.note(format_args!("EDIT {name}: {changes:?}")),
+                    changes => self.log(format_args!("EDIT {name}: {changes:?}")),
                 }
             }
-            self.note(format_args!("the source has {:?}", source.services.keys()));
+            self.log(format_args!("the source has {:?}", source.services.keys()));
         }
         let is_edit =
             source.services != self.source.services || self.source.objects != source.objects;
-        self.tally.edits += u64::from(is_edit);
-        self.ledger.is_quiet &= !is_edit;
+        if is_edit {
+            self.stats.edits += 1;
+            self.checker.expects_no_changes = false;
+        }
         self.source = source;
         self.desired = self.source.desired();
-        self.ledger.source_changed(&self.source);
-        self.doubt_promises();
+        self.checker.source_changed(&self.source);
+        self.excuse_state_loss();
     }
 
-    /// Hides some services, as when their file has a mistake in it.
+    /// Hides random services from the controller, as when their file has a mistake in it.
     pub fn reject_source(&mut self) {
-        self.tally.faults += 1;
+        self.stats.faults += 1;
         self.desired.is_complete = false;
         self.desired.services.retain(|_, _| self.rng.bool());
-        let left = self.desired.services.clone();
-        self.note(format_args!(
+        let readable = self.desired.services.clone();
+        self.log(format_args!(
             "the source is rejected, but for {:?}",
-            left.keys()
+            readable.keys()
         ));
     }
 
+    /// Runs an operator command. A command that is refused has no effect.
     pub fn command(&mut self, command: &Command) {
-        let Ok(steered) = apply_command(
+        let Ok(outcome) = apply_command(
             command,
-            &self.controller.remembered,
+            &self.controller.stored,
             &self.desired.services,
             self.now,
         ) else {
             return;
         };
-        self.note(format_args!("COMMAND {command:?}"));
-        self.tally.commands += 1;
-        self.ledger.is_quiet = false;
-        self.ledger.migrated.clear();
+        self.log(format_args!("COMMAND {command:?}"));
+        self.stats.commands += 1;
+        self.checker.expects_no_changes = false;
+        self.checker.hooks_succeeded.clear();
         if *command == Command::RollbackAll {
-            self.ledger.promised.clear();
+            self.checker.must_serve.clear();
         }
-        steered
-            .updates
-            .into_iter()
-            .for_each(|update| self.controller.remembered.apply(update));
+        for update in outcome.updates {
+            self.controller.stored.apply(update);
+        }
     }
 
     pub fn random_command(&mut self) {
@@ -145,31 +156,36 @@ impl World {
         self.command(&command);
     }
 
-    /// An instance has come to harm, which no controller could have kept from its requests.
-    pub fn disturb(&mut self) {
-        self.ledger.is_quiet = false;
-        self.ledger.promised.clear();
-        self.ledger.unseen.set();
+    /// Tells the checker that an instance has failed. No controller could have prevented that, so
+    /// requests may fail until the host converges again.
+    pub fn excuse_instance_fault(&mut self) {
+        self.checker.expects_no_changes = false;
+        self.checker.must_serve.clear();
+        self.checker.unobserved.mark_all();
     }
 
-    /// An outage lasts for `length`.
-    pub fn inflict(&mut self, fault: Fault, length: Duration) {
+    /// Injects a fault. If it is an outage, it lasts for `length`.
+    pub fn inject_for(&mut self, fault: Fault, length: Duration) {
         let until = self.now + length;
-        self.tally.faults += 1;
-        // The rest only hide the host from the controller, or stand in the way of a change.
-        self.ledger.is_quiet &= !matches!(
+        self.stats.faults += 1;
+        // These faults give a converged host a reason to change, as do those that call
+        // `excuse_instance_fault`. An outage only hides the host from the controller, or blocks a
+        // change.
+        if matches!(
             fault,
-            Fault::MemoryLost | Fault::RecordsLost | Fault::EnvoyKilled
-        );
-        self.ledger.unseen.set();
-        self.note(format_args!("FAULT {fault:?}, for {length:?} if it lasts"));
+            Fault::ServiceStateLost | Fault::PublishedRecordsLost | Fault::EnvoyKilled
+        ) {
+            self.checker.expects_no_changes = false;
+        }
+        self.checker.unobserved.mark_all();
+        self.log(format_args!("FAULT {fault:?}, for {length:?} if it lasts"));
         match fault {
             Fault::DockerDown => self.outages.docker = until,
             Fault::EventsLost => self.outages.events = until,
             Fault::DiskFull => self.outages.disk = until,
-            Fault::AdminSilent => self.outages.admin = until,
-            Fault::FilesRejected => self.outages.rejection = until,
-            Fault::FilesMissed => self.outages.deafness = until,
+            Fault::AdminUnresponsive => self.outages.admin = until,
+            Fault::FilesRejected => self.outages.envoy_rejects_files = until,
+            Fault::FilesMissed => self.outages.envoy_misses_files = until,
             Fault::PortsTaken => self.outages.ports = until,
             Fault::EnvoyKilled => self.kill_envoy(),
             Fault::EnvoyOutdated => {
@@ -177,79 +193,85 @@ impl World {
                     *outdated = true;
                 }
             }
-            Fault::MemoryLost => {
+            Fault::ServiceStateLost => {
                 self.crash();
-                self.saved.services.retain(|_, _| self.rng.bool());
-                self.ledger.migrated.clear();
-                self.ledger.has_forgotten = true;
-                self.doubt_promises();
+                self.saved_state.services.retain(|_, _| self.rng.bool());
+                self.checker.hooks_succeeded.clear();
+                self.checker.has_lost_state = true;
+                self.excuse_state_loss();
             }
-            Fault::RecordsLost => {
+            Fault::PublishedRecordsLost => {
                 self.crash();
-                self.records = Published::default();
-                self.ledger.records_lost = self.now;
-                self.doubt_promises();
+                self.published_records = Published::default();
+                self.checker.records_lost_at = self.now;
+                self.excuse_state_loss();
             }
             Fault::Reboot => {
                 self.crash();
                 self.kill_envoy();
-                self.disturb();
-                let running = self.host.listing().into_iter();
-                running
-                    .filter(|seen| {
-                        matches!(seen.state, ContainerState::Running | ContainerState::Paused)
-                    })
-                    .for_each(|seen| self.end(&seen.id, 255));
+                self.excuse_instance_fault();
+                for container in self.host.listing() {
+                    if matches!(
+                        container.state,
+                        ContainerState::Running | ContainerState::Paused
+                    ) {
+                        self.exit_container(&container.id, 255);
+                    }
+                }
             }
             Fault::Recovery => {
-                self.sick.clear();
+                self.unhealthy.clear();
             }
-            Fault::Instance(harm) => {
+            Fault::Instance(fault) => {
                 let known = self
                     .host
                     .containers
                     .keys()
-                    .chain(&self.ledger.routed)
+                    .chain(&self.checker.routed)
                     .cloned()
                     .collect::<Vec<_>>();
-                self.rng
-                    .choice(known)
-                    .into_iter()
-                    .for_each(|instance| self.harm(&instance, harm));
+                if let Some(instance) = self.rng.choice(known) {
+                    self.inject_into(&instance, fault);
+                }
             }
         }
     }
 
-    pub fn harm(&mut self, instance: &InstanceId, harm: Harm) {
-        self.note(format_args!("{instance} is {harm:?}"));
-        self.disturb();
-        let runs = self
+    /// Injects a fault into one container or external server.
+    pub fn inject_into(&mut self, instance: &InstanceId, fault: InstanceFault) {
+        self.log(format_args!("{instance} is {fault:?}"));
+        self.excuse_instance_fault();
+        let is_running = self
             .host
             .containers
             .get(instance)
-            .is_some_and(|seen| seen.state == ContainerState::Running);
-        match harm {
-            Harm::Killed if runs => self.end(instance, 137),
-            Harm::Killed => {}
-            Harm::Paused => {
+            .is_some_and(|container| container.state == ContainerState::Running);
+        match fault {
+            InstanceFault::Killed if is_running => self.exit_container(instance, 137),
+            InstanceFault::Killed => {}
+            InstanceFault::Paused => {
                 self.host
                     .change(instance, ContainerState::Running, ContainerState::Paused)
             }
-            Harm::Removed => {
-                // With a hook's container goes the only proof that it succeeded.
-                if let Some(seen) = self.host.containers.remove(instance) {
-                    self.ledger.migrated.remove(&seen.identity.revision);
+            InstanceFault::Removed => {
+                // A hook's container is the only proof that it succeeded, so it may now run again.
+                if let Some(container) = self.host.containers.remove(instance) {
+                    self.checker
+                        .hooks_succeeded
+                        .remove(&container.identity.revision);
                 }
             }
-            Harm::Sick => drop(self.sick.insert(instance.clone())),
+            InstanceFault::Unhealthy => {
+                self.unhealthy.insert(instance.clone());
+            }
         }
     }
 
     fn kill_envoy(&mut self) {
         self.host.envoy.process = EnvoyProcess::Absent;
-        self.host.envoy.held = Published::default();
+        self.host.envoy.active = Published::default();
         self.requests.clear();
-        self.ledger.routed.clear();
-        self.doubt_promises();
+        self.checker.routed.clear();
+        self.excuse_state_loss();
     }
 }

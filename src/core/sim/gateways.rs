@@ -1,9 +1,11 @@
-//! Services that are reached only through a gateway, under the same checks as any other.
+//! Random edits to a service that is reached only through a gateway, under the same checks as any
+//! other.
 
-use super::{scene::service, source::Source, world::World};
+use super::{scripted::service, source::Source, world::World};
 use crate::{manifest::objects_from, xds::Listener};
 
-/// The service has a `listen` so that the checks know where to find it, and the planner sees none.
+/// A service behind a gateway and a pipeline with these `steps`. The service has a `listen` only so
+/// that the checker knows its frontend: [`Source::desired`] hides that from the planner.
 fn source(name: &str, image: u8, steps: &str) -> Source {
     let versions = format!("versions: {{v1: {{image: 'good:{image}'}}}}");
     let text = format!(
@@ -11,7 +13,7 @@ fn source(name: &str, image: u8, steps: &str) -> Source {
          {{kind: Pipeline, name: api, steps: {}}}",
         steps.replace("SERVICE", name)
     );
-    let mut source = Source::written(&service(
+    let mut source = Source::from_manifest(&service(
         name,
         &["listen: 8080\nhosts: [web.test]", &versions],
     ));
@@ -19,27 +21,29 @@ fn source(name: &str, image: u8, steps: &str) -> Source {
     source
 }
 
-/// Invariant 3, for what a rule names beside clusters.
-fn rules_lead_somewhere(world: &World) -> Result<(), String> {
-    let held = &world.host.envoy.held;
-    for site in held
+/// Extends invariant 3 to the other things that a gateway's routes name: filter chains and internal
+/// listeners.
+fn check_gateway_references(world: &World) -> Result<(), String> {
+    let active = &world.host.envoy.active;
+    for gateway in active
         .gateway_listeners()
-        .map(|(_, site)| &site.content)
-        .filter(|site| held.has_listener(&site.listener))
+        .map(|(_, gateway)| &gateway.content)
+        .filter(|gateway| active.has_listener(&gateway.listener))
     {
-        if !site.filter_chains().all(|id| {
-            held.pipelines
+        if !gateway.filter_chains().all(|id| {
+            active
+                .pipelines
                 .iter()
                 .any(|file| file.filter_chains.contains_key(id))
         }) {
             return Err("3: a route names a pipeline that Envoy lacks".to_owned());
         }
-        if !site.internal_routes.is_empty()
-            && !held
+        if !gateway.internal_routes.is_empty()
+            && !active
                 .all_listeners()
-                .any(|one| matches!(one, Listener::Internal { .. }))
+                .any(|listener| matches!(listener, Listener::Internal { .. }))
         {
-            return Err("3: a route names a relay that Envoy lacks".to_owned());
+            return Err("3: a route names an internal listener that Envoy lacks".to_owned());
         }
     }
     Ok(())
@@ -54,7 +58,7 @@ fn releases_renames_and_edits_behind_a_gateway_break_no_invariant() {
     ];
     for seed in 1..=40 {
         let mut world = World::new(seed, None, true);
-        world.crashes = [0, 5][world.rng.usize(..2)];
+        world.crash_percent = [0, 5][world.rng.usize(..2)];
         for _ in 0..6 {
             let rng = &mut world.rng;
             let next = source(
@@ -63,7 +67,7 @@ fn releases_renames_and_edits_behind_a_gateway_break_no_invariant() {
                 STEPS[rng.usize(..3)],
             );
             world.set_source(next);
-            if let Err(violation) = world.converge(0, rules_lead_somewhere) {
+            if let Err(violation) = world.converge(0, check_gateway_references) {
                 let trace = world.trace.unwrap_or_default();
                 panic!(
                     "seed {seed}: {violation}\n{}",

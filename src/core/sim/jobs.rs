@@ -1,4 +1,5 @@
-//! Jobs, which take their time, can fail, and can be cut short half done.
+//! Runs the controller's background jobs. Each takes two steps, and the controller may crash after
+//! either, so a job can be left half done. A job may also be delayed, or fail.
 
 use super::world::World;
 use crate::{
@@ -10,10 +11,13 @@ use crate::{
     },
 };
 
+/// A job that is running.
 pub struct Task {
     job: Job,
     began: Timestamp,
+    /// The first of its two steps has run.
     is_half_done: bool,
+    /// Set once the job has finished. The controller may learn of it some ticks later.
     result: Option<Result<JobOutput, JobError>>,
 }
 
@@ -27,25 +31,30 @@ impl Task {
         }
     }
 
+    /// False for the reading of statistics. That goes on throughout a rollout, so it must not keep
+    /// the controller from counting as idle.
     pub fn has_effect(&self) -> bool {
         !matches!(self.job, Job::ReadStats { .. })
     }
 }
 
 impl World {
+    /// Advances each job, and reports those that have finished to the controller.
     pub fn run_jobs(&mut self) {
         for mut task in std::mem::take(&mut self.controller.tasks) {
             while task.result.is_none()
                 && !(task.is_half_done && (self.stalled)(&task.job))
-                && self.is_prompt()
+                && self.happens_now()
             {
                 task.result = self.advance(&mut task);
-                if task.has_effect() && self.may_crash() {
+                if task.has_effect() && self.maybe_crash() {
                     return;
                 }
             }
-            match task.result.clone().filter(|_| self.is_prompt()) {
+            match task.result.clone().filter(|_| self.happens_now()) {
                 Some(result) => {
+                    // Refresh the observation before the result is reported, so that the planner
+                    // never sees a result without its effect.
                     if task.job.needs_docker() {
                         self.list_containers();
                     } else if matches!(
@@ -67,31 +76,33 @@ impl World {
         }
     }
 
+    /// Runs the next step of a job. Returns its result if it has finished.
     fn advance(&mut self, task: &mut Task) -> Option<Result<JobOutput, JobError>> {
-        if let Some(error) = self.obstacle(&task.job) {
-            self.note(format_args!("{:?} fails: {error}", task.job.key()));
+        if let Some(error) = self.failure_reason(&task.job) {
+            self.log(format_args!("{:?} fails: {error}", task.job.key()));
             return Some(Err(error_kind(&task.job).error(error)));
         }
-        self.ledger.unseen.containers |= task.job.needs_docker();
-        if !std::mem::replace(&mut task.is_half_done, true) {
+        self.checker.unobserved.containers |= task.job.needs_docker();
+        if !task.is_half_done {
+            task.is_half_done = true;
             self.check_job(&task.job);
-            self.begin(&task.job);
+            self.run_first_half(&task.job);
             return None;
         }
         if let Job::ReadStats { revisions, .. } = &task.job {
             return Some(Ok(JobOutput::Counts(
                 revisions
                     .iter()
-                    .map(|id| (id.clone(), self.counts(id)))
+                    .map(|id| (id.clone(), self.stats_of(id)))
                     .collect(),
             )));
         }
-        self.note(format_args!("{:?}", task.job.key()));
+        self.log(format_args!("{:?}", task.job.key()));
         if let Job::Start(_) = &task.job {
             // Its container may have been removed meanwhile.
-            self.begin(&task.job);
+            self.run_first_half(&task.job);
         }
-        let outcome = self.host.perform(&task.job, self.now);
+        let output = self.host.perform(&task.job, self.now);
         if let (Job::ReplaceEnvoy, EnvoyProcess::Running { predecessor, .. }) =
             (&task.job, &mut self.host.envoy.process)
         {
@@ -101,44 +112,52 @@ impl World {
             });
         }
         self.check_effect(&task.job);
-        Some(Ok(outcome))
+        Some(Ok(output))
     }
 
-    /// A container is created before it is started, and stopped before it is removed.
-    fn begin(&mut self, job: &Job) {
+    /// The first step of a job: a container is created before it is started, and stopped before it
+    /// is removed.
+    fn run_first_half(&mut self, job: &Job) {
         match job {
             Job::Start(start) => {
                 let id = self.host.create(start, self.now);
                 self.specs
                     .entry(start.identity.revision.clone())
                     .or_insert_with(|| start.container.spec.clone());
-                if self.ledger.created.insert(id.clone()) {
+                if self.checker.created.insert(id.clone()) {
                     let (revision, image) = (&start.identity.revision, &start.container.spec.image);
-                    self.note(format_args!("{id} is created for {revision} from {image}"));
+                    self.log(format_args!("{id} is created for {revision} from {image}"));
                 }
             }
             Job::Remove { instance, .. } => {
-                let state = self.host.containers.get(instance).map(|seen| seen.state);
+                let state = self
+                    .host
+                    .containers
+                    .get(instance)
+                    .map(|container| container.state);
                 if matches!(
                     state,
                     Some(ContainerState::Running | ContainerState::Paused)
                 ) {
-                    self.end(instance, 143);
+                    self.exit_container(instance, 143);
                 }
             }
             _ => {}
         }
     }
 
-    fn obstacle(&mut self, job: &Job) -> Option<&'static str> {
-        if job.needs_saved_state() && !self.save() {
+    /// Why the job fails now, if it does. This first does what the job needs done before it may
+    /// act: it saves the state, and repairs Envoy's files before Envoy starts.
+    fn failure_reason(&mut self, job: &Job) -> Option<&'static str> {
+        if job.needs_saved_state() && !self.try_save() {
             return Some("the disk is full");
         }
         if matches!(job, Job::StartEnvoy | Job::ReplaceEnvoy) {
-            // A crash here would lose the tasks that are being run.
-            let crashes = std::mem::take(&mut self.crashes);
+            // Crashes are turned off here, because `run_jobs` has taken the tasks out of the
+            // controller and would not notice one.
+            let crash_percent = std::mem::take(&mut self.crash_percent);
             self.repair_files();
-            self.crashes = crashes;
+            self.crash_percent = crash_percent;
         }
         let envoy = &self.host.envoy;
         match job {
@@ -147,9 +166,9 @@ impl World {
             Job::CheckPort(_) if self.now < self.outages.ports => Some("the port is taken"),
             Job::CheckPort(address)
                 if envoy
-                    .held
+                    .active
                     .all_listeners()
-                    .any(|held| held.address() == Some(*address)) =>
+                    .any(|listener| listener.address() == Some(*address)) =>
             {
                 Some("Envoy has the port")
             }
@@ -162,21 +181,22 @@ impl World {
             Job::ProbeViaEnvoy {
                 service, revision, ..
             } => {
-                let pool = envoy
-                    .held
+                let cluster = envoy
+                    .active
                     .clusters_of(service)
                     .and_then(|clusters| clusters.revisions.get(revision));
-                (!pool.is_some_and(|pool| pool.endpoints.keys().any(|id| self.is_healthy(id))))
-                    .then_some("503")
+                (!cluster
+                    .is_some_and(|cluster| cluster.endpoints.keys().any(|id| self.is_healthy(id))))
+                .then_some("503")
             }
             _ => None,
         }
     }
 
-    /// Every revision answers a request each millisecond.
-    fn counts(&self, revision: &RevisionId) -> Reading {
+    /// Envoy's statistics of a revision, as if it had handled one request in each millisecond.
+    fn stats_of(&self, revision: &RevisionId) -> Reading {
         let requests = self.now.0;
-        let errors = if self.is_of_kind(revision, "erring") {
+        let errors = if self.has_image_kind(revision, "erring") {
             requests / 2
         } else {
             0

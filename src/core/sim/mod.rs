@@ -1,31 +1,52 @@
-//! Drives the real planner through random edits and faults, checking the invariants at each step.
+//! A deterministic simulator, which runs the real planner through random edits and faults, and
+//! checks the invariants at every step.
 //!
-//! `CUTOVER_SIM_SEEDS=100000 cargo test --release --lib simulation` runs more seeds, and
-//! `CUTOVER_SIM_SEED=N` runs one, and tells its whole story if it fails. A violation that begins with
-//! a number is of that invariant:
+//! The planner and [`commit`](crate::plan::commit) are the production code. The clock, the disk,
+//! Docker and Envoy are models, and every random choice comes from one seeded generator, so a seed
+//! replays the same run exactly.
 //!
-//! 1. An instance is seen healthy before it gets traffic.
-//! 2. An instance is out of Envoy's reach and drained before it is stopped.
-//! 3. Envoy has every cluster that its routes name.
-//! 4. Requests reach a healthy instance that is meant for them, while there is one.
-//! 5. What cannot be seen or read is not taken to be gone.
-//! 6. Nothing is changed that is not this controller's.
-//! 7. A shift of traffic is one write, and touches no container or listener.
-//! 8. A converged host writes nothing.
-//! 9. When edits and faults end, the host converges and stays so.
+//! # Map
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`world`] | [`World`], which is all the state of one run, and [`World::tick`]. Start here. |
+//! | [`scenario`] | The phases of a random run: faults, recovery, then two ordinary releases. |
+//! | [`source`] | Random manifests, and random edits to them. |
+//! | [`faults`] | The inputs to a run: edits, operator commands and faults. |
+//! | [`controller`] | The controller's loop, with a chance to crash after each effect. |
+//! | [`observation`] | What the controller sees of the host, which may be delayed. |
+//! | [`jobs`] | Background jobs, which can be slow, fail, or be left half done. |
+//! | [`invariants`] | The checker. It uses none of the planner's logic. |
+//! | [`scripted`] | Helpers for tests that spell out their edits and faults. |
+//! | [`regressions`] | A scripted test for each bug that a random run has found. |
+//! | [`gateways`] | Random runs of a service behind a gateway. |
+//!
+//! The models of Docker and Envoy are in [`dry_run`](crate::dry_run), since `cutover plan` uses
+//! them too.
+//!
+//! # Running it
+//!
+//! ```sh
+//! CUTOVER_SIM_SEEDS=100000 cargo test --release -p cutover-core --lib sim::no_run
+//! CUTOVER_SIM_SEED=17 cargo test -p cutover-core --lib sim::no_run
+//! ```
+//!
+//! The first runs more seeds than the default. The second replays one seed, and prints its whole
+//! trace if it fails. A change to the order or number of random draws gives each seed another run,
+//! so keep a bug as a scripted test, and not as a seed.
 
-mod cases;
-mod check;
 mod controller;
 mod digest;
 mod faults;
 mod gateways;
+mod invariants;
 mod jobs;
-mod reach;
-mod rest;
-mod scene;
+mod observation;
+mod regressions;
+
+mod scenario;
+mod scripted;
 mod source;
-mod story;
 mod world;
 
 use std::{
@@ -35,97 +56,106 @@ use std::{
 };
 
 use self::{
-    controller::Blindfold,
-    world::{Tally, World},
+    controller::Mutation,
+    world::{Stats, World},
 };
 
-const QUICK_SEEDS: u64 = 120;
-const MOST_FAILURES: usize = 20;
-const SHORT_TRACE: usize = 60;
+/// How many seeds run unless `CUTOVER_SIM_SEEDS` is set.
+const DEFAULT_SEEDS: u64 = 120;
+/// Each thread stops after this many failing seeds.
+const MAX_FAILURES: usize = 20;
+/// How much of a failing seed's trace is printed, unless it was run alone.
+const TRACE_TAIL_LINES: usize = 60;
 
-fn setting(name: &str) -> Option<u64> {
+/// The value of a numeric environment variable, if it is set.
+fn env_number(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| {
         text.parse()
             .unwrap_or_else(|_| panic!("{name} must be a number"))
     })
 }
 
-/// A panic counts as a violation, so that its seed is told.
-fn violation(world: &mut World) -> Option<String> {
-    catch_unwind(AssertUnwindSafe(|| world.live()))
+/// Runs the world's scenario, and returns the first violation. A panic counts as a violation, so
+/// that its seed is reported too.
+fn find_violation(world: &mut World) -> Option<String> {
+    catch_unwind(AssertUnwindSafe(|| world.run_scenario()))
         .unwrap_or_else(|_| Err("a panic".to_owned()))
         .err()
 }
 
-fn run(seeds: impl Iterator<Item = u64>) -> (Tally, Vec<(u64, String)>) {
-    let mut tally = Tally::default();
+/// Returns the total statistics, and the violation of each seed that failed.
+fn run_seeds(seeds: impl Iterator<Item = u64>) -> (Stats, Vec<(u64, String)>) {
+    let mut stats = Stats::default();
     let failures = seeds.filter_map(|seed| {
         let mut world = World::new(seed, None, false);
-        let violation = violation(&mut world);
-        tally = tally.plus(world.tally);
+        let violation = find_violation(&mut world);
+        stats = stats.plus(world.stats);
         Some((seed, violation?))
     });
     let failures = failures
-        .inspect(|(seed, what)| println!("seed {seed}: {what}"))
-        .take(MOST_FAILURES)
+        .inspect(|(seed, message)| println!("seed {seed}: {message}"))
+        .take(MAX_FAILURES)
         .collect();
-    (tally, failures)
+    (stats, failures)
 }
 
+/// Replays a seed with tracing on, and returns the last `lines` lines of the trace.
 fn trace(seed: u64, lines: usize) -> String {
     let mut world = World::new(seed, None, true);
-    violation(&mut world);
+    find_violation(&mut world);
     let trace = world.trace.unwrap_or_default();
     trace[trace.len().saturating_sub(lines)..].join("\n")
 }
 
 #[test]
 fn no_run_of_edits_and_faults_breaks_an_invariant() {
-    let (seeds, lines) = match setting("CUTOVER_SIM_SEED") {
+    let (seeds, lines) = match env_number("CUTOVER_SIM_SEED") {
         Some(seed) => (seed..=seed, usize::MAX),
         None => (
-            1..=setting("CUTOVER_SIM_SEEDS").unwrap_or(QUICK_SEEDS),
-            SHORT_TRACE,
+            1..=env_number("CUTOVER_SIM_SEEDS").unwrap_or(DEFAULT_SEEDS),
+            TRACE_TAIL_LINES,
         ),
     };
     let threads = thread::available_parallelism().map_or(1, NonZero::get);
-    let (mut tally, mut failures) = (Tally::default(), Vec::new());
+    let (mut stats, mut failures) = (Stats::default(), Vec::new());
     thread::scope(|scope| {
-        let shares = (0..threads).map(|first| seeds.clone().skip(first).step_by(threads));
-        for worker in shares
-            .map(|share| scope.spawn(|| run(share)))
+        let seeds_by_thread = (0..threads).map(|first| seeds.clone().skip(first).step_by(threads));
+        for worker in seeds_by_thread
+            .map(|seeds| scope.spawn(|| run_seeds(seeds)))
             .collect::<Vec<_>>()
         {
-            let (part, found) = worker.join().unwrap();
-            tally = tally.plus(part);
+            let (worker_stats, found) = worker.join().unwrap();
+            stats = stats.plus(worker_stats);
             failures.extend(found);
         }
     });
-    println!("seeds {seeds:?}: {tally:?}");
+    println!("seeds {seeds:?}: {stats:?}");
     failures.sort();
-    if let Some((seed, what)) = failures.first() {
+    if let Some((seed, message)) = failures.first() {
         panic!(
-            "{what}\nThe story of CUTOVER_SIM_SEED={seed} ends so:\n{}",
+            "{message}\nThe end of the trace of CUTOVER_SIM_SEED={seed}:\n{}",
             trace(*seed, lines)
         );
     }
     assert!(
-        tally.switches > 0 || seeds.count() < QUICK_SEEDS as usize,
-        "no run took the short way to a switch"
+        stats.switches > 0 || seeds.count() < DEFAULT_SEEDS as usize,
+        "no run used the fast path, `plan_switch`"
     );
 }
 
-fn is_caught(blindfold: Blindfold, expected: &str) -> bool {
-    (1..=QUICK_SEEDS).any(|seed| {
-        violation(&mut World::new(seed, Some(blindfold), false))
-            .is_some_and(|what| what.contains(expected))
+/// Whether some seed reports the `expected` violation under `mutation`. This tests the checker: it
+/// must notice when one of the planner's safeguards is taken away.
+fn is_caught(mutation: Mutation, expected: &str) -> bool {
+    (1..=DEFAULT_SEEDS).any(|seed| {
+        find_violation(&mut World::new(seed, Some(mutation), false))
+            .is_some_and(|message| message.contains(expected))
     })
 }
 
 #[test]
 fn without_the_drain_wait_a_request_is_cut_off() {
     assert!(is_caught(
-        Blindfold::NothingInFlight,
+        Mutation::SkipDrainWait,
         "stopped with a request in flight"
     ));
 }
@@ -133,11 +163,11 @@ fn without_the_drain_wait_a_request_is_cut_off() {
 #[test]
 fn without_the_confirmation_wait_routes_and_stops_come_too_soon() {
     assert!(is_caught(
-        Blindfold::AllConfirmed,
+        Mutation::SkipConfirmationWait,
         "names a cluster that Envoy lacks"
     ));
     assert!(is_caught(
-        Blindfold::AllConfirmed,
+        Mutation::SkipConfirmationWait,
         "stopped while Envoy can reach it"
     ));
 }

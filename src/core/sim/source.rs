@@ -1,4 +1,4 @@
-//! A source of manifests, and the edits that people make to it.
+//! Random manifests, and the random edits that a user makes to them.
 
 use std::{
     collections::BTreeMap,
@@ -18,52 +18,69 @@ use crate::{
     plan::Desired,
 };
 
-pub const DRAIN: Duration = Duration::from_secs(8);
-pub const STANDBY: Duration = Duration::from_secs(20);
-/// An image's name says how it behaves. `local` ones are on the host from the start.
-pub const SOUND: [&str; 2] = ["good", "local"];
-const FLAWED: [&str; 5] = ["sick", "crashing", "erring", "missing", "unmigrated"];
-pub const TAGS: u8 = 4;
+/// The `drain.timeout` of every service.
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long every rollout keeps its standby.
+pub const STANDBY_TIME: Duration = Duration::from_secs(20);
+/// An image's name is its kind, which decides how it behaves. These kinds work. A `good` image must
+/// be pulled, and a `local` one is on the host from the start.
+pub const WORKING_IMAGES: [&str; 2] = ["good", "local"];
+/// The kinds of image that do not work:
+///
+/// - `sick` never passes its health check.
+/// - `crashing` exits at random.
+/// - `erring` passes its health check, but the statistics show half of its requests as failed.
+/// - `missing` cannot be pulled.
+/// - `unmigrated` fails its `preStart` hook.
+const BROKEN_IMAGES: [&str; 5] = ["sick", "crashing", "erring", "missing", "unmigrated"];
+/// Each kind of image has this many tags, numbered from 0.
+pub const IMAGE_TAGS: u8 = 4;
 
-static PLAIN: LazyLock<Service> = LazyLock::new(|| {
+/// The service from which the random ones take their other settings.
+static BASE_SERVICE: LazyLock<Service> = LazyLock::new(|| {
     let text = "kind: Service\nname: a\nlisten: 80\nhealth: {startTimeout: 15s}\nversions: {v1: {image: good:0}}";
     Service {
-        drain_timeout: DRAIN,
+        drain_timeout: DRAIN_TIMEOUT,
         ..services_from(text).unwrap().remove(0)
     }
 });
 
-/// A service may depend on or call those in earlier places.
+/// The manifests of the simulated host.
 #[derive(Clone, Default)]
 pub struct Source {
-    places: [Option<Service>; 3],
+    /// The services that random edits work on. A service keeps its slot when it is renamed. It may
+    /// depend on or call only those in earlier slots, which rules out cycles.
+    slots: [Option<Service>; 3],
+    /// The resulting services, by name.
     pub services: BTreeMap<ServiceName, Arc<Service>>,
-    /// With any, they stand in for the services' `listen`.
+    /// The gateways and pipelines. If there are any, the planner is not shown the services'
+    /// `listen`, so they are reached only through a gateway.
     pub objects: BTreeMap<ObjectName, Arc<Object>>,
 }
 
 impl Source {
+    /// One to three random services, whose images all work.
     pub fn random(rng: &mut Rng) -> Self {
         let mut source = Self::default();
-        for place in 0..[1, 1, 2, 3][rng.usize(..4)] {
-            source.places[place] = Some(new_service(place, rng));
+        for slot in 0..[1, 1, 2, 3][rng.usize(..4)] {
+            source.slots[slot] = Some(random_service(slot, rng));
         }
         for _ in 0..rng.u8(..8) {
             source.edit(false, rng);
         }
-        source.mend();
+        source.fix_broken_images();
         source
     }
 
-    /// It cannot be edited.
-    pub fn written(manifest: &str) -> Self {
+    /// The services of a YAML manifest. Such a source has no slots, so it cannot be edited.
+    pub fn from_manifest(manifest: &str) -> Self {
         let services = services_from(manifest).unwrap_or_else(|problems| panic!("{problems:#?}"));
         let named = |service: Service| {
             (
                 service.name.clone(),
                 Arc::new(Service {
-                    drain_timeout: DRAIN,
-                    health: PLAIN.health.clone(),
+                    drain_timeout: DRAIN_TIMEOUT,
+                    health: BASE_SERVICE.health.clone(),
                     ..service
                 }),
             )
@@ -74,10 +91,13 @@ impl Source {
         }
     }
 
+    /// The desired state that the controller would read from these manifests.
     pub fn desired(&self) -> Desired {
         let mut services = self.services.clone();
-        for service in services.values_mut().filter(|_| !self.objects.is_empty()) {
-            Arc::make_mut(service).listen = None;
+        if !self.objects.is_empty() {
+            for service in services.values_mut() {
+                Arc::make_mut(service).listen = None;
+            }
         }
         Desired {
             services,
@@ -87,42 +107,59 @@ impl Source {
         }
     }
 
-    pub fn edit(&mut self, may_be_flawed: bool, rng: &mut Rng) {
-        let present: Vec<_> = (0..3)
-            .filter(|place| self.places[*place].is_some())
-            .collect();
-        let place = present[rng.usize(..present.len())];
+    /// Makes one random edit. With `may_be_broken`, it may bring in an image that does not work.
+    pub fn edit(&mut self, may_be_broken: bool, rng: &mut Rng) {
+        let present: Vec<_> = (0..3).filter(|slot| self.slots[*slot].is_some()).collect();
+        let slot = present[rng.usize(..present.len())];
         let earlier = rng
-            .choice(&self.places[..place])
+            .choice(&self.slots[..slot])
             .and_then(|other| Some(other.as_ref()?.name.clone()));
-        let Some(service) = &mut self.places[place] else {
+        let Some(service) = &mut self.slots[slot] else {
             return;
         };
         let name = VersionName::from(["v1", "v2", "v3"][rng.usize(..3)]);
-        let share = Weight::from_hundredths(rng.u32(..5) * 1000);
+        let weight = Weight::from_hundredths(rng.u32(..5) * 1000);
         match rng.u8(..24) {
-            0..=2 => drop(service.versions.insert(name, version(may_be_flawed, rng))),
-            3..=5 => drop(
+            0..=2 => {
                 service
                     .versions
-                    .insert(service.default.clone(), version(may_be_flawed, rng)),
-            ),
+                    .insert(name, random_version(may_be_broken, rng));
+            }
+            3..=5 => {
+                let default = service.default.clone();
+                service
+                    .versions
+                    .insert(default, random_version(may_be_broken, rng));
+            }
             6 => {
-                service.versions = BTreeMap::from([(name.clone(), version(may_be_flawed, rng))]);
+                service.versions =
+                    BTreeMap::from([(name.clone(), random_version(may_be_broken, rng))]);
                 service.default = name;
             }
-            7 if name != service.default => drop(service.versions.remove(&name)),
+            7 if name != service.default => {
+                service.versions.remove(&name);
+            }
             7 | 8 => service.default = rng.choice(service.versions.keys()).unwrap().clone(),
             9 | 10 => {
                 service
                     .versions
                     .entry(name.clone())
-                    .or_insert_with(|| version(may_be_flawed, rng));
-                service.canary.insert(name, share);
+                    .or_insert_with(|| random_version(may_be_broken, rng));
+                service.canary.insert(name, weight);
             }
-            11 => drop(service.mirror.insert(name, share)),
-            12 => containers(service).for_each(|container| container.replicas = rng.u32(1..4)),
-            13 => containers(service).for_each(|container| container.spec.init ^= true),
+            11 => {
+                service.mirror.insert(name, weight);
+            }
+            12 => {
+                for container in containers(service) {
+                    container.replicas = rng.u32(1..4);
+                }
+            }
+            13 => {
+                for container in containers(service) {
+                    container.spec.init = !container.spec.init;
+                }
+            }
             14 if service.strategy != Strategy::Recreate => {
                 service.strategy = Strategy::Surge {
                     max: rng.choice([None, Some(1), Some(1), Some(2)]).unwrap(),
@@ -134,10 +171,10 @@ impl Source {
                     is_for_fleet: false,
                     entrypoint: None,
                     command: None,
-                    timeout: DRAIN * 2,
+                    timeout: DRAIN_TIMEOUT * 2,
                 },
             ),
-            16 => toggle(&mut service.rollout, rollout(rng)),
+            16 => toggle(&mut service.rollout, random_rollout(rng)),
             17 => toggle(&mut service.warmup, Duration::from_secs(2)),
             18 => toggle(
                 &mut service.maintenance,
@@ -146,109 +183,111 @@ impl Source {
                     body: String::new(),
                 },
             ),
-            19 => service.listen = Some(address(place, service.protocol, rng)),
+            19 => service.listen = Some(random_address(slot, service.protocol, rng)),
             20 => service.depends_on = earlier.into_iter().collect(),
             21 => service.egress = earlier.into_iter().collect(),
-            22 => service.name = service_name(place, rng),
+            22 => service.name = random_name(slot, rng),
             _ => match rng.usize(..3) {
-                other if self.places[other].is_none() => {
-                    self.places[other] = Some(new_service(other, rng))
+                other if self.slots[other].is_none() => {
+                    self.slots[other] = Some(random_service(other, rng))
                 }
-                other if present.len() > 1 => self.places[other] = None,
+                other if present.len() > 1 => self.slots[other] = None,
                 _ => {}
             },
         }
-        self.admit();
+        self.make_valid();
     }
 
+    /// Makes a given edit to one service.
     pub fn change(&mut self, name: &ServiceName, change: impl FnOnce(&mut Service)) {
         change(
-            self.places
+            self.slots
                 .iter_mut()
                 .flatten()
                 .find(|service| service.name == *name)
                 .unwrap(),
         );
-        self.admit();
+        self.make_valid();
     }
 
-    /// Replaces each image that cannot work.
-    pub fn mend(&mut self) {
-        for container in self.places.iter_mut().flatten().flat_map(containers) {
-            if !SOUND
+    /// Replaces each image that does not work with one that does.
+    pub fn fix_broken_images(&mut self) {
+        for container in self.slots.iter_mut().flatten().flat_map(containers) {
+            if !WORKING_IMAGES
                 .iter()
                 .any(|kind| container.spec.image.starts_with(kind))
             {
                 container.spec.image = "good:0".to_owned();
             }
         }
-        self.admit();
+        self.make_valid();
     }
 
-    /// Takes out whatever the reader of manifests would refuse.
-    fn admit(&mut self) {
-        let mut admitted = BTreeMap::<ServiceName, Arc<Service>>::new();
-        for service in self.places.iter_mut().flatten() {
-            service
-                .depends_on
-                .retain(|name| admitted.contains_key(name));
+    /// Removes whatever the validation of manifests would reject, and rebuilds `services`.
+    fn make_valid(&mut self) {
+        let mut valid = BTreeMap::<ServiceName, Arc<Service>>::new();
+        for service in self.slots.iter_mut().flatten() {
+            service.depends_on.retain(|name| valid.contains_key(name));
             service.egress.retain(|name| {
-                admitted
+                valid
                     .get(name)
                     .is_some_and(|callee| callee.protocol == Protocol::Http)
             });
-            fit(service);
+            drop_invalid_settings(service);
             let unchanged = self
                 .services
                 .get(&service.name)
                 .filter(|before| ***before == *service);
-            admitted.insert(
+            valid.insert(
                 service.name.clone(),
                 unchanged
                     .cloned()
                     .unwrap_or_else(|| Arc::new(service.clone())),
             );
         }
-        self.services = admitted;
+        self.services = valid;
     }
 }
 
-fn fit(service: &mut Service) {
+/// Removes the settings that do not go with the service's strategy, protocol or versions.
+fn drop_invalid_settings(service: &mut Service) {
     if service.strategy == Strategy::Recreate {
         service.versions.retain(|name, _| *name == service.default);
         service.rollout = None;
-        containers(service).for_each(|container| container.replicas = 1);
+        for container in containers(service) {
+            container.replicas = 1;
+        }
     }
     if service.protocol != Protocol::Http {
-        (service.maintenance, service.version_header) = (None, None);
+        service.maintenance = None;
+        service.version_header = None;
         service.hosts.clear();
         service.mirror.clear();
-        service
-            .rollout
-            .iter_mut()
-            .for_each(|rollout| rollout.analysis = None);
+        if let Some(rollout) = &mut service.rollout {
+            rollout.analysis = None;
+        }
     }
     if service.protocol == Protocol::None {
-        (service.listen, service.warmup) = (None, None);
+        service.listen = None;
+        service.warmup = None;
         service.canary.clear();
-        service
-            .rollout
-            .iter_mut()
-            .for_each(|rollout| rollout.steps.clear());
+        if let Some(rollout) = &mut service.rollout {
+            rollout.steps.clear();
+        }
         for version in service
             .versions
             .values_mut()
             .filter(|version| matches!(version, Version::Endpoints(_)))
         {
-            *version = PLAIN.versions[&PLAIN.default].clone();
+            *version = BASE_SERVICE.versions[&BASE_SERVICE.default].clone();
         }
     }
-    for shares in [&mut service.canary, &mut service.mirror] {
-        shares.retain(|name, _| *name != service.default && service.versions.contains_key(name));
+    for weights in [&mut service.canary, &mut service.mirror] {
+        weights.retain(|name, _| *name != service.default && service.versions.contains_key(name));
     }
 }
 
-fn new_service(place: usize, rng: &mut Rng) -> Service {
+fn random_service(slot: usize, rng: &mut Rng) -> Service {
     let protocol = match rng.u8(..6) {
         0 => Protocol::Tcp,
         1 => Protocol::None,
@@ -258,28 +297,29 @@ fn new_service(place: usize, rng: &mut Rng) -> Service {
         max: rng.bool().then_some(1),
     };
     Service {
-        name: service_name(place, rng),
+        name: random_name(slot, rng),
         protocol,
-        listen: Some(address(place, protocol, rng)),
-        hosts: vec![format!("{place}.test")],
-        versions: BTreeMap::from([(PLAIN.default.clone(), version(false, rng))]),
+        listen: Some(random_address(slot, protocol, rng)),
+        hosts: vec![format!("{slot}.test")],
+        versions: BTreeMap::from([(BASE_SERVICE.default.clone(), random_version(false, rng))]),
         strategy: if rng.u8(..6) == 0 {
             Strategy::Recreate
         } else {
             surge
         },
-        rollout: (rng.u8(..3) == 0).then(|| rollout(rng)),
-        ..PLAIN.clone()
+        rollout: (rng.u8(..3) == 0).then(|| random_rollout(rng)),
+        ..BASE_SERVICE.clone()
     }
 }
 
-fn service_name(place: usize, rng: &mut Rng) -> ServiceName {
-    format!("{}{place}", rng.char('a'..='c')).as_str().into()
+fn random_name(slot: usize, rng: &mut Rng) -> ServiceName {
+    format!("{}{slot}", rng.char('a'..='c')).as_str().into()
 }
 
-/// One of two ports that share a route table, one that does not, or one that services share.
-fn address(place: usize, protocol: Protocol, rng: &mut Rng) -> SocketAddr {
-    let own = [8080, 8088, 8100][rng.usize(..3)] + u16::try_from(place).unwrap();
+/// Either one of the slot's own three ports, of which two share a route table, or for an HTTP
+/// service port 80, which it shares with other services.
+fn random_address(slot: usize, protocol: Protocol, rng: &mut Rng) -> SocketAddr {
+    let own = [8080, 8088, 8100][rng.usize(..3)] + u16::try_from(slot).unwrap();
     SocketAddr::from((
         [0, 0, 0, 0],
         if protocol == Protocol::Http && rng.u8(..3) == 0 {
@@ -290,7 +330,7 @@ fn address(place: usize, protocol: Protocol, rng: &mut Rng) -> SocketAddr {
     ))
 }
 
-fn version(may_be_flawed: bool, rng: &mut Rng) -> Version {
+fn random_version(may_be_broken: bool, rng: &mut Rng) -> Version {
     if rng.u8(..8) == 0 {
         let endpoint = |_| Endpoint::Tcp {
             host: "127.0.0.1".to_owned(),
@@ -298,20 +338,24 @@ fn version(may_be_flawed: bool, rng: &mut Rng) -> Version {
         };
         return Version::Endpoints((0..2).map(endpoint).collect());
     }
-    let kinds: &[&str] = if may_be_flawed && rng.u8(..4) == 0 {
-        &FLAWED
+    let kinds: &[&str] = if may_be_broken && rng.u8(..4) == 0 {
+        &BROKEN_IMAGES
     } else {
-        &SOUND
+        &WORKING_IMAGES
     };
-    let mut version = PLAIN.versions[&PLAIN.default].clone();
+    let mut version = BASE_SERVICE.versions[&BASE_SERVICE.default].clone();
     if let Version::Container(container) = &mut version {
-        container.spec.image = format!("{}:{}", kinds[rng.usize(..kinds.len())], rng.u8(..TAGS));
+        container.spec.image = format!(
+            "{}:{}",
+            kinds[rng.usize(..kinds.len())],
+            rng.u8(..IMAGE_TAGS)
+        );
         container.replicas = [1, 1, 2, 3][rng.usize(..4)];
     }
     version
 }
 
-fn rollout(rng: &mut Rng) -> Rollout {
+fn random_rollout(rng: &mut Rng) -> Rollout {
     let step = |weight| Step {
         weight: Weight::from_hundredths(weight),
         hold: Duration::from_secs(rng.u64(..3)),
@@ -320,7 +364,7 @@ fn rollout(rng: &mut Rng) -> Rollout {
     Rollout {
         steps: [1000, 6000].map(step)[..rng.usize(..3)].to_vec(),
         analysis: rng.bool().then(Analysis::default),
-        standby: STANDBY,
+        standby: STANDBY_TIME,
         deadline: Duration::from_secs(60),
         notify: Vec::new(),
     }
@@ -336,6 +380,7 @@ fn containers(service: &mut Service) -> impl Iterator<Item = &mut Container> {
         })
 }
 
+/// Sets a setting that is unset, and unsets one that is set.
 fn toggle<T>(setting: &mut Option<T>, value: T) {
     *setting = setting.is_none().then_some(value);
 }

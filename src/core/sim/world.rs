@@ -1,4 +1,7 @@
-//! The host as it really is, and all that happens on it without the controller.
+//! The state of one simulated run, and the tick that advances it.
+//!
+//! This file also models what happens on the host without the controller: Envoy reloads its files,
+//! requests come and go, hooks finish and applications crash.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,9 +14,9 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    check::Ledger,
-    controller::{Blindfold, Controller},
-    source::{DRAIN, Source, TAGS},
+    controller::{Controller, Mutation},
+    invariants::Checker,
+    source::{DRAIN_TIMEOUT, IMAGE_TAGS, Source},
 };
 use crate::{
     base::{InstanceId, RevisionId, Timestamp},
@@ -27,48 +30,67 @@ use crate::{
     xds::{FileId, Published},
 };
 
-const BEGINNING: Timestamp = Timestamp(1 << 40);
+/// The simulated clock's value at the start of a run.
+const START_TIME: Timestamp = Timestamp(1 << 40);
 
+/// All the state of one run: the host as it really is, the controller, and the checker. The other
+/// modules of the simulator each add their methods to it.
 pub struct World {
+    /// The only source of randomness, so that the seed decides the whole run.
     pub rng: Rng,
+    /// The simulated clock.
     pub now: Timestamp,
+    /// The real containers, images and Envoy, which the controller sees only by observing them.
     pub host: Host,
+    /// The manifests as the user last wrote them.
     pub source: Source,
-    /// What the controller can read of `source`.
+    /// What the controller can read of `source`. Services are missing from it while a file is
+    /// rejected.
     pub desired: Desired,
+    /// The controller's memory, which a crash loses.
     pub controller: Controller,
-    pub blindfold: Option<Blindfold>,
-    /// The state directory.
-    pub saved: StoredState,
-    pub records: Published,
-    /// The files whose change Envoy has yet to act on.
-    pub unread: BTreeSet<FileId>,
+    /// A bug that is injected on purpose, to test the checker.
+    pub mutation: Option<Mutation>,
+    /// The stored state as it is in the state directory. It can be behind the controller's copy.
+    pub saved_state: StoredState,
+    /// The state directory's record of what was written to Envoy's files.
+    pub published_records: Published,
+    /// The files that have been written, and that Envoy has not reloaded yet.
+    pub pending_reloads: BTreeSet<FileId>,
+    /// The client requests that are in flight.
     pub requests: Vec<Request>,
-    pub sick: BTreeSet<InstanceId>,
-    /// What each revision's containers were created from.
+    /// The instances that a fault has made fail their health check and their requests.
+    pub unhealthy: BTreeSet<InstanceId>,
+    /// The settings that each revision's containers were created with.
     pub specs: BTreeMap<RevisionId, ContainerSpec>,
+    /// The faults that last for a while.
     pub outages: Outages,
-    /// Out of 100: how often something that is due is put off, and how often an effect is the
-    /// controller's last.
-    pub lag: u8,
-    pub crashes: u8,
-    /// The jobs that get stuck half done.
+    /// The chance that something which is due is put off until a later tick.
+    pub delay_percent: u8,
+    /// The chance that the controller crashes after each of its effects.
+    pub crash_percent: u8,
+    /// Selects the jobs that stay half done. Scripted tests use it to hold a release at one point.
     pub stalled: fn(&Job) -> bool,
-    pub ledger: Ledger,
-    pub tally: Tally,
+    /// What the checker has recorded, including the first violation.
+    pub checker: Checker,
+    /// Counts of what has happened.
+    pub stats: Stats,
+    /// The log of the run, or `None` if tracing is off.
     pub trace: Option<Vec<String>>,
+    /// A digest of every plan so far, or `None` if it is not wanted.
     pub digest: Option<String>,
 }
 
+/// A client request that is in flight on an instance.
 pub struct Request {
     pub instance: InstanceId,
     pub began: Timestamp,
     pub ends: Timestamp,
 }
 
-/// How much has happened.
+/// Counts of what has happened, which show that the runs exercise what they are meant to.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Stats {
     pub steps: u64,
     pub passes: u64,
     pub switches: u64,
@@ -78,7 +100,7 @@ pub struct Tally {
     pub crashes: u64,
 }
 
-impl Tally {
+impl Stats {
     pub fn plus(self, other: Self) -> Self {
         Self {
             steps: self.steps + other.steps,
@@ -92,22 +114,30 @@ impl Tally {
     }
 }
 
-/// When each ends.
+/// The time at which each kind of outage ends. A time in the past means that there is none.
 #[derive(Default)]
 pub struct Outages {
+    /// Docker does not respond.
     pub docker: Timestamp,
+    /// Docker's events do not arrive, so the controller's list of containers goes stale.
     pub events: Timestamp,
+    /// The disk is full.
     pub disk: Timestamp,
+    /// Envoy's admin interface does not respond.
     pub admin: Timestamp,
-    pub rejection: Timestamp,
-    pub deafness: Timestamp,
+    /// Envoy rejects half of the files that are written.
+    pub envoy_rejects_files: Timestamp,
+    /// Envoy does not notice half of the files that are written.
+    pub envoy_misses_files: Timestamp,
+    /// Another process has every port that the controller checks.
     pub ports: Timestamp,
 }
 
 impl World {
-    pub fn new(seed: u64, blindfold: Option<Blindfold>, is_traced: bool) -> Self {
+    /// An empty host with random manifests. The controller starts in the first tick.
+    pub fn new(seed: u64, mutation: Option<Mutation>, is_traced: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let images = (0..TAGS).map(|tag| {
+        let images = (0..IMAGE_TAGS).map(|tag| {
             (
                 format!("local:{tag}"),
                 format!("local-{tag}").as_str().into(),
@@ -116,55 +146,61 @@ impl World {
         let envoy = Envoy::new(EnvoyProcess::Absent, Published::default());
         let source = Source::random(&mut rng);
         Self {
-            now: BEGINNING,
+            now: START_TIME,
             host: Host::new(&[], images.collect(), envoy, Path::new("/sock")),
             desired: source.desired(),
             source,
             controller: Controller::default(),
-            blindfold,
-            saved: StoredState::default(),
-            records: Published::default(),
-            unread: BTreeSet::new(),
+            mutation,
+            saved_state: StoredState::default(),
+            published_records: Published::default(),
+            pending_reloads: BTreeSet::new(),
             requests: Vec::new(),
-            sick: BTreeSet::new(),
+            unhealthy: BTreeSet::new(),
             specs: BTreeMap::new(),
             outages: Outages::default(),
-            lag: [0, 10, 40][rng.usize(..3)],
-            crashes: 0,
+            delay_percent: [0, 10, 40][rng.usize(..3)],
+            crash_percent: 0,
             stalled: |_| false,
-            ledger: Ledger::default(),
-            tally: Tally::default(),
+            checker: Checker::default(),
+            stats: Stats::default(),
             trace: is_traced.then(Vec::new),
             digest: None,
             rng,
         }
     }
 
-    pub fn note(&mut self, what: fmt::Arguments<'_>) {
+    /// Adds a line to the trace, if tracing is on.
+    pub fn log(&mut self, message: fmt::Arguments<'_>) {
         if let Some(trace) = &mut self.trace {
             trace.push(format!(
-                "{:>7} {what}",
-                self.now.since(BEGINNING).as_millis()
+                "{:>7} {message}",
+                self.now.since(START_TIME).as_millis()
             ));
         }
     }
 
+    /// Draws a random number, and returns true in `percent` of 100 calls.
     pub fn chance(&mut self, percent: u8) -> bool {
         self.rng.u8(..100) < percent
     }
 
-    pub fn is_prompt(&mut self) -> bool {
-        !self.chance(self.lag)
+    /// Draws whether something that is due happens now, or is put off until a later tick.
+    pub fn happens_now(&mut self) -> bool {
+        !self.chance(self.delay_percent)
     }
 
+    /// Lets each part of the system act once, and then advances the clock.
     pub fn tick(&mut self) {
-        self.tally.steps += 1;
+        self.stats.steps += 1;
         self.run_envoy();
         self.run_applications();
         self.run_jobs();
         self.observe();
         self.run_controller();
-        self.check_at_rest();
+        self.check_when_quiescent();
+        // The clock usually moves by a fraction of a second. If nothing is going on, it jumps
+        // towards the next deadline or the end of a request.
         let soon = self.now + Duration::from_millis(self.rng.u64(1..300));
         let next = self
             .requests
@@ -173,42 +209,46 @@ impl World {
             .chain(self.controller.plan.wake_at)
             .min();
         self.now = match next {
-            Some(next) if self.is_at_rest() => next.clamp(soon, soon + DRAIN / 2),
+            Some(next) if self.is_quiescent() => next.clamp(soon, soon + DRAIN_TIMEOUT / 2),
             _ => soon,
         };
     }
 
-    /// The controller has seen all there is, and has nothing under way.
-    pub fn is_at_rest(&self) -> bool {
-        self.controller.is_idle && self.unread.is_empty() && !self.ledger.unseen.is_any()
+    /// Whether the system is quiescent: the controller has observed every change and has nothing to
+    /// do, and Envoy has no file left to reload.
+    pub fn is_quiescent(&self) -> bool {
+        self.controller.is_idle && self.pending_reloads.is_empty() && !self.checker.unobserved.any()
     }
 
+    /// Envoy reloads the written files in a random order. It may delay, miss or reject each.
     fn run_envoy(&mut self) {
-        let mut files: Vec<_> = self.unread.iter().copied().collect();
+        let mut files: Vec<_> = self.pending_reloads.iter().copied().collect();
         self.rng.shuffle(&mut files);
         for file in files {
-            if !self.is_prompt() {
+            if !self.happens_now() {
                 continue;
             }
-            self.unread.remove(&file);
-            if self.now < self.outages.deafness && self.rng.bool() {
-                self.note(format_args!("Envoy misses {file}"));
-            } else if self.now < self.outages.rejection && self.rng.bool() {
-                self.note(format_args!("Envoy rejects {file}"));
-                self.reject(file);
+            self.pending_reloads.remove(&file);
+            if self.now < self.outages.envoy_misses_files && self.rng.bool() {
+                self.log(format_args!("Envoy misses {file}"));
+            } else if self.now < self.outages.envoy_rejects_files && self.rng.bool() {
+                self.log(format_args!("Envoy rejects {file}"));
+                self.reject_file(file);
             } else {
-                self.note(format_args!("Envoy loads {file}"));
+                self.log(format_args!("Envoy loads {file}"));
                 self.host.envoy.load(file);
             }
             self.check_envoy();
         }
     }
 
-    /// Of a rejected file of clusters, all but the one at fault are applied under the old version.
-    fn reject(&mut self, file: FileId) {
+    /// Models Envoy's rejection of a file. Most files are ignored as a whole. But of a clusters
+    /// file, Envoy applies every cluster except the invalid one, and keeps reporting the old
+    /// version.
+    fn reject_file(&mut self, file: FileId) {
         let envoy = &mut self.host.envoy;
         let (FileId::Clusters, Some(old), Some(new)) =
-            (file, &envoy.held.clusters, &envoy.disk.clusters)
+            (file, &envoy.active.clusters, &envoy.disk.clusters)
         else {
             return;
         };
@@ -216,24 +256,26 @@ impl World {
         mixed.config_version = old.config_version;
         if let Some((name, part)) = self.rng.choice(&mut mixed.parts)
             && let Some(before) = old.part(name)
-            && let Some((id, pool)) = self.rng.choice(&before.revisions)
-            && let Some(at_fault) = Arc::make_mut(&mut part.content).revisions.get_mut(id)
+            && let Some((id, cluster)) = self.rng.choice(&before.revisions)
+            && let Some(rejected_cluster) = Arc::make_mut(&mut part.content).revisions.get_mut(id)
         {
-            at_fault.clone_from(pool);
+            rejected_cluster.clone_from(cluster);
         }
-        envoy.held.clusters = Some(Arc::new(mixed));
+        envoy.active.clusters = Some(Arc::new(mixed));
     }
 
+    /// Ends and starts client requests, finishes hooks, and crashes the instances of `crashing`
+    /// images.
     fn run_applications(&mut self) {
         self.requests.retain(|request| request.ends > self.now);
         if let Some(instance) = self
             .rng
-            .choice(&self.ledger.routed)
+            .choice(&self.checker.routed)
             .cloned()
             .filter(|id| self.is_healthy(id))
         {
-            let longest = if self.chance(3) { 20_000 } else { 1500 };
-            let ends = self.now + Duration::from_millis(self.rng.u64(..longest));
+            let max_millis = if self.chance(3) { 20_000 } else { 1500 };
+            let ends = self.now + Duration::from_millis(self.rng.u64(..max_millis));
             self.requests.push(Request {
                 instance,
                 began: self.now,
@@ -244,60 +286,65 @@ impl World {
             .host
             .containers
             .values()
-            .filter(|seen| seen.state == ContainerState::Running);
-        let mortal = running.filter(|seen| {
-            seen.identity.role == ContainerRole::PreStart
-                || self.is_of_kind(&seen.identity.revision, "crashing")
+            .filter(|container| container.state == ContainerState::Running);
+        let may_exit = running.filter(|container| {
+            container.identity.role == ContainerRole::PreStart
+                || self.has_image_kind(&container.identity.revision, "crashing")
         });
-        for seen in mortal.cloned().collect::<Vec<_>>() {
-            let revision = &seen.identity.revision;
-            match seen.identity.role {
+        for container in may_exit.cloned().collect::<Vec<_>>() {
+            let revision = &container.identity.revision;
+            match container.identity.role {
                 ContainerRole::PreStart
-                    if self.now.since(seen.since) < DRAIN / 2 && self.rng.bool() => {}
-                ContainerRole::PreStart if self.is_of_kind(revision, "unmigrated") => {
-                    self.end(&seen.id, 1)
+                    if self.now.since(container.since) < DRAIN_TIMEOUT / 2 && self.rng.bool() => {}
+                ContainerRole::PreStart if self.has_image_kind(revision, "unmigrated") => {
+                    self.exit_container(&container.id, 1)
                 }
                 ContainerRole::PreStart => {
-                    self.ledger.migrated.insert(revision.clone());
-                    self.end(&seen.id, 0);
+                    self.checker.hooks_succeeded.insert(revision.clone());
+                    self.exit_container(&container.id, 0);
                 }
                 ContainerRole::Instance { .. } if self.chance(25) => {
-                    self.disturb();
-                    self.end(&seen.id, 1);
+                    self.excuse_instance_fault();
+                    self.exit_container(&container.id, 1);
                 }
                 ContainerRole::Instance { .. } => {}
             }
         }
     }
 
-    pub fn end(&mut self, instance: &InstanceId, code: i64) {
-        self.note(format_args!("{instance} exits with {code}"));
+    /// Ends a container's process, and with it the requests that it was handling.
+    pub fn exit_container(&mut self, instance: &InstanceId, code: i64) {
+        self.log(format_args!("{instance} exits with {code}"));
         self.requests
             .retain(|request| request.instance != *instance);
-        self.ledger.unseen.containers = true;
-        if let Some(seen) = self.host.containers.get_mut(instance) {
-            seen.state = ContainerState::Exited {
+        self.checker.unobserved.containers = true;
+        if let Some(container) = self.host.containers.get_mut(instance) {
+            container.state = ContainerState::Exited {
                 code,
                 out_of_memory: false,
             };
         }
     }
 
-    pub fn is_of_kind(&self, revision: &RevisionId, kind: &str) -> bool {
+    /// Whether the revision's image is of this kind, such as `crashing`. [`source`](super::source)
+    /// lists the kinds.
+    pub fn has_image_kind(&self, revision: &RevisionId, kind: &str) -> bool {
         self.specs
             .get(revision)
             .is_some_and(|spec| spec.image.starts_with(kind))
     }
 
-    /// Whether a container or an endpoint would answer a request well.
+    /// Whether a container or an external server would really respond well to a request, whatever
+    /// the controller believes.
     pub fn is_healthy(&self, instance: &InstanceId) -> bool {
-        let runs = match self.host.containers.get(instance) {
-            Some(seen) => {
-                seen.state == ContainerState::Running
-                    && !self.is_of_kind(&seen.identity.revision, "sick")
+        let is_up = match self.host.containers.get(instance) {
+            Some(container) => {
+                container.state == ContainerState::Running
+                    && !self.has_image_kind(&container.identity.revision, "sick")
             }
-            None => !self.ledger.created.contains(instance),
+            // Either an external server, which is always up, or a container that was removed.
+            None => !self.checker.created.contains(instance),
         };
-        runs && !self.sick.contains(instance)
+        is_up && !self.unhealthy.contains(instance)
     }
 }

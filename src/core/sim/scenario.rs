@@ -1,10 +1,11 @@
-//! What one seed lives through: a storm, the calm after it, and often two ordinary releases.
+//! The phases that each seed runs through: edits and faults, recovery, and often two ordinary
+//! releases.
 
 use std::time::Duration;
 
 use super::{
-    faults::FAULTS,
-    source::STANDBY,
+    faults::ALL_FAULTS,
+    source::STANDBY_TIME,
     world::{Outages, World},
 };
 use crate::{
@@ -18,19 +19,23 @@ use crate::{
     xds::FileId,
 };
 
-pub const MOST_TICKS: usize = 1500;
-/// A crash or a timeout from the storm can fail a release after the storm has ended.
-const MOST_RETRIES: u8 = 2;
+/// A run that takes more ticks than this to reach its goal is taken to be stuck.
+pub const MAX_TICKS: usize = 1500;
+/// How often the recovery phase may run `cutover retry`. A crash or a timeout that began in the
+/// fault phase can still fail a release after that phase has ended.
+const MAX_RETRIES: u8 = 2;
 
-type Verdict = Result<(), String>;
+/// `Err` describes the violation of an invariant.
+type Outcome = Result<(), String>;
 
 impl World {
-    pub fn live(&mut self) -> Verdict {
+    /// Runs every phase, and stops at the first violation.
+    pub fn run_scenario(&mut self) -> Outcome {
         if self.chance(80) {
             self.converge(0, |_| Ok(()))?;
         }
-        self.storm()?;
-        self.calm()?;
+        self.run_fault_phase()?;
+        self.run_recovery_phase()?;
         if self.chance(60) {
             return Ok(());
         }
@@ -39,26 +44,30 @@ impl World {
             .choice(self.source.services.values())
             .unwrap()
             .clone();
-        self.shift_traffic(&service)?;
+        self.check_traffic_shift(&service)?;
         let service = self.source.services[&service.name].clone();
-        self.replace(&service)
+        self.check_replacement(&service)
     }
 
-    pub fn step(&mut self) -> Verdict {
+    /// Runs one tick, and returns any violation that the checker has found.
+    pub fn step(&mut self) -> Outcome {
         self.tick();
-        self.ledger.violation.clone().map_or(Ok(()), Err)
+        self.checker.violation.clone().map_or(Ok(()), Err)
     }
 
-    /// Each storm has only a few kinds of fault, so that the harsh ones do not mask the rest.
-    fn storm(&mut self) -> Verdict {
-        let kinds: Vec<_> = FAULTS.into_iter().filter(|_| self.chance(20)).collect();
-        self.crashes = [0, 0, 2, 8][self.rng.usize(..4)];
-        let (edits, commands) = (self.rng.u8(5..30), [0, 8][self.rng.usize(..2)]);
+    /// Makes random edits, runs random commands and injects random faults. Each run uses only a few
+    /// kinds of fault, so that the severe ones do not mask the others.
+    fn run_fault_phase(&mut self) -> Outcome {
+        let kinds: Vec<_> = ALL_FAULTS.into_iter().filter(|_| self.chance(20)).collect();
+        self.crash_percent = [0, 0, 2, 8][self.rng.usize(..4)];
+        let edit_percent = self.rng.u8(5..30);
+        let command_percent = [0, 8][self.rng.usize(..2)];
         let mut before = self.source.clone();
         for _ in 0..self.rng.u8(10..70) {
-            if self.chance(edits) {
+            if self.chance(edit_percent) {
                 let mut next = self.source.clone();
                 if self.chance(20) {
+                    // Revert the last edit.
                     next = before;
                 } else {
                     next.edit(true, &mut self.rng);
@@ -69,58 +78,65 @@ impl World {
             if self.chance(1) {
                 self.reject_source();
             }
-            if self.chance(commands) {
+            if self.chance(command_percent) {
                 self.random_command();
             }
             if let Some(kind) = self.rng.choice(&kinds).filter(|_| self.chance(12)) {
                 let length = Duration::from_millis(self.rng.u64(..12_000));
-                self.inflict(*kind, length);
+                self.inject_for(*kind, length);
             }
             self.step()?;
         }
         Ok(())
     }
 
-    fn calm(&mut self) -> Verdict {
-        self.note(format_args!("CALM"));
-        (self.crashes, self.outages) = (0, Outages::default());
-        // A container that has served and is sick for good is the controller's to replace.
-        let conditions = &self.controller.observed.probes;
-        self.sick.retain(|id| {
-            self.ledger.created.contains(id)
-                && matches!(conditions.get(id), Some(ProbeState::Failing { .. }))
+    /// Ends the faults and fixes the manifests. By invariant 9, the host must then converge and
+    /// stay converged.
+    fn run_recovery_phase(&mut self) -> Outcome {
+        self.log(format_args!("RECOVERY"));
+        self.crash_percent = 0;
+        self.outages = Outages::default();
+        // Unhealthy instances recover, except for containers that passed their probes before. Those
+        // stay unhealthy, because the controller must replace them.
+        let probes = &self.controller.observed.probes;
+        self.unhealthy.retain(|id| {
+            self.checker.created.contains(id)
+                && matches!(probes.get(id), Some(ProbeState::Failing { .. }))
         });
-        self.ledger.unseen.set();
+        self.checker.unobserved.mark_all();
         let mut source = self.source.clone();
-        source.mend();
+        source.fix_broken_images();
         self.set_source(source);
         self.step()?;
         self.command(&Command::RetryAll);
-        self.converge(MOST_RETRIES, |_| Ok(()))?;
-        self.stay()
+        self.converge(MAX_RETRIES, |_| Ok(()))?;
+        self.check_stays_converged()
     }
 
-    /// Runs until the host has converged and no standby is left, with someone to approve steps.
-    pub fn converge(&mut self, mut retries: u8, check: impl Fn(&Self) -> Verdict) -> Verdict {
-        for _ in 0..MOST_TICKS {
+    /// Runs until the host has converged and no standby is left, and calls `check` after each tick.
+    /// It plays the operator, who resumes and approves rollouts, and retries up to `retries`
+    /// failures.
+    pub fn converge(&mut self, mut retries: u8, check: impl Fn(&Self) -> Outcome) -> Outcome {
+        for _ in 0..MAX_TICKS {
             self.step()?;
             check(self)?;
-            // As in the controller's status, nothing has converged until it is on disk.
-            if self.controller.plan.is_converged() && self.is_at_rest() && self.save() {
-                self.ledger.has_forgotten = false;
-                self.ledger.forgotten.clear();
+            // As in the real controller's status, the host has not converged until its state is
+            // saved.
+            if self.controller.plan.is_converged() && self.is_quiescent() && self.try_save() {
+                self.checker.has_lost_state = false;
+                self.checker.unknown_revisions.clear();
                 if self
                     .controller
-                    .remembered
+                    .stored
                     .services
                     .values()
-                    .all(|memory| memory.standby.is_none())
+                    .all(|state| state.standby.is_none())
                 {
                     return self
                         .difference()
                         .map_or(Ok(()), |difference| Err(format!("9: {difference}")));
                 }
-                self.now = self.now + STANDBY;
+                self.now = self.now + STANDBY_TIME;
             }
             for status in self.controller.plan.services.clone() {
                 match status.rollout.map(|rollout| rollout.state) {
@@ -131,7 +147,7 @@ impl World {
                             full: false,
                         });
                     }
-                    _ if status.phase == Phase::Failed && retries > 0 && self.is_at_rest() => {
+                    _ if status.phase == Phase::Failed && retries > 0 && self.is_quiescent() => {
                         retries -= 1;
                         self.command(&Command::RetryAll);
                         break;
@@ -148,12 +164,13 @@ impl World {
             .collect();
         Err(format!(
             "9: it does not converge: {:?} {messages:?}",
-            plan.conditions
+            plan.probes
         ))
     }
 
-    fn stay(&mut self) -> Verdict {
-        self.ledger.is_quiet = true;
+    /// Invariants 8 and 9: however much time passes, a converged host does not change.
+    fn check_stays_converged(&mut self) -> Outcome {
+        self.checker.expects_no_changes = true;
         let containers = self.host.listing();
         for seconds in [0, 2, 100, 100_000] {
             self.now = self.now + Duration::from_secs(seconds);
@@ -165,8 +182,10 @@ impl World {
         Ok(())
     }
 
-    /// Invariant 7. Callers through `egress` have a table of their own, which is one more write.
-    fn shift_traffic(&mut self, service: &Service) -> Verdict {
+    /// Invariant 7: a change of weight or of the default takes one write, and touches no container.
+    /// Services that call this one through `egress` have their own route table, which is one more
+    /// write.
+    fn check_traffic_shift(&mut self, service: &Service) -> Outcome {
         let Some(other) = service
             .versions
             .keys()
@@ -190,16 +209,16 @@ impl World {
             .values()
             .any(|caller| caller.egress.contains(&service.name));
         let containers = self.host.listing();
-        self.ledger.writes.clear();
+        self.checker.writes.clear();
         self.set_source(source);
         self.converge(0, |_| Ok(()))?;
-        // A write that Envoy is slow to confirm is repeated, which changes nothing.
-        let mut writes = self.ledger.writes.clone();
-        if self.lag > 0 {
+        // The controller repeats a write that Envoy is slow to confirm, which does not count.
+        let mut writes = self.checker.writes.clone();
+        if self.delay_percent > 0 {
             writes.sort();
             writes.dedup();
         }
-        let is_right = match (service.protocol, writes.as_slice()) {
+        let are_writes_expected = match (service.protocol, writes.as_slice()) {
             (Protocol::Tcp, [FileId::Clusters])
             | (Protocol::None, [])
             | (Protocol::Http, [FileId::Routes(_)]) => true,
@@ -209,7 +228,7 @@ impl World {
             (Protocol::Http, []) => service.maintenance.is_some(),
             _ => false,
         };
-        if !is_right || self.host.listing() != containers {
+        if !are_writes_expected || self.host.listing() != containers {
             return Err(format!(
                 "7: a shift of traffic wrote {writes:?}, or changed a container"
             ));
@@ -217,13 +236,15 @@ impl World {
         Ok(())
     }
 
-    /// With no fault but crashes of the controller, which must cost no more containers than a clean run.
-    fn replace(&mut self, service: &Service) -> Verdict {
+    /// Changes the default version's image, and checks that the release keeps enough instances
+    /// ready and stays within `maxSurge`. The only faults are crashes of the controller, which must
+    /// not cause any extra container to be created.
+    fn check_replacement(&mut self, service: &Service) -> Outcome {
         let Version::Container(container) = &service.versions[&service.default] else {
             return Ok(());
         };
         let replicas = container.replicas as usize;
-        let (fewest, most) = match service.strategy {
+        let (min_ready, max_running) = match service.strategy {
             Strategy::Recreate => (0, 1),
             Strategy::Surge { max } => (
                 replicas,
@@ -238,29 +259,29 @@ impl World {
             }
         });
         self.set_source(source);
-        self.crashes = [0, 5][self.rng.usize(..2)];
-        let created = self.ledger.created.len();
+        self.crash_percent = [0, 5][self.rng.usize(..2)];
+        let created = self.checker.created.len();
         let is_routed = service.protocol != Protocol::None && service.maintenance.is_none();
         self.converge(0, |world| {
-            let is_running = |seen: &&ObservedContainer| {
-                (&seen.identity.service, &seen.identity.version)
+            let is_running = |container: &&ObservedContainer| {
+                (&container.identity.service, &container.identity.version)
                     == (&service.name, &service.default)
-                    && seen.identity.role != ContainerRole::PreStart
-                    && seen.state == ContainerState::Running
+                    && container.identity.role != ContainerRole::PreStart
+                    && container.state == ContainerState::Running
             };
             let running = world.host.containers.values().filter(is_running);
             let ready = running
                 .clone()
-                .filter(|seen| !is_routed || world.ledger.routed.contains(&seen.id))
+                .filter(|container| !is_routed || world.checker.routed.contains(&container.id))
                 .count();
             match running.count() {
-                running if ready >= fewest && running <= most => Ok(()),
+                running if ready >= min_ready && running <= max_running => Ok(()),
                 running => Err(format!(
                     "a replacement of {replicas} has {ready} ready and {running} running"
                 )),
             }
         })?;
-        match self.ledger.created.len() - created {
+        match self.checker.created.len() - created {
             created if created == replicas + usize::from(service.pre_start.is_some()) => Ok(()),
             created => Err(format!(
                 "a replacement of {replicas} created {created} containers"

@@ -1,10 +1,13 @@
-//! The shortest story of each fault that the random runs have found. The checker judges every step.
+//! The shortest script that reproduces each bug that a random run has found.
+//!
+//! Many of these tests have no assertion of their own. The checker checks every tick, and `settle`
+//! panics unless the host converges.
 
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    faults::{Fault, Harm},
-    scene::{host_with, service, web},
+    faults::{Fault, InstanceFault},
+    scripted::{host_with, service, web},
     world::World,
 };
 use crate::{
@@ -26,12 +29,12 @@ const MINUTE: Duration = Duration::from_secs(60);
 fn a_retry_does_not_repeat_a_hook_that_succeeds() {
     let mut world = host_with(&web(&[ONE]));
     world.apply(&web(&[NEXT, HOOK]));
-    world.run_until(|world| world.ledger.created.len() == 2);
+    world.run_until(|world| world.checker.created.len() == 2);
     world.stalled = |job| matches!(job, Job::InspectImage(_));
     world.command(&Command::Retry("web".into()));
     world.run_for(MINUTE / 6);
     world.settle();
-    assert_eq!(world.ledger.created.len(), 3);
+    assert_eq!(world.checker.created.len(), 3);
 }
 
 #[test]
@@ -47,11 +50,11 @@ fn max_surge_leaves_room_for_a_version_beside_the_default() {
 }
 
 #[test]
-fn a_sick_instance_drains_though_the_controller_restarts() {
+fn an_unhealthy_instance_drains_though_the_controller_restarts() {
     let mut world = host_with(&web(&[PAIR]));
     world.run_for(MINUTE);
     world.send_slow_requests();
-    world.harm(&world.instance_of("v1"), Harm::Sick);
+    world.inject_into(&world.instance_of("v1"), InstanceFault::Unhealthy);
     world.step().unwrap();
     world.crash();
     world.settle();
@@ -60,12 +63,12 @@ fn a_sick_instance_drains_though_the_controller_restarts() {
 #[test]
 fn a_port_stays_open_when_the_records_are_lost() {
     let mut world = host_with(&web(&[ONE]));
-    world.ledger.writes.clear();
-    world.suffer(Fault::RecordsLost);
+    world.checker.writes.clear();
+    world.inject(Fault::PublishedRecordsLost);
     world.settle();
     assert_eq!(
         world
-            .ledger
+            .checker
             .writes
             .iter()
             .filter(|file| **file == FileId::Listeners)
@@ -77,22 +80,22 @@ fn a_port_stays_open_when_the_records_are_lost() {
 #[test]
 fn lost_routes_keep_their_clusters() {
     let mut world = host_with(&service("db", &[TCP, ONE]));
-    world.suffer(Fault::RecordsLost);
+    world.inject(Fault::PublishedRecordsLost);
     world.settle();
 
     let mut world = host_with(&web(&[TWO, "default: v1\ncanary: {v2: 10}"]));
-    world.harm(&world.instance_of("v2"), Harm::Sick);
-    world.suffer(Fault::RecordsLost);
+    world.inject_into(&world.instance_of("v2"), InstanceFault::Unhealthy);
+    world.inject(Fault::PublishedRecordsLost);
     world.run_for(MINUTE);
 }
 
 #[test]
-fn a_release_to_or_from_endpoints_survives_the_loss_of_memory() {
+fn a_release_to_or_from_endpoints_survives_the_loss_of_stored_state() {
     for (old, new) in [(ENDPOINT, ONE), (ONE, ENDPOINT)] {
         let mut world = host_with(&web(&[old]));
         world.apply(&web(&[new]));
-        world.suffer(Fault::DockerDown);
-        world.lose_memory();
+        world.inject(Fault::DockerDown);
+        world.lose_all_service_state();
         world.settle();
     }
 }
@@ -113,28 +116,28 @@ fn the_time_to_drain_begins_when_envoy_has_loaded_the_file() {
     let end = world.now + MINUTE / 6;
     while world.now < end {
         world.step().unwrap();
-        world.unread.clear();
+        world.pending_reloads.clear();
     }
-    world.unread.insert(FileId::Clusters);
+    world.pending_reloads.insert(FileId::Clusters);
     world.send_slow_requests();
     world.settle();
 }
 
 #[test]
-fn an_ended_instance_holds_up_convergence() {
+fn an_exited_instance_delays_convergence() {
     let mut world = host_with(&web(&[PAIR]));
     world.apply(&web(&[ONE]));
     world.send_slow_requests();
-    world.run_until(|world| world.ledger.routed.len() == 1);
+    world.run_until(|world| world.checker.routed.len() == 1);
     let surplus = world
         .host
         .containers
         .keys()
-        .find(|id| !world.ledger.routed.contains(id))
+        .find(|id| !world.checker.routed.contains(id))
         .unwrap()
         .clone();
     world.stalled = |job| matches!(job, Job::ReadLog(_));
-    world.harm(&surplus, Harm::Killed);
+    world.inject_into(&surplus, InstanceFault::Killed);
     world.run_for(MINUTE / 6);
     assert!(!world.controller.plan.is_converged());
 }
@@ -144,36 +147,36 @@ fn a_hook_that_is_being_started_is_not_removed() {
     let mut world = host_with(&web(&[ONE]));
     world.stalled = |job| matches!(job, Job::Start(_));
     world.apply(&web(&[NEXT, HOOK]));
-    world.run_until(|world| world.ledger.created.len() == 2);
+    world.run_until(|world| world.checker.created.len() == 2);
     world.command(&Command::Retry("web".into()));
     world.run_for(MINUTE / 20);
     world.settle();
-    assert_eq!(world.ledger.created.len(), 3);
+    assert_eq!(world.checker.created.len(), 3);
 }
 
 #[test]
-fn the_last_routed_service_goes_though_all_state_is_lost() {
+fn the_last_routed_service_is_removed_though_all_state_is_lost() {
     let worker = service("worker", &["protocol: none", ONE]);
     let mut world = host_with(&(web(&[ONE]) + &worker));
     world.apply(&worker);
-    world.suffer(Fault::RecordsLost);
-    world.lose_memory();
+    world.inject(Fault::PublishedRecordsLost);
+    world.lose_all_service_state();
     world.settle();
 }
 
 #[test]
-fn a_sick_standby_that_is_also_a_version_is_reported() {
+fn an_unhealthy_standby_that_is_also_a_version_is_reported() {
     let rollout = "rollout: {steps: [{weight: 50, hold: 1s}]}";
     let mut world = host_with(&web(&[TWO, rollout, "default: v1"]));
     world.apply(&web(&[TWO, rollout, "default: v2"]));
     world.run_until(|world| {
         world
-            .saved
+            .saved_state
             .services
             .values()
-            .all(|memory| memory.standby.is_some())
+            .all(|state| state.standby.is_some())
     });
-    world.harm(&world.instance_of("v1"), Harm::Sick);
+    world.inject_into(&world.instance_of("v1"), InstanceFault::Unhealthy);
     world.run_for(MINUTE / 20);
     assert!(
         world.controller.plan.services[0]
@@ -187,15 +190,15 @@ fn a_renamed_service_serves_on_when_the_records_are_lost() {
     let mut world = host_with(&web(&[ONE]));
     world.stalled = |job| matches!(job, Job::Start(_));
     world.apply(&web(&[ONE]).replace("name: web", "name: site"));
-    world.suffer(Fault::RecordsLost);
+    world.inject(Fault::PublishedRecordsLost);
     world.run_for(MINUTE / 6);
     world.settle();
 }
 
 #[test]
-fn a_canary_can_go_while_envoy_cannot_be_asked() {
+fn a_canary_can_be_removed_while_envoys_admin_interface_is_down() {
     let mut world = host_with(&web(&[TWO, "default: v1\ncanary: {v2: 10}"]));
-    world.suffer(Fault::AdminSilent);
+    world.inject(Fault::AdminUnresponsive);
     world.crash();
     world.apply(&web(&[ONE]));
     world.settle();
@@ -204,8 +207,8 @@ fn a_canary_can_go_while_envoy_cannot_be_asked() {
 #[test]
 fn a_dependant_keeps_its_route_when_all_state_is_lost() {
     let mut world = host_with(&(service("db", &[TCP, ONE]) + &web(&[ONE, "dependsOn: [db]"])));
-    world.suffer(Fault::RecordsLost);
-    world.lose_memory();
+    world.inject(Fault::PublishedRecordsLost);
+    world.lose_all_service_state();
     world.settle();
 }
 
@@ -217,18 +220,17 @@ fn a_stored_time_does_not_cut_a_drain_short() {
     world.run_until(|world| {
         world
             .controller
-            .remembered
+            .stored
             .services
             .values()
-            .any(|memory| !memory.draining.is_empty())
+            .any(|state| !state.draining.is_empty())
     });
-    world.save();
+    world.try_save();
     world.crash();
-    for memory in world.saved.services.values_mut() {
-        Arc::make_mut(memory)
-            .draining
-            .values_mut()
-            .for_each(|since| *since = Timestamp(0));
+    for state in world.saved_state.services.values_mut() {
+        for since in Arc::make_mut(state).draining.values_mut() {
+            *since = Timestamp(0);
+        }
     }
     world.settle();
 }
@@ -236,38 +238,39 @@ fn a_stored_time_does_not_cut_a_drain_short() {
 #[test]
 fn a_handover_that_was_not_saved_keeps_its_traffic() {
     let mut world = host_with(&web(&[ONE]));
-    let before = world.saved.clone();
+    let before = world.saved_state.clone();
     world.stalled = |job| matches!(job, Job::Remove { .. });
     world.apply(&web(&[ENDPOINT]));
     world.send_slow_requests();
     world.run_until(|world| {
         world
-            .records
+            .published_records
             .clusters_of(&"web".into())
             .unwrap()
             .revisions
             .values()
-            .all(|pool| {
-                pool.endpoints
+            .all(|cluster| {
+                cluster
+                    .endpoints
                     .keys()
-                    .all(|id| !world.ledger.created.contains(id))
+                    .all(|id| !world.checker.created.contains(id))
             })
     });
     world.crash();
-    world.saved = before;
+    world.saved_state = before;
     world.apply(&web(&[NEXT]));
     world.settle();
 }
 
 #[test]
-fn a_pool_is_not_tried_before_envoy_has_its_new_member() {
+fn a_cluster_is_not_probed_before_envoy_has_its_new_endpoint() {
     let mut world = host_with(&web(&[ONE]));
-    world.lose_memory();
-    world.harm(&world.instance_of("v1"), Harm::Killed);
+    world.lose_all_service_state();
+    world.inject_into(&world.instance_of("v1"), InstanceFault::Killed);
     world.apply(&web(&[ONE, "maintenance: {status: 503}"]));
     for _ in 0..20 {
         world.step().unwrap();
-        world.unread.clear();
+        world.pending_reloads.clear();
         assert!(
             !world.controller.plan.services[0]
                 .message
@@ -283,7 +286,7 @@ fn lost_routes_keep_their_clusters_through_a_change_of_protocol() {
     for (old, new) in [(&http, &tcp), (&tcp, &http)] {
         let mut world = host_with(old);
         world.apply(new);
-        world.suffer(Fault::RecordsLost);
+        world.inject(Fault::PublishedRecordsLost);
         world.settle();
     }
 }
@@ -293,13 +296,13 @@ fn a_pin_to_an_adopted_revision_that_has_died_is_not_converged() {
     let mut world = host_with(&web(&[ONE]));
     world.stalled = |job| matches!(job, Job::Pull(_));
     world.apply(&web(&[NEXT]));
-    world.lose_memory();
+    world.lose_all_service_state();
     world.run_for(MINUTE / 20);
     world.command(&Command::Rollback {
         service: "web".into(),
         to: None,
     });
-    world.harm(&world.instance_of("v1"), Harm::Killed);
+    world.inject_into(&world.instance_of("v1"), InstanceFault::Killed);
     world.run_for(MINUTE / 6);
     assert!(
         world.controller.plan.services[0]
@@ -309,21 +312,21 @@ fn a_pin_to_an_adopted_revision_that_has_died_is_not_converged() {
 }
 
 #[test]
-fn rollback_all_keeps_a_service_whose_memory_was_lost() {
+fn rollback_all_keeps_a_service_whose_stored_state_was_lost() {
     let mut world = host_with(&web(&[ONE]));
-    world.lose_memory();
+    world.lose_all_service_state();
     world.settle();
     world.command(&Command::RollbackAll);
     world.run_for(MINUTE);
-    assert_eq!(world.ledger.routed.len(), 1);
+    assert_eq!(world.checker.routed.len(), 1);
 }
 
 #[test]
 fn envoy_does_not_start_before_its_files_are_written() {
     let mut world = host_with(&web(&[ONE]));
-    world.suffer(Fault::EnvoyKilled);
-    world.suffer(Fault::RecordsLost);
-    world.suffer(Fault::DiskFull);
+    world.inject(Fault::EnvoyKilled);
+    world.inject(Fault::PublishedRecordsLost);
+    world.inject(Fault::DiskFull);
     world.run_until(|world| {
         world
             .controller
@@ -331,7 +334,7 @@ fn envoy_does_not_start_before_its_files_are_written() {
             .jobs
             .contains_key(&Job::StartEnvoy.key())
     });
-    assert!(world.records.listeners.is_some());
+    assert!(world.published_records.listeners.is_some());
 }
 
 #[test]
@@ -339,14 +342,14 @@ fn a_rollback_that_was_not_saved_keeps_its_traffic() {
     let mut world = host_with(&web(&[TWO, "default: v1"]));
     world.apply(&web(&[TWO, "default: v2"]));
     world.settle();
-    let before = world.saved.clone();
+    let before = world.saved_state.clone();
     world.command(&Command::Rollback {
         service: "web".into(),
         to: None,
     });
     world.run_until(|world| {
         world
-            .records
+            .published_records
             .clusters_of(&"web".into())
             .unwrap()
             .revisions
@@ -354,19 +357,20 @@ fn a_rollback_that_was_not_saved_keeps_its_traffic() {
             == 1
     });
     world.crash();
-    world.saved = before;
+    world.saved_state = before;
     world.settle();
 }
 
 #[test]
-fn a_service_goes_though_only_its_clusters_are_on_record() {
+fn a_service_is_removed_though_only_its_clusters_are_recorded() {
     let worker = service("worker", &["protocol: none", ONE]);
     let mut world = host_with(&(web(&[ONE]) + &worker));
     world.apply(&worker);
-    world.suffer(Fault::EnvoyKilled);
-    world.lose_memory();
-    (world.records.tables, world.records.listeners) = Default::default();
-    world.doubt_promises();
+    world.inject(Fault::EnvoyKilled);
+    world.lose_all_service_state();
+    world.published_records.tables.clear();
+    world.published_records.listeners = None;
+    world.excuse_state_loss();
     world.settle();
 }
 
@@ -376,30 +380,30 @@ fn recreate_starts_one_of_two_revisions_that_share_the_default() {
     world.apply(&web(&[NEXT, "warmup: 1m"]));
     world.run_until(|world| {
         world
-            .saved
+            .saved_state
             .services
             .values()
-            .all(|memory| memory.default_slot.len() == 2)
+            .all(|state| state.default_slot.len() == 2)
     });
     world.stalled = |job| matches!(job, Job::Pull(_));
     world.apply(&web(&[
         "strategy: recreate\nversions: {v1: {image: good:3}}",
     ]));
-    world.suffer(Fault::Reboot);
+    world.inject(Fault::Reboot);
     world.run_for(MINUTE / 6);
     world.settle();
 }
 
 #[test]
-fn a_canary_that_is_all_there_is_serves_until_the_first_default_can() {
-    let entrance = ("0.0.0.0:8080".parse().unwrap(), Some("web.test".to_owned()));
+fn a_lone_canary_serves_until_the_first_default_is_ready() {
+    let frontend = ("0.0.0.0:8080".parse().unwrap(), Some("web.test".to_owned()));
     let mut world = host_with(&service("worker", &["protocol: none", ONE]));
     world.stalled = |job| matches!(job, Job::Start(_));
     let both = "versions: {v1: {image: good:1}, v2: {endpoints: ['localhost:3000']}}";
     world.apply(&web(&[both, "default: v1\ncanary: {v2: 10}"]));
-    world.run_until(|world| world.serves(&entrance));
+    world.run_until(|world| world.serves(&frontend));
     world.apply(&web(&[ONE]));
-    world.ledger.promised.insert(entrance);
+    world.checker.must_serve.insert(frontend);
     world.run_for(MINUTE / 6);
     world.settle();
 }
@@ -413,15 +417,15 @@ fn max_surge_holds_while_a_restarted_controller_cannot_ask_envoy() {
     };
     let mut world = host_with(&web(&[&keys(1)]));
     world.apply(&web(&[&keys(2)]));
-    world.run_until(|world| world.ledger.seen_healthy.len() == 4);
-    world.suffer(Fault::AdminSilent);
+    world.run_until(|world| world.checker.seen_healthy.len() == 4);
+    world.inject(Fault::AdminUnresponsive);
     world.crash();
     world.settle();
-    assert_eq!(world.ledger.created.len(), 4);
+    assert_eq!(world.checker.created.len(), 4);
 }
 
 #[test]
-fn an_abort_in_mid_pull_is_tied_to_the_image_that_comes() {
+fn an_abort_during_a_pull_applies_to_the_image_that_is_pulled() {
     let mut world = host_with(&web(&[ONE]));
     world.stalled = |job| matches!(job, Job::Pull(_));
     world.apply(&web(&[NEXT]));
@@ -429,29 +433,26 @@ fn an_abort_in_mid_pull_is_tied_to_the_image_that_comes() {
     world.command(&Command::Abort("web".into()));
     world.stalled = |_| false;
     world.run_for(MINUTE / 6);
-    let memory = world
-        .controller
-        .remembered
-        .services
-        .values()
-        .next()
-        .unwrap();
-    assert!(memory.failure.as_ref().unwrap().desired.revision.is_some());
+    let state = world.controller.stored.services.values().next().unwrap();
+    assert!(state.failure.as_ref().unwrap().desired.revision.is_some());
 }
 
 #[test]
 fn a_rollout_with_no_analysis_promotes_no_candidate_that_is_down() {
-    for (harm, is_turned_back) in [(Harm::Killed, true), (Harm::Sick, false)] {
+    for (fault, is_rolled_back) in [
+        (InstanceFault::Killed, true),
+        (InstanceFault::Unhealthy, false),
+    ] {
         let keys = |tag| {
             format!(
                 "rollout: {{steps: [{{weight: 50, hold: 5s}}]}}\nversions: {{v{tag}: {{image: good:{tag}}}}}"
             )
         };
         let mut world = host_with(&service("db", &[TCP, &keys(1)]));
-        let memory = |world: &World| {
+        let state = |world: &World| {
             world
                 .controller
-                .remembered
+                .stored
                 .services
                 .values()
                 .next()
@@ -460,17 +461,17 @@ fn a_rollout_with_no_analysis_promotes_no_candidate_that_is_down() {
         };
         world.apply(&service("db", &[TCP, &keys(2)]));
         world.run_until(|world| {
-            memory(world)
+            state(world)
                 .rollout
                 .as_ref()
                 .is_some_and(|progress| progress.hold.is_some())
         });
         world.stalled = |job| matches!(job, Job::Start(_));
-        world.harm(&world.instance_of("v2"), harm);
+        world.inject_into(&world.instance_of("v2"), fault);
         world.run_for(MINUTE / 6);
-        assert_eq!(memory(&world).failure.is_some(), is_turned_back);
+        assert_eq!(state(&world).failure.is_some(), is_rolled_back);
         assert!(
-            memory(&world)
+            state(&world)
                 .rollout
                 .as_ref()
                 .is_none_or(|progress| progress.step == 0)
@@ -485,14 +486,14 @@ fn a_rollout_that_is_past_its_last_step_cannot_be_paused() {
     world.apply(&web(&[&PAIR.replace("good:1", "good:2"), keys]));
     world.run_until(|world| {
         world
-            .saved
+            .saved_state
             .services
             .values()
             .any(|it| it.rollout.as_ref().is_some_and(|it| it.step == 1))
     });
     let refusal = apply_command(
         &Command::Pause("web".into()),
-        &world.saved,
+        &world.saved_state,
         &world.desired.services,
         world.now,
     );

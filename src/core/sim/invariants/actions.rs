@@ -1,0 +1,241 @@
+//! Invariants 2, 5, 6 and 8, which limit what the controller may do. They are checked at each plan,
+//! write and job.
+
+use super::{routing::referenced_revisions, zero_downtime_frontend};
+use crate::{
+    base::InstanceId,
+    manifest::Strategy,
+    plan::{Job, Plan},
+    sim::{source::DRAIN_TIMEOUT, world::World},
+    state::{
+        observed::{ContainerRole, ContainerState},
+        stored::Update,
+    },
+    xds::{FileId, Published, ServiceRoute},
+};
+
+impl World {
+    /// Call this just before one of Envoy's files is written.
+    pub fn check_write(&mut self, file: FileId) {
+        self.checker.writes.push(file);
+        if file == FileId::Clusters {
+            let unknown = referenced_revisions(&self.host.envoy.active)
+                .filter(|(service, id)| !self.has_record(service, id));
+            let unknown: Vec<_> = unknown.map(|(_, id)| id.clone()).collect();
+            self.checker.unknown_revisions.extend(unknown);
+        }
+        if self.checker.expects_no_changes {
+            self.report_violation(format!("8: a converged host writes {file}"));
+        }
+    }
+
+    /// Call this just before a job first acts. Part of invariant 6 is not simulated: it is the
+    /// Docker adapter that filters out the containers with another owner's label.
+    pub fn check_job(&mut self, job: &Job) {
+        match job {
+            Job::Start(_) | Job::Remove { .. } if self.checker.expects_no_changes => {
+                self.report_violation(format!(
+                    "5: {:?}, though only the view of the host has changed",
+                    job.key()
+                ));
+            }
+            Job::Remove { instance, .. } | Job::Unpause(instance)
+                if !self.checker.created.contains(instance) =>
+            {
+                self.report_violation(format!("6: {instance} is not this controller's"));
+            }
+            Job::RemoveImage(image) if image.reference.starts_with("local") => {
+                self.report_violation(format!("6: {} is not this controller's", image.reference));
+            }
+            Job::Remove { instance, .. } => self.check_stop(instance),
+            Job::Start(start)
+                if start.identity.role == ContainerRole::PreStart
+                    && self
+                        .checker
+                        .hooks_succeeded
+                        .contains(&start.identity.revision) =>
+            {
+                let mut hooks = self.host.containers.values();
+                if !hooks.any(|container| container.identity == start.identity) {
+                    self.report_violation(format!(
+                        "the hook of {} runs again",
+                        start.identity.revision
+                    ));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Invariant 2: a running instance may be stopped only once neither Envoy nor its files have
+    /// it, and its requests have finished or have outlasted the drain timeout.
+    fn check_stop(&mut self, instance: &InstanceId) {
+        let state = self
+            .host
+            .containers
+            .get(instance)
+            .map(|container| container.state);
+        if !matches!(
+            state,
+            Some(ContainerState::Running | ContainerState::Paused)
+        ) {
+            return;
+        }
+        if has_endpoint(&self.host.envoy.active, instance)
+            || has_endpoint(&self.host.envoy.disk, instance)
+        {
+            self.report_violation(format!("2: {instance} is stopped while Envoy can reach it"));
+        }
+        if self.requests.iter().any(|request| {
+            request.instance == *instance && self.now < request.began + DRAIN_TIMEOUT
+        }) {
+            self.report_violation(format!("2: {instance} is stopped with a request in flight"));
+        }
+    }
+
+    /// Call this just after a job has had its effect.
+    pub fn check_effect(&mut self, job: &Job) {
+        match job {
+            Job::StartEnvoy => {
+                self.checker.envoy_started_at = self.now;
+                self.check_envoy();
+            }
+            Job::ReplaceEnvoy | Job::StopPredecessor => self.check_envoy(),
+            Job::Start(start) if self.checker.recreate_starts.contains(&job.key()) => {
+                let name = &start.identity.service;
+                let definition = self
+                    .saved_state
+                    .services
+                    .get(name)
+                    .and_then(|state| state.definition.as_ref());
+                let running = self.host.containers.values().filter(|container| {
+                    container.identity.service == *name
+                        && matches!(
+                            container.state,
+                            ContainerState::Running | ContainerState::Paused
+                        )
+                });
+                if definition.is_some_and(|service| service.strategy == Strategy::Recreate)
+                    && running.count() > 1
+                {
+                    self.report_violation(format!("{name} has `recreate`, and runs twice"));
+                }
+            }
+            Job::Unpause(_) => self.checker.unobserved.probes = true,
+            _ => {}
+        }
+    }
+
+    /// Notes the strategy under which a container's start is issued. Call this after the plan's
+    /// updates have been applied.
+    pub fn record_job_start(&mut self, job: &Job) {
+        let Job::Start(start) = job else { return };
+        let state = self.controller.stored.services.get(&start.identity.service);
+        match state
+            .and_then(|state| state.definition.as_ref())
+            .map(|service| service.strategy)
+        {
+            Some(Strategy::Recreate) => self.checker.recreate_starts.insert(job.key()),
+            _ => self.checker.recreate_starts.remove(&job.key()),
+        };
+    }
+
+    /// The fast path only does early what a full pass would do, so the two plans must agree on the
+    /// service that it switches.
+    pub fn check_switch(&mut self, switch: &Plan, full: &Plan) {
+        let [(switch_files, switch_state), (full_files, full_state)] = [switch, full].map(|plan| {
+            let mut published = self.controller.observed.published.clone();
+            let mut stored = self.controller.stored.clone();
+            for file in &plan.files {
+                published.record(file.clone());
+            }
+            for update in &plan.updates {
+                stored.apply(update.clone());
+            }
+            (published, stored)
+        });
+        for name in switch.services.iter().map(|service| &service.name) {
+            let differs = |route: &ServiceRoute| {
+                full_files.routes_of(name).any(|other| {
+                    other.listener_keys == route.listener_keys && other.action != route.action
+                })
+            };
+            let notices = full.notices.iter().filter(|notice| notice.service == *name);
+            let comparisons = [
+                (switch_files.routes_of(name).any(differs), "routes"),
+                (
+                    switch_state.services.get(name) != full_state.services.get(name),
+                    "stored state",
+                ),
+                (
+                    switch_state.host.before.get(name) != full_state.host.before.get(name),
+                    "record for `rollback --all`",
+                ),
+                (
+                    switch_state.host.objects.definitions()
+                        != full_state.host.objects.definitions(),
+                    "gateways",
+                ),
+                (!notices.eq(&switch.notices), "notices"),
+            ];
+            for (_, what) in comparisons.into_iter().filter(|(differ, _)| *differ) {
+                self.report_violation(format!(
+                    "the switch of {name} and the full pass differ in their {what}"
+                ));
+            }
+        }
+    }
+
+    /// Checks invariant 5, and that a plan reports "converged" only if the host really matches the
+    /// source. If it does, its frontends must serve from now on.
+    pub fn check_plan(&mut self, plan: &Plan) {
+        let observed = &self.controller.observed;
+        let overrides = &self.controller.stored.host.overrides;
+        let cannot_see_containers =
+            observed.containers.is_none() || observed.docker_error.is_some();
+        let stops = cannot_see_containers
+            && plan
+                .jobs
+                .iter()
+                .any(|job| matches!(job, Job::Remove { .. }));
+        let deletes_record = plan.updates.iter().any(|update| {
+            matches!(update, Update::Service(name, None) if !self.desired.is_complete && !overrides.contains_key(name))
+        });
+        if stops || deletes_record {
+            self.report_violation(
+                "5: something is removed because it could not be observed or read".to_owned(),
+            );
+        }
+        // The controller cannot know of a fault until it has observed it, so a claim of convergence
+        // is checked only when nothing is unobserved.
+        if !plan.is_converged()
+            || !plan.updates.is_empty()
+            || self.checker.unobserved.any()
+            || !self.desired.is_complete
+        {
+            return;
+        }
+        match self.difference() {
+            Some(difference) => {
+                self.report_violation(format!("a false \"converged\": {difference}"))
+            }
+            None if self.controller.stored.host.overrides.is_empty()
+                && self.saved_state.host.overrides.is_empty() =>
+            {
+                self.checker.must_serve.extend(
+                    self.source
+                        .services
+                        .values()
+                        .filter_map(|service| zero_downtime_frontend(service)),
+                );
+            }
+            None => {}
+        }
+    }
+}
+
+/// Whether any cluster in these files has the instance as an endpoint.
+fn has_endpoint(files: &Published, instance: &InstanceId) -> bool {
+    let mut parts = files.clusters.iter().flat_map(|file| file.parts.values());
+    parts.any(|part| part.content.endpoints().any(|(id, _)| id == instance))
+}

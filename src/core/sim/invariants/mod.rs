@@ -1,0 +1,147 @@
+//! The checker, which verifies the invariants of `docs/guarantees.md`.
+//!
+//! It judges by the host as it really is, and must use none of the planner's logic: a bug in shared
+//! code would hide itself. The message of a violation begins with the invariant's number, if it has
+//! one.
+//!
+//! | Invariant | Checked in |
+//! |---|---|
+//! | 1. An instance is seen healthy before it gets traffic. | [`traffic`] |
+//! | 2. An instance is out of Envoy's reach and drained before it is stopped. | [`actions`] |
+//! | 3. Envoy has every cluster that its routes name. | [`traffic`] |
+//! | 4. Requests reach a healthy instance meant for them, if any. | [`traffic`], [`quiescent`] |
+//! | 5. What cannot be observed or read is not taken to be gone. | [`actions`] |
+//! | 6. Nothing is changed that is not this controller's. | [`actions`] |
+//! | 7. A shift of traffic is one write, and touches no container or listener. | `scenario` |
+//! | 8. A converged host writes nothing. | [`actions`] |
+//! | 9. When edits and faults end, the host converges and stays converged. | `scenario` |
+//!
+//! [`routing`] works out where Envoy would send a request.
+
+mod actions;
+mod quiescent;
+pub mod routing;
+mod traffic;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use self::routing::{Frontend, frontend};
+use super::{source::Source, world::World};
+use crate::{
+    base::{InstanceId, RevisionId, ServiceName, Timestamp},
+    manifest::{Service, Strategy},
+    state::{observed::JobKey, stored::ServiceState},
+    xds::FileId,
+};
+
+/// The history that the checker keeps of a run. The planner never sees it.
+#[derive(Default)]
+pub struct Checker {
+    /// The first violation that was found.
+    pub violation: Option<String>,
+    /// Every container that the controller has ever created.
+    pub created: BTreeSet<InstanceId>,
+    /// Every instance that has ever passed one of the controller's probes.
+    pub seen_healthy: BTreeSet<InstanceId>,
+    /// The instances that Envoy can now send a request to.
+    pub routed: Vec<InstanceId>,
+    /// The writes to Envoy's files, in order. A test clears this before it counts them.
+    pub writes: Vec<FileId>,
+    /// The revisions whose `preStart` hook has succeeded since the last edit or command, and so
+    /// must not run again.
+    pub hooks_succeeded: BTreeSet<RevisionId>,
+    /// The start jobs that were last issued under `strategy: recreate`, and so must not add a
+    /// second running container. A start that was issued under another strategy is exempt.
+    pub recreate_starts: BTreeSet<JobKey>,
+    /// The frontends that served when the host last converged. No request to them may fail, until a
+    /// fault or an edit excuses it.
+    pub must_serve: BTreeSet<Frontend>,
+    /// The host has converged, and nothing since has given it a reason to change. Any write, start
+    /// or stop is then a violation.
+    pub expects_no_changes: bool,
+    /// The changes that the controller cannot know of yet.
+    pub unobserved: Unobserved,
+    /// When the record of Envoy's files was last lost.
+    pub records_lost_at: Timestamp,
+    /// When Envoy was last started, other than by a hot restart.
+    pub envoy_started_at: Timestamp,
+    /// The revisions that Envoy's routes named, but the stored state lacked, when clusters were
+    /// written. They are noted at that time, because an edit can bring one back into the stored
+    /// state before Envoy has loaded the write.
+    pub unknown_revisions: BTreeSet<RevisionId>,
+    /// The dangling references that are tolerated as an exception to invariant 3.
+    pub excused: BTreeSet<String>,
+    /// Since the host last converged, some stored state was lost, or was not yet saved at a crash.
+    pub has_lost_state: bool,
+}
+
+/// Which parts of the host may have changed since the controller last observed them.
+pub struct Unobserved {
+    pub containers: bool,
+    pub probes: bool,
+    pub envoy: bool,
+}
+
+impl Default for Unobserved {
+    fn default() -> Self {
+        Self {
+            containers: true,
+            probes: true,
+            envoy: true,
+        }
+    }
+}
+
+impl Unobserved {
+    pub fn mark_all(&mut self) {
+        *self = Self::default();
+    }
+
+    pub fn any(&self) -> bool {
+        self.containers || self.probes || self.envoy
+    }
+}
+
+impl Checker {
+    /// After an edit, hooks may run again, and only the frontends that the manifests still ask for
+    /// must keep serving.
+    pub fn source_changed(&mut self, source: &Source) {
+        self.hooks_succeeded.clear();
+        let desired: Vec<_> = source
+            .services
+            .values()
+            .filter_map(|service| zero_downtime_frontend(service))
+            .collect();
+        self.must_serve
+            .retain(|frontend| desired.contains(frontend));
+    }
+}
+
+/// The service's frontend, unless the service asks for downtime by `recreate` or `maintenance`.
+fn zero_downtime_frontend(service: &Service) -> Option<Frontend> {
+    frontend(service)
+        .filter(|_| service.strategy != Strategy::Recreate && service.maintenance.is_none())
+}
+
+impl World {
+    /// Records a violation. The run stops at the end of the tick, and reports the first one.
+    pub fn report_violation(&mut self, message: String) {
+        self.log(format_args!("VIOLATION {message}"));
+        self.checker.violation.get_or_insert(message);
+    }
+
+    /// A service's stored state, from the controller's memory or else from the disk.
+    fn state_of(&self, service: &ServiceName) -> Option<&Arc<ServiceState>> {
+        self.controller
+            .stored
+            .services
+            .get(service)
+            .or(self.saved_state.services.get(service))
+    }
+
+    /// Whether the stored state has a record of this revision.
+    fn has_record(&self, service: &ServiceName, id: &RevisionId) -> bool {
+        self.state_of(service)
+            .is_some_and(|state| state.revisions.contains_key(id))
+    }
+}

@@ -1,0 +1,261 @@
+//! The checks that hold only once the controller and Envoy have caught up with the host: that it
+//! matches the manifests, and that requests avoid failed instances.
+
+use std::collections::BTreeMap;
+
+use super::{
+    routing::{self, Frontend, contains_write, default_branches, frontend},
+    zero_downtime_frontend,
+};
+use crate::{
+    base::{RevisionId, Weight},
+    manifest::{Protocol, Service, Version},
+    sim::world::World,
+    state::{
+        observed::{ContainerRole, ContainerState, JobKey, JobResult},
+        stored::ServiceState,
+    },
+};
+
+impl World {
+    /// Describes one way in which the host differs from the manifests, if there is any. A pinned
+    /// service is only required to serve, and nothing is compared while `rollback --all` is in
+    /// effect.
+    pub fn difference(&self) -> Option<String> {
+        let stored = &self.controller.stored;
+        if !stored.host.overrides.is_empty() {
+            return None;
+        }
+        let mut strays = self.host.containers.values();
+        if let Some(stray) = strays.find(|container| {
+            !self
+                .source
+                .services
+                .contains_key(&container.identity.service)
+        }) {
+            return Some(format!(
+                "{} of {} is left",
+                stray.id, stray.identity.service
+            ));
+        }
+        let desired_addresses: Vec<_> = self
+            .source
+            .services
+            .values()
+            .filter_map(|service| service.listen)
+            .collect();
+        let mut open = self
+            .host
+            .envoy
+            .active
+            .all_listeners()
+            .filter_map(|listener| listener.address());
+        if let Some(address) = open.find(|address| !desired_addresses.contains(address)) {
+            return Some(format!("{address} is still open"));
+        }
+        self.source.services.values().find_map(|service| {
+            let state = stored.services.get(&service.name);
+            let frontend = frontend(service).filter(|_| service.maintenance.is_none());
+            let difference = match frontend {
+                Some(frontend) if !self.serves(&frontend) => Some("it does not serve".to_owned()),
+                _ if state.is_some_and(|state| state.pin.is_some()) => None,
+                _ => {
+                    let standby = state.and_then(|state| Some(&state.standby.as_ref()?.revision));
+                    self.wrong_containers(service, standby)
+                        .or_else(|| self.wrong_split(service, &frontend?))
+                }
+            };
+            Some(format!("{}: {}", service.name, difference?))
+        })
+    }
+
+    /// Describes a container that should not exist, or a version with the wrong number of replicas.
+    fn wrong_containers(&self, service: &Service, standby: Option<&RevisionId>) -> Option<String> {
+        let mut found = BTreeMap::<_, u32>::new();
+        for container in self
+            .host
+            .containers
+            .values()
+            .filter(|container| container.identity.service == service.name)
+        {
+            let identity = &container.identity;
+            let is_desired = matches!(service.versions.get(&identity.version),
+                Some(Version::Container(container)) if self.specs[&identity.revision] == container.spec);
+            let is_working = if service.protocol == Protocol::None {
+                container.state == ContainerState::Running
+            } else {
+                self.is_healthy(&container.id)
+            };
+            // A standby can have the same container settings as its successor, because a revision
+            // also depends on settings of the service.
+            let has_successor = || {
+                self.host.containers.values().any(|other| {
+                    (&other.identity.service, &other.identity.version)
+                        == (&identity.service, &identity.version)
+                        && other.identity.revision != identity.revision
+                })
+            };
+            if standby == Some(&identity.revision) && (!is_desired || has_successor()) {
+                continue;
+            }
+            if !is_desired || !is_working || identity.role == ContainerRole::PreStart {
+                return Some(format!("{} should not be there", container.id));
+            }
+            *found.entry(&identity.version).or_default() += 1;
+        }
+        service.versions.iter().find_map(|(name, version)| {
+            let (Version::Container(container), found) =
+                (version, found.get(name).copied().unwrap_or(0))
+            else {
+                return None;
+            };
+            (found != container.replicas)
+                .then(|| format!("{name} has {found} of {} instances", container.replicas))
+        })
+    }
+
+    /// Describes Envoy's traffic split, if it is not the one in the manifest.
+    fn wrong_split(&self, service: &Service, frontend: &Frontend) -> Option<String> {
+        let mut desired: BTreeMap<_, _> = service
+            .canary
+            .iter()
+            .map(|(name, weight)| (name, *weight))
+            .collect();
+        desired.insert(
+            &service.default,
+            service
+                .canary
+                .values()
+                .fold(Weight::ALL, |left, weight| left.minus(*weight)),
+        );
+        desired.retain(|_, weight| *weight > Weight::NONE);
+        let branches = default_branches(&self.host.envoy.active, frontend);
+        let own = branches
+            .iter()
+            .filter(|branch| *branch.service == service.name);
+        let found: BTreeMap<_, _> = own.map(|branch| (branch.version, branch.weight)).collect();
+        (found != desired).then(|| format!("its split is {found:?}"))
+    }
+
+    /// Invariant 4 after an instance has had a fault. The controller needs time to observe the
+    /// fault, and Envoy to load the new routes, so this checks nothing until the system is
+    /// quiescent.
+    pub fn check_when_quiescent(&mut self) {
+        let (envoy, outages) = (&self.host.envoy, &self.outages);
+        let is_current = envoy
+            .active
+            .files()
+            .all(|file| contains_write(&envoy.disk, &file));
+        let is_in_outage = self.now < outages.docker.max(outages.admin)
+            || self.published_records.listeners.is_none();
+        if !self.is_quiescent() || !envoy.is_up() || !is_current || is_in_outage {
+            return;
+        }
+        let stored = &self.controller.stored;
+        self.checker.expects_no_changes |= self.controller.plan.is_converged()
+            && self.desired.is_complete
+            && self.saved_state == *stored
+            && stored
+                .services
+                .values()
+                .all(|state| state.standby.is_none());
+        // If an outage made a probe through Envoy fail, the controller has not caught up until it
+        // has repeated the probe.
+        let mut jobs = self.controller.observed.jobs.iter();
+        if jobs.any(|(key, job)| {
+            matches!(
+                (key, &job.last),
+                (JobKey::ProbeViaEnvoy(_), Some(JobResult::Failed { .. }))
+            )
+        }) {
+            return;
+        }
+        let violation = stored
+            .services
+            .values()
+            .find_map(|state| self.wrong_fallback(state));
+        if let Some(violation) = violation {
+            self.report_violation(format!("4: {violation}"));
+        }
+    }
+
+    /// Describes a breach of invariant 4 for one service: traffic goes to a revision that should
+    /// get none, or requests fail although a revision that should get traffic has a healthy
+    /// instance. The stored state says which revisions should get traffic.
+    fn wrong_fallback(&self, state: &ServiceState) -> Option<String> {
+        let service = state
+            .definition
+            .as_ref()
+            .filter(|_| state.absent_since.is_none())?;
+        // `rollback --all` takes away a service that the latest change added.
+        if self
+            .controller
+            .stored
+            .host
+            .overrides
+            .get(&service.name)
+            .is_some_and(|pin| pin.restored.is_none())
+        {
+            return None;
+        }
+        let (active, frontend) = (&self.host.envoy.active, zero_downtime_frontend(service)?);
+        let canaries = service
+            .canary
+            .iter()
+            .filter(|(_, weight)| **weight > Weight::NONE && state.pin.is_none());
+        let canary_revisions = canaries
+            .clone()
+            .filter_map(|(name, _)| state.version_slots.get(name))
+            .flatten();
+        let standby = state.standby.iter().map(|standby| &standby.revision);
+        let intended: Vec<_> = state
+            .default_slot
+            .iter()
+            .chain(canary_revisions)
+            .chain(standby)
+            .collect();
+
+        let default =
+            Some(&service.default).filter(|_| state.failure.is_none() && state.pin.is_none());
+        let desired = canaries.map(|(name, _)| name).chain(default);
+        let incoming = desired.filter_map(|name| state.desired.get(name)?.revision.as_ref());
+        let incoming: Vec<_> = incoming
+            .chain(state.pin.iter().map(|pin| &pin.to))
+            .collect();
+        // If two services ask for the same frontend, as during a rename, only one of them can have
+        // it.
+        let mut all = self
+            .controller
+            .stored
+            .services
+            .values()
+            .filter_map(|other| other.definition.as_ref());
+        let branches = default_branches(active, &frontend);
+        if all.any(|other| {
+            other.name != service.name && routing::frontend(other).as_ref() == Some(&frontend)
+        }) || branches
+            .iter()
+            .any(|branch| *branch.service != service.name)
+        {
+            return None;
+        }
+        let mut used = branches.iter().flat_map(|branch| &branch.revisions);
+        if let Some(revision) = used.find(|id| !intended.contains(id) && !incoming.contains(id)) {
+            return Some(format!("{revision} takes traffic that is not meant for it"));
+        }
+        let is_open = active
+            .all_listeners()
+            .any(|listener| listener.address() == service.listen);
+        let healthy = self.host.containers.values().find(|container| {
+            intended.contains(&&container.identity.revision)
+                && container.identity.role != ContainerRole::PreStart
+                && self.is_healthy(&container.id)
+        })?;
+        (is_open && !self.serves(&frontend)).then(|| {
+            format!(
+                "{} of {} is healthy, and requests fail",
+                healthy.id, service.name
+            )
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! Updates what the controller has observed from the host as it really is. Each kind of observation
+//! may be delayed, and an outage blocks it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{controller::Mutation, world::World};
+use crate::{
+    plan::Probe,
+    state::observed::{ContainerState, EnvoyProcess, ProbeState},
+};
+
+impl World {
+    /// Does what the controller's background tasks do: saves the state, lists the containers,
+    /// samples Envoy and probes the instances.
+    pub fn observe(&mut self) {
+        if self.happens_now() {
+            self.try_save();
+        }
+        if self.happens_now() && self.now >= self.outages.events {
+            self.list_containers();
+        }
+        if self.happens_now() {
+            self.sample_envoy();
+        }
+        let probes = std::mem::take(&mut self.controller.plan.probes);
+        self.checker.unobserved.probes = false;
+        for probe in &probes {
+            match self.changed_probe_state(probe) {
+                Some(probe_state) if self.happens_now() => {
+                    if matches!(probe_state, ProbeState::Ready { .. }) {
+                        self.checker.seen_healthy.insert(probe.instance.clone());
+                    }
+                    Arc::make_mut(&mut self.controller.observed.probes)
+                        .insert(probe.instance.clone(), probe_state);
+                }
+                Some(_) => self.checker.unobserved.probes = true,
+                None => {}
+            }
+        }
+        self.controller.plan.probes = probes;
+    }
+
+    /// Refreshes the controller's list of containers, unless Docker is down.
+    pub fn list_containers(&mut self) {
+        let observed = &mut self.controller.observed;
+        observed.docker_error = (self.now < self.outages.docker).then(|| "it is down".to_owned());
+        if observed.docker_error.is_none() && self.checker.unobserved.containers {
+            self.checker.unobserved.containers = false;
+            observed.containers = Some(Arc::new(self.host.listing()));
+        }
+    }
+
+    /// Refreshes what the controller knows of Envoy. Requests in flight are counted only while the
+    /// plan waits for a drain, and not while an old Envoy may still have some.
+    pub fn sample_envoy(&mut self) {
+        let (envoy, observed) = (&self.host.envoy, &mut self.controller.observed.envoy);
+        observed.process = envoy.process;
+        observed.in_flight = None;
+        observed.admin_error =
+            (envoy.is_up() && self.now < self.outages.admin).then(|| "no answer".to_owned());
+        self.checker.unobserved.envoy &= envoy.is_up();
+        let Some(mut loaded) = envoy.loaded().filter(|_| observed.admin_error.is_none()) else {
+            return;
+        };
+        if self.mutation == Some(Mutation::SkipConfirmationWait) {
+            loaded.files.extend(
+                envoy
+                    .disk
+                    .files()
+                    .map(|file| (file.id(), file.config_version())),
+            );
+        }
+        observed.loaded = Some(Arc::new(loaded));
+        self.checker.unobserved.envoy = false;
+        let has_predecessor = matches!(
+            envoy.process,
+            EnvoyProcess::Running {
+                predecessor: Some(_),
+                ..
+            }
+        );
+        if self.controller.plan.awaits_drain && !has_predecessor {
+            let mut counts = HashMap::new();
+            if self.mutation != Some(Mutation::SkipDrainWait) {
+                for request in &self.requests {
+                    *counts.entry(request.instance.clone()).or_default() += 1;
+                }
+            }
+            observed.in_flight = Some(Arc::new(counts));
+        }
+    }
+
+    /// The state that probing the instance would give now, or `None` if the controller already has
+    /// it.
+    fn changed_probe_state(&self, probe: &Probe) -> Option<ProbeState> {
+        let id = &probe.instance;
+        let state = self
+            .host
+            .containers
+            .get(id)
+            .map(|container| container.state);
+        let refused = !matches!(
+            state,
+            Some(ContainerState::Running | ContainerState::Paused)
+        );
+        let failing = |address, since| ProbeState::Failing {
+            address,
+            finding: "fails".into(),
+            since,
+            refused,
+        };
+        let known = self.controller.observed.probes.get(id);
+        let probe_state = match (self.is_healthy(id), known, &probe.serving) {
+            (true, Some(ProbeState::Ready { .. }), _) => return None,
+            (true, ..) => ProbeState::Ready {
+                address: self.host.address(probe),
+            },
+            (false, Some(ProbeState::Failing { address, since, .. }), _) => {
+                failing(address.clone(), *since)
+            }
+            (false, Some(ProbeState::Ready { address }), _) | (false, None, Some(address)) => {
+                failing(address.clone(), self.now)
+            }
+            (false, ..) => ProbeState::Starting {
+                finding: Some("fails".into()),
+            },
+        };
+        Some(probe_state).filter(|probe_state| Some(probe_state) != known)
+    }
+}
