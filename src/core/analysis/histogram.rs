@@ -1,23 +1,95 @@
-//! Latencies, counted in buckets.
+//! A histogram of request latencies, with the same buckets as Envoy is configured to use.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Where each bucket ends, exclusively. Envoy keeps two significant digits, so no edge has more.
+/// The exclusive upper edge of each bucket. Envoy records a latency with two significant digits, so
+/// no edge has more than two.
 const EDGES_MS: [u32; 74] = [
-    1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 23, 26, 30, 35, 40, 45, 50, 57, 65, 75, 87,
-    100, 120, 140, 160, 180, 200, 230, 260, 300, 350, 400, 450, 500, 570, 650, 750, 870, 1_000,
-    1_200, 1_400, 1_600, 1_800, 2_000, 2_300, 2_600, 3_000, 3_500, 4_000, 4_500, 5_000, 6_000,
-    7_000, 8_500, 10_000, 12_000, 14_000, 17_000, 20_000, 24_000, 29_000, 35_000, 42_000, 50_000,
-    60_000, 75_000, 100_000, 150_000, 300_000, LONGEST_MS,
+    1,
+    2,
+    3,
+    4,
+    5,
+    6,
+    7,
+    8,
+    10,
+    12,
+    14,
+    16,
+    18,
+    20,
+    23,
+    26,
+    30,
+    35,
+    40,
+    45,
+    50,
+    57,
+    65,
+    75,
+    87,
+    100,
+    120,
+    140,
+    160,
+    180,
+    200,
+    230,
+    260,
+    300,
+    350,
+    400,
+    450,
+    500,
+    570,
+    650,
+    750,
+    870,
+    1_000,
+    1_200,
+    1_400,
+    1_600,
+    1_800,
+    2_000,
+    2_300,
+    2_600,
+    3_000,
+    3_500,
+    4_000,
+    4_500,
+    5_000,
+    6_000,
+    7_000,
+    8_500,
+    10_000,
+    12_000,
+    14_000,
+    17_000,
+    20_000,
+    24_000,
+    29_000,
+    35_000,
+    42_000,
+    50_000,
+    60_000,
+    75_000,
+    100_000,
+    150_000,
+    300_000,
+    MAX_LATENCY_MS,
 ];
 
-/// Anything longer counts as this long.
-pub(super) const LONGEST_MS: u32 = 3_600_000;
+/// The edge of the last bucket, which also counts every longer latency.
+pub(super) const MAX_LATENCY_MS: u32 = 3_600_000;
 
-/// The bounds for Envoy's bootstrap. Each lies just under an edge, because Envoy counts a bound's whole
-/// two-digit bin toward it: a bound of 100 would take in 109.
+/// The bucket bounds for Envoy's bootstrap configuration.
+///
+/// Each is just under one of our edges. Envoy records 100 to 109 ms as one value, and a bound of
+/// 100 would count all of those as within it. A bound of 99.5 counts exactly those under 100.
 pub const LATENCY_BUCKETS_MS: &[f64] = &{
     let mut bounds = [0.0; EDGES_MS.len()];
     let mut index = 0;
@@ -28,8 +100,9 @@ pub const LATENCY_BUCKETS_MS: &[f64] = &{
     bounds
 };
 
-/// Requests by the edge at which their bucket ends. Within a bucket they count as evenly spread.
-/// It is stored as pairs, without the empty buckets.
+/// The number of requests in each bucket, by the bucket's upper edge. The requests in a bucket are
+/// taken to be spread evenly over it. It is serialized as `[edge, count]` pairs, without the empty
+/// buckets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<(u32, u64)>", into = "Vec<(u32, u64)>")]
 pub struct Histogram(BTreeMap<u32, u64>);
@@ -47,25 +120,28 @@ impl Histogram {
         self.0.is_empty()
     }
 
+    /// The number of requests in all buckets.
     pub fn count(&self) -> u64 {
         self.0
             .values()
             .fold(0, |sum, count| sum.saturating_add(*count))
     }
 
-    /// The milliseconds within which this share of the requests was answered, if there were any.
-    pub fn quantile(&self, share: f64) -> Option<f64> {
-        let mut wanted = share * self.count() as f64;
+    /// The latency in milliseconds that this fraction of the requests stayed within, such as the
+    /// p95 for 0.95. `None` if there were no requests.
+    pub fn quantile(&self, fraction: f64) -> Option<f64> {
+        let mut rank = fraction * self.count() as f64;
         for (start, end, count) in self.buckets() {
-            if wanted <= count {
-                return Some(start + (end - start) * wanted / count);
+            if rank <= count {
+                return Some(start + (end - start) * rank / count);
             }
-            wanted -= count;
+            rank -= count;
         }
         self.0.keys().next_back().map(|edge| f64::from(*edge))
     }
 
-    /// How many requests took longer than `millis`.
+    /// An estimate of how many requests took longer than `millis`. A bucket that contains `millis`
+    /// counts in proportion.
     pub(super) fn slower_than(&self, millis: f64) -> f64 {
         self.buckets()
             .map(|(start, end, count)| count * ((end - millis) / (end - start)).clamp(0.0, 1.0))
@@ -81,7 +157,7 @@ impl Histogram {
             .into()
     }
 
-    /// `None` if a bucket has shrunk.
+    /// What was added since `earlier`, or `None` if any bucket has shrunk.
     pub(super) fn growth_from(&self, earlier: &Self) -> Option<Self> {
         let mut growth = self.0.clone();
         for (edge, count) in &earlier.0 {
@@ -92,7 +168,7 @@ impl Histogram {
         Some(Self(growth))
     }
 
-    /// The start, the end and the count of each bucket in use.
+    /// The lower edge, the upper edge and the count of each bucket that is not empty.
     fn buckets(&self) -> impl Iterator<Item = (f64, f64, f64)> {
         self.0.iter().map(|(end, count)| {
             let before = EDGES_MS.partition_point(|edge| edge < end).checked_sub(1);
@@ -105,14 +181,16 @@ impl Histogram {
     }
 }
 
-/// The nearest edge at or above `millis`: no request that took less than `millis` seems slower than that.
+/// The nearest bucket edge at or above `millis`. A threshold is rounded up like this so that a
+/// request which was faster than it cannot appear slower, through being spread over its bucket.
 pub(super) fn round_up(millis: f64) -> f64 {
     f64::from(first_edge(|edge| edge >= millis))
 }
 
+/// The lowest edge that satisfies the predicate, or the last edge if none does.
 fn first_edge(is_far_enough: impl Fn(f64) -> bool) -> u32 {
     let index = EDGES_MS.partition_point(|edge| !is_far_enough(f64::from(*edge)));
-    EDGES_MS.get(index).copied().unwrap_or(LONGEST_MS)
+    EDGES_MS.get(index).copied().unwrap_or(MAX_LATENCY_MS)
 }
 
 impl From<Vec<(u32, u64)>> for Histogram {

@@ -1,52 +1,68 @@
-//! The verdict on one step of a rollout.
+//! Gives the verdict on one step of a rollout, from its crashes, requests, errors, latency and
+//! checks.
 
 use std::collections::BTreeMap;
 
 use super::{Counts, histogram, sequential};
 use crate::manifest::Analysis;
 
-/// With fewer requests than this and no error, a serving revision is taken to fail at most
-/// `UNSEEN_ERROR_RATE` of them. Otherwise nothing could be proven of a candidate that has all the traffic.
+/// A revision with fewer requests than this is barely sampled.
 const FEW_REQUESTS: u64 = 30;
-const UNSEEN_ERROR_RATE: f64 = 0.1;
+/// A barely sampled serving revision that has had no error is assumed to have at most this true
+/// error rate. Without an assumption its rate could be 100%, and a candidate that takes nearly all
+/// the traffic could never be shown to be worse.
+const ASSUMED_MAX_ERROR_RATE: f64 = 0.1;
 
-/// Above this error rate, being no worse than the serving revision does not show that a candidate works.
+/// A candidate with a higher error rate than this does not pass, even if the serving revision is
+/// just as bad. When both mostly fail, as with a shared database down, nothing shows that it works.
 const BROKEN_ERROR_RATE: f64 = 0.5;
 
-/// Keeps a rate that is exactly at its limit from being rounded over it.
-const ROUNDING: f64 = 1e-12;
+/// Keeps floating-point rounding from putting a rate that is exactly at its limit over it.
+const ROUNDING_TOLERANCE: f64 = 1e-12;
 
-/// What has been seen since the step began.
+/// What has been observed since the rollout step began.
 #[derive(Clone, Debug)]
 pub struct Evidence<'a> {
+    /// The requests of the new revision.
     pub candidate: Counts,
+    /// The requests of the revision that it is to replace.
     pub serving: Counts,
-    /// Crashes of the candidate's instances.
+    /// How many times an instance of the candidate has crashed.
     pub restarts: u32,
     /// The latest result of each check, by name.
     pub checks: &'a BTreeMap<String, CheckResult>,
 }
 
+/// The result of one of the user's Prometheus or webhook checks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CheckResult {
     Passed,
+    /// The check ran, and found the candidate bad for this reason.
     Failed(String),
+    /// The check gave no result, for this reason. The step waits, and does not fail.
     Unreachable(String),
 }
 
-/// Each holds one sentence, with no capital and no full stop, that gives the numbers or says what is missing.
+/// The result of the analysis. Each variant has a sentence for people, with no capital and no full
+/// stop, that gives the numbers or says what is missing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
+    /// No regression was seen.
     Pass(String),
+    /// The candidate must be rolled back.
     Fail(String),
+    /// There is no verdict yet, so the step must wait.
     TooLittleData(String),
 }
 
-/// May be asked as often as one likes: looking does not raise the chance of a false failure.
+/// Combines all the criteria: any failure fails the step, and otherwise any lack of data holds it.
+///
+/// This may be called after every reading. Calling it more often does not raise the limit on the
+/// chance of a false failure.
 pub fn judge(analysis: &Analysis, evidence: &Evidence) -> Verdict {
     let findings = [
         crashes(evidence.restarts),
-        volume(analysis, &evidence.candidate),
+        enough_requests(analysis, &evidence.candidate),
         Some(errors(analysis, &evidence.candidate, &evidence.serving)),
         latency(analysis, &evidence.candidate, &evidence.serving),
     ];
@@ -67,7 +83,7 @@ pub fn judge(analysis: &Analysis, evidence: &Evidence) -> Verdict {
     missing.unwrap_or_else(|| Verdict::Pass(passed.join("; ")))
 }
 
-/// These count even where there is no analysis.
+/// Fails a candidate that has crashed. This applies even to a rollout that has no analysis.
 pub fn crashes(restarts: u32) -> Option<Verdict> {
     match restarts {
         0 => None,
@@ -78,8 +94,10 @@ pub fn crashes(restarts: u32) -> Option<Verdict> {
     }
 }
 
-fn volume(analysis: &Analysis, candidate: &Counts) -> Option<Verdict> {
-    // Latencies arrive later than the counters, and a slow revision must not pass in between.
+/// Holds the step until the candidate has had `minRequests` requests.
+fn enough_requests(analysis: &Analysis, candidate: &Counts) -> Option<Verdict> {
+    // Envoy reports latencies later than it reports the counters. A request counts only once it is
+    // in both, or a slow revision could pass before its latencies have arrived.
     let measured = candidate.requests.min(candidate.latency.count());
     let needed = analysis.min_requests;
     (measured < needed).then(|| {
@@ -89,29 +107,34 @@ fn volume(analysis: &Analysis, candidate: &Counts) -> Option<Verdict> {
     })
 }
 
+/// Compares the error rates. A candidate over the limit fails only if the statistical test agrees.
 fn errors(analysis: &Analysis, candidate: &Counts, serving: &Counts) -> Verdict {
     let allowed = analysis.max_error_increase;
     let margin = allowed.percent() / 100.0;
     let numbers = match serving.requests {
         0 => format!(
             "the new revision failed {}, and the serving one had no requests",
-            failures(candidate)
+            format_errors(candidate)
         ),
         _ => format!(
             "the new revision failed {} against the serving one's {}",
-            failures(candidate),
-            failures(serving)
+            format_errors(candidate),
+            format_errors(serving)
         ),
     };
 
-    if candidate.error_rate() > serving.error_rate() + margin + ROUNDING {
-        let unseen = serving.requests < FEW_REQUESTS
+    if candidate.error_rate() > serving.error_rate() + margin + ROUNDING_TOLERANCE {
+        let serving_is_barely_sampled = serving.requests < FEW_REQUESTS
             && serving.errors == 0
             && candidate.requests >= FEW_REQUESTS;
-        let serving_at_most = if unseen { UNSEEN_ERROR_RATE } else { 1.0 };
-        let proven = sequential::more_errors(candidate, serving, margin, serving_at_most);
+        let serving_at_most = if serving_is_barely_sampled {
+            ASSUMED_MAX_ERROR_RATE
+        } else {
+            1.0
+        };
+        let is_significant = sequential::more_errors(candidate, serving, margin, serving_at_most);
         over_limit(
-            proven,
+            is_significant,
             format!("{numbers}, over the allowed increase of {allowed}"),
         )
     } else if candidate.error_rate() > BROKEN_ERROR_RATE.max(margin) {
@@ -123,6 +146,7 @@ fn errors(analysis: &Analysis, candidate: &Counts, serving: &Counts) -> Verdict 
     }
 }
 
+/// Compares the latencies in the same way. `None` if the candidate has no latencies yet.
 fn latency(analysis: &Analysis, candidate: &Counts, serving: &Counts) -> Option<Verdict> {
     let (quantile, ratio) = (analysis.latency_quantile, analysis.max_latency_ratio);
     let name = format!("p{}", rounded(quantile * 100.0, 4));
@@ -130,7 +154,7 @@ fn latency(analysis: &Analysis, candidate: &Counts, serving: &Counts) -> Option<
     let Some(old) = serving.latency.quantile(quantile) else {
         return Some(Verdict::Pass(format!(
             "its {name} latency is {}, with nothing to compare it to",
-            time(new)
+            format_millis(new)
         )));
     };
 
@@ -139,8 +163,8 @@ fn latency(analysis: &Analysis, candidate: &Counts, serving: &Counts) -> Option<
     if new <= limit(old) {
         return Some(Verdict::Pass(format!(
             "its {name} latency is {} against {}",
-            time(new),
-            time(old)
+            format_millis(new),
+            format_millis(old)
         )));
     }
     Some(over_limit(
@@ -148,11 +172,11 @@ fn latency(analysis: &Analysis, candidate: &Counts, serving: &Counts) -> Option<
         format!(
             "the new revision's {name} latency is {} in {} requests against the serving one's {} in {}, \
              over both {ratio} times that and the floor of {}",
-            time(new),
+            format_millis(new),
             candidate.latency.count(),
-            time(old),
+            format_millis(old),
             serving.latency.count(),
-            time(floor),
+            format_millis(floor),
         ),
     ))
 }
@@ -168,8 +192,10 @@ fn check(name: &str, result: Option<&CheckResult>) -> Verdict {
     }
 }
 
-fn over_limit(proven: bool, numbers: String) -> Verdict {
-    if proven {
+/// The verdict on a candidate that is over a limit. `is_significant` means that the statistical
+/// test has ruled out chance.
+fn over_limit(is_significant: bool, numbers: String) -> Verdict {
+    if is_significant {
         Verdict::Fail(numbers)
     } else {
         Verdict::TooLittleData(format!(
@@ -178,7 +204,7 @@ fn over_limit(proven: bool, numbers: String) -> Verdict {
     }
 }
 
-fn failures(counts: &Counts) -> String {
+fn format_errors(counts: &Counts) -> String {
     format!(
         "{} of {} requests ({}%)",
         counts.errors,
@@ -187,7 +213,7 @@ fn failures(counts: &Counts) -> String {
     )
 }
 
-fn time(millis: f64) -> String {
+fn format_millis(millis: f64) -> String {
     if millis < 1000.0 {
         format!("{millis:.0}ms")
     } else {

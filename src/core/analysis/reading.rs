@@ -1,4 +1,4 @@
-//! What Envoy's stats say of one revision at one moment.
+//! A snapshot of Envoy's statistics for one revision.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Counts;
 
-/// Cumulative figures by the stat that they come from. Each can start again from zero by itself,
-/// since Envoy evicts a stat that has long been idle, such as the count of a rare error.
+/// The cumulative counts of one revision, by the name of the Envoy statistic that they come from.
+///
+/// They are kept apart because each statistic can start again from zero on its own: Envoy evicts
+/// one that has long been idle, such as the count of a rare error.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Reading(BTreeMap<String, Counts>);
@@ -17,14 +19,16 @@ impl Reading {
         self.0.insert(stat.to_owned(), counts);
     }
 
+    /// The sum over all statistics.
     pub fn total(&self) -> Counts {
         self.since(&Self::default())
     }
 
-    /// What happened between two readings.
+    /// The requests between an earlier reading and this one. A statistic that has fallen has
+    /// started again from zero, so all of its count is new.
     ///
-    /// A fresh start shows only until the new figures overtake the old, so sum the differences of
-    /// consecutive readings instead of keeping one old baseline.
+    /// Such a reset is visible only until the new count overtakes the old one. So a caller should
+    /// add up the differences between consecutive readings, and not compare with one old baseline.
     pub fn since(&self, earlier: &Self) -> Counts {
         self.0
             .iter()

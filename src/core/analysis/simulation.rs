@@ -1,4 +1,5 @@
-//! Seeded rollouts with made-up traffic, to measure how often and how soon `judge` fails a revision.
+//! Seeded rollouts with synthetic traffic, which measure how often and how soon `judge` fails a
+//! revision.
 
 use std::collections::BTreeMap;
 
@@ -7,25 +8,29 @@ use fastrand::Rng;
 use super::{Counts, Evidence, Verdict, judge};
 use crate::manifest::Analysis;
 
-/// The verdict is asked for after this many requests of the candidate.
-const LOOK_EVERY: u64 = 5;
+/// `judge` is called each time that the candidate has had this many more requests.
+const JUDGE_INTERVAL: u64 = 5;
 
-/// Latency is log-normal around `median_ms`, but a share of `stalls` takes ten times as long.
+/// How a simulated revision behaves.
 #[derive(Clone, Copy)]
 struct Revision {
+    /// The fraction of requests that fail.
     errors: f64,
+    /// The median of its latency, which has a log-normal distribution.
     median_ms: f64,
+    /// The fraction of requests that take ten times as long.
     stalls: f64,
 }
 
-const USUAL: Revision = Revision {
+const BASELINE: Revision = Revision {
     errors: 0.01,
     median_ms: 60.0,
     stalls: 0.0,
 };
 
 impl Revision {
-    fn answer(self, counts: &mut Counts, rng: &mut Rng) {
+    fn handle_request(self, counts: &mut Counts, rng: &mut Rng) {
+        // The Box-Muller transform, which makes a normal random number from two uniform ones.
         let normal =
             (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
         let stall = if rng.f64() < self.stalls { 10.0 } else { 1.0 };
@@ -37,10 +42,12 @@ impl Revision {
     }
 }
 
+/// One step of a rollout.
 #[derive(Clone, Copy)]
 struct Step {
+    /// The fraction of the traffic that goes to the candidate.
     weight: f64,
-    /// In requests of the candidate.
+    /// The step ends when the candidate has had this many requests.
     length: u64,
 }
 
@@ -48,27 +55,28 @@ impl Step {
     /// The number of requests after which the candidate failed, if it did.
     fn run(self, candidate: Revision, serving: Revision, rng: &mut Rng) -> Option<u64> {
         let (analysis, checks) = (Analysis::default(), BTreeMap::new());
-        let mut seen = Evidence {
+        let mut evidence = Evidence {
             candidate: Counts::default(),
             serving: Counts::default(),
             restarts: 0,
             checks: &checks,
         };
-        while seen.candidate.requests < self.length {
+        while evidence.candidate.requests < self.length {
             if rng.f64() >= self.weight {
-                serving.answer(&mut seen.serving, rng);
+                serving.handle_request(&mut evidence.serving, rng);
                 continue;
             }
-            candidate.answer(&mut seen.candidate, rng);
-            let looks = seen.candidate.requests.is_multiple_of(LOOK_EVERY);
-            if looks && matches!(judge(&analysis, &seen), Verdict::Fail(_)) {
-                return Some(seen.candidate.requests);
+            candidate.handle_request(&mut evidence.candidate, rng);
+            let is_judged = evidence.candidate.requests.is_multiple_of(JUDGE_INTERVAL);
+            if is_judged && matches!(judge(&analysis, &evidence), Verdict::Fail(_)) {
+                return Some(evidence.candidate.requests);
             }
         }
         None
     }
 
-    /// When each of the failed runs failed, soonest first.
+    /// Runs the step with `runs` seeds. For each run that failed, returns after how many requests
+    /// it did, in ascending order.
     fn failures(self, candidate: Revision, serving: Revision, runs: u64) -> Vec<u64> {
         let mut failures: Vec<_> = (0..runs)
             .filter_map(|seed| self.run(candidate, serving, &mut Rng::with_seed(seed)))
@@ -78,6 +86,7 @@ impl Step {
     }
 }
 
+/// How many of `runs` three-step rollouts are wrongly rolled back when both revisions are the same.
 fn rollbacks_of_identical(revision: Revision, length: u64, runs: u64) -> usize {
     let rolls_back = |seed: &u64| {
         let mut rng = Rng::with_seed(*seed);
@@ -96,7 +105,7 @@ fn assert_caught_within_200_requests(candidate: Revision) {
             weight,
             length: 200,
         }
-        .failures(candidate, USUAL, 300)
+        .failures(candidate, BASELINE, 300)
         .len();
         assert!(
             caught >= 297,
@@ -107,7 +116,7 @@ fn assert_caught_within_200_requests(candidate: Revision) {
 
 #[test]
 fn identical_revisions_are_rolled_back_in_at_most_1_of_100_rollouts() {
-    assert!(rollbacks_of_identical(USUAL, 300, 100) <= 1);
+    assert!(rollbacks_of_identical(BASELINE, 300, 100) <= 1);
 }
 
 #[test]
@@ -117,7 +126,7 @@ fn equally_broken_revisions_are_rolled_back_in_at_most_1_of_100_rollouts() {
             Revision {
                 errors: 0.3,
                 stalls: 0.05,
-                ..USUAL
+                ..BASELINE
             },
             100,
             100
@@ -130,14 +139,14 @@ fn a_candidate_exactly_at_both_limits_fails_in_at_most_1_of_100_steps() {
     let at_limits = Revision {
         errors: 0.02,
         median_ms: 90.0,
-        ..USUAL
+        ..BASELINE
     };
     assert!(
         Step {
             weight: 0.5,
             length: 500
         }
-        .failures(at_limits, USUAL, 100)
+        .failures(at_limits, BASELINE, 100)
         .len()
             <= 1
     );
@@ -147,7 +156,7 @@ fn a_candidate_exactly_at_both_limits_fails_in_at_most_1_of_100_steps() {
 fn a_fifth_of_requests_failing_is_caught_within_200_requests() {
     assert_caught_within_200_requests(Revision {
         errors: 0.2,
-        ..USUAL
+        ..BASELINE
     });
 }
 
@@ -155,7 +164,7 @@ fn a_fifth_of_requests_failing_is_caught_within_200_requests() {
 fn a_fifth_of_requests_stalling_is_caught_within_200_requests() {
     assert_caught_within_200_requests(Revision {
         stalls: 0.2,
-        ..USUAL
+        ..BASELINE
     });
 }
 
@@ -163,7 +172,7 @@ fn a_fifth_of_requests_stalling_is_caught_within_200_requests() {
 fn four_times_the_latency_is_caught_within_200_requests() {
     assert_caught_within_200_requests(Revision {
         median_ms: 240.0,
-        ..USUAL
+        ..BASELINE
     });
 }
 
@@ -174,22 +183,22 @@ fn table() {
     let errors = [0.02, 0.03, 0.05, 0.1, 0.2, 1.0].map(|errors| {
         (
             format!("{}% errors", errors * 100.0),
-            Revision { errors, ..USUAL },
+            Revision { errors, ..BASELINE },
         )
     });
     let slow = [1.5, 2.0, 3.0, 4.0].map(|times| {
         (
             format!("{times} times as slow"),
             Revision {
-                median_ms: USUAL.median_ms * times,
-                ..USUAL
+                median_ms: BASELINE.median_ms * times,
+                ..BASELINE
             },
         )
     });
     let stalls = [0.1, 0.2].map(|stalls| {
         (
             format!("{}% stall", stalls * 100.0),
-            Revision { stalls, ..USUAL },
+            Revision { stalls, ..BASELINE },
         )
     });
 
@@ -203,9 +212,9 @@ fn table() {
                 weight,
                 length: 2000,
             }
-            .failures(candidate, USUAL, RUNS);
+            .failures(candidate, BASELINE, RUNS);
             let within =
-                |most| failures.partition_point(|at| *at <= most) as f64 * 100.0 / RUNS as f64;
+                |limit| failures.partition_point(|at| *at <= limit) as f64 * 100.0 / RUNS as f64;
             let median = failures
                 .get(RUNS as usize / 2)
                 .map_or("-".into(), u64::to_string);
@@ -217,7 +226,7 @@ fn table() {
             );
         }
     }
-    let rollbacks = rollbacks_of_identical(USUAL, 1000, 1000);
+    let rollbacks = rollbacks_of_identical(BASELINE, 1000, 1000);
     println!("Identical revisions were rolled back in {rollbacks} of 1,000 rollouts.");
     assert!(rollbacks <= 10);
 }

@@ -1,3 +1,5 @@
+//! Examples of each verdict, and of the arithmetic on readings.
+
 use std::{collections::BTreeMap, time::Duration};
 
 use super::*;
@@ -105,7 +107,7 @@ fn nothing_passes_before_enough_requests_are_counted_and_timed() {
 }
 
 #[test]
-fn an_unproven_excess_holds_the_step() {
+fn an_excess_that_could_be_chance_holds_the_step() {
     assert!(matches!(
         verdict(counts(100, 4, 5.0), counts(100, 1, 5.0)),
         Verdict::TooLittleData(_)
@@ -128,7 +130,7 @@ fn latency_under_the_floor_is_never_too_slow() {
 }
 
 #[test]
-fn with_no_serving_traffic_a_sound_candidate_passes_and_a_broken_one_fails() {
+fn with_no_serving_traffic_a_working_candidate_passes_and_a_broken_one_fails() {
     assert!(matches!(
         verdict(counts(100, 1, 300.0), Counts::default()),
         Verdict::Pass(_)
@@ -217,7 +219,7 @@ fn two_readings_differ_by_what_came_between() {
 }
 
 #[test]
-fn an_evicted_stat_takes_nothing_from_the_others_and_counts_afresh_on_its_return() {
+fn an_evicted_stat_does_not_affect_the_others_and_counts_from_zero_when_it_returns() {
     let earlier = Reading::from([("200", counts(100, 0, 5.0)), ("500", counts(3, 3, 5.0))]);
     let evicted = Reading::from([("200", counts(110, 0, 5.0))]);
     let returned = Reading::from([("200", counts(110, 0, 5.0)), ("500", counts(1, 1, 5.0))]);
@@ -255,9 +257,9 @@ fn counts_are_stored_without_their_empty_buckets() {
 #[test]
 fn each_of_envoys_bounds_has_a_bucket_of_its_own() {
     let mut histogram = Histogram::default();
-    LATENCY_BUCKETS_MS
-        .iter()
-        .for_each(|bound| histogram.record(*bound, 1));
+    for bound in LATENCY_BUCKETS_MS {
+        histogram.record(*bound, 1);
+    }
     assert_eq!(Vec::from(histogram).len(), LATENCY_BUCKETS_MS.len());
     assert!(LATENCY_BUCKETS_MS.is_sorted());
 }
