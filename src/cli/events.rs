@@ -1,7 +1,10 @@
 //! `cutover events`.
 
 use anstyle::Style;
-use cutover_core::state::{layout::Layout, status::printable};
+use cutover_core::{
+    manifest::ObjectName,
+    state::{layout::Layout, status::printable},
+};
 
 use super::{Exit, Outcome, args::Events, output, require_history};
 use crate::adapters::store::{
@@ -45,7 +48,7 @@ pub fn events(layout: &Layout, args: &Events) -> Outcome {
 
 /// A gateway's or a pipeline's events are the host's, and begin with its name.
 fn subject_and_message(event: &Event) -> (&str, &str) {
-    let is_object = |name: &str| name.starts_with("gateway/") || name.starts_with("pipeline/");
+    let is_object = |name: &str| ObjectName::from(name).kind().is_some();
     match &event.service {
         Some(service) => (service.as_str(), &event.message),
         None => (event

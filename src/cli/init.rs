@@ -10,10 +10,9 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use cutover_core::{
-    manifest::compose::{
-        Conversion, {self},
-    },
+    manifest::compose::{self, Conversion},
     state::{layout::Layout, status::printable},
+    yaml::Output,
 };
 
 use super::{args::Format, compose::convert, output};
@@ -74,9 +73,9 @@ pub async fn init(layout: Option<Layout>, args: &Init) -> anyhow::Result<()> {
     }
     if !notes.is_empty() {
         output::note("Not carried over as it was:");
-        notes.iter().for_each(|note| {
-            output::note(&printable(&format!("  {}: {}", note.key, note.message)))
-        });
+        for note in &notes {
+            output::note(&printable(&format!("  {}: {}", note.key, note.message)));
+        }
     }
     if is_printed {
         return output::text(&manifest);
@@ -101,24 +100,51 @@ pub async fn init(layout: Option<Layout>, args: &Init) -> anyhow::Result<()> {
     )))
 }
 
-fn starter(Init { image, port, .. }: &Init) -> anyhow::Result<String> {
-    let image = compose::scalar(image);
-    let manifest = format!(
-        "\
-# What this host should run. `cutover run` follows each change to this file.
-kind: Service
-name: web
-listen: 127.0.0.1:8080 # Envoy takes requests here. A bare port is open to the network.
-container: # Shared by all versions.
-  port: {port} # Where the application listens in its container.
-health: {{path: /}} # A new container gets traffic only once this answers 2xx.
-versions:
-  v1: {{image: {image}}} # Change the image to release, new before old.
+const STARTER_HEADER: &str =
+    "# What this host should run. `cutover run` follows each change to this file.\n";
+/// The comment on the line of each key.
+const STARTER_COMMENTS: &[(&str, &str)] = &[
+    (
+        "listen",
+        "Envoy takes requests here. A bare port is open to the network.",
+    ),
+    ("container", "Shared by all versions."),
+    ("port", "Where the application listens in its container."),
+    (
+        "path",
+        "A new container gets traffic only once this path returns 2xx.",
+    ),
+    (
+        "image",
+        "Change the image to release. The new container starts before the old one stops.",
+    ),
+];
+const STARTER_FOOTER: &str = "\
 # For a canary, add a version v2 above, and these two lines:
 # default: v1
-# canary: {{v2: 5}}
-"
-    );
+# canary: {v2: 5}
+";
+
+/// The manifest of one service, with comments for a new user. Fails if the image is not valid.
+fn starter(Init { image, port, .. }: &Init) -> anyhow::Result<String> {
+    let version = Output::map([("image", Output::scalar(image))]);
+    let service = Output::map([
+        ("kind", Output::scalar("Service")),
+        ("name", Output::scalar("web")),
+        ("listen", Output::scalar("127.0.0.1:8080")),
+        (
+            "container",
+            Output::map([("port", Output::scalar(port.to_string()))]),
+        ),
+        ("health", Output::map([("path", Output::scalar("/"))])),
+        ("versions", Output::map([("v1", version)])),
+    ]);
+    let manifest = [
+        STARTER_HEADER,
+        &service.to_yaml(STARTER_COMMENTS),
+        STARTER_FOOTER,
+    ]
+    .concat();
     match compose::problems(&manifest).first() {
         Some(problem) => bail!("{}", problem.message),
         None => Ok(manifest),

@@ -69,7 +69,7 @@ impl Change {
         let (title, name) = (object.name.to_string(), object.name.short().to_owned());
         Self {
             title,
-            kind: object.kind(),
+            kind: object.kind().name(),
             name,
             change,
             fields,

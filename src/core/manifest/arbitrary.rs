@@ -213,7 +213,7 @@ pub fn manifest_text() -> impl Strategy<Value = String> {
             {
                 service.insert("egress".into(), callable.clone().into());
             }
-            if is_http && super::written::is_host_name(service["name"].as_str().unwrap()) {
+            if is_http && super::values::is_host_name(service["name"].as_str().unwrap()) {
                 callable.push(service["name"].clone());
             }
             documents.push(serde_json::to_string_pretty(&service).unwrap());

@@ -3,17 +3,16 @@
 use std::{collections::BTreeSet, path::Path};
 
 use super::{
-    Candidate, Draft, HostFacts, ObjectDraft, OtherManifests, admit,
-    check::{ObjectChecker, check},
+    Candidate, Draft, HostFacts, Kind, ObjectDraft, OtherManifests, Spec, admit, gateway,
     host::Fitter,
-    unchanged::{self, Document, Earlier, Unchanged},
+    incremental::{self, Document, Earlier, Unchanged},
+    pipeline, service,
+    validator::Validator,
 };
 use crate::yaml::{
     self, Finding, Node, Notes, Problem, excerpt,
     finding::{Findings, Span, suggest},
-    text::{
-        quote, {self},
-    },
+    text::{self, quote},
 };
 
 #[derive(Default)]
@@ -76,7 +75,7 @@ impl ManifestFile {
                 drafts: &self.drafts,
                 harmless: &self.notes.harmless,
             };
-            let (unchanged, rest) = unchanged::find(&earlier, &text);
+            let (unchanged, rest) = incremental::find(&earlier, &text);
             let file = Self::read(host, &rest, unchanged, origin, folder);
             // What is wrong is best told from the text as it was written.
             if file.is_valid() && file.matched > 0 {
@@ -114,25 +113,15 @@ impl ManifestFile {
             let Some(document) = &fitter.fit(document, notes) else {
                 return;
             };
-            match kind(document, notes) {
-                Some("Gateway") => {
-                    let written = yaml::deserialize(document, notes);
-                    objects.extend(
-                        ObjectChecker::new(origin, folder, &mut notes.findings).gateway(&written),
-                    );
-                }
-                Some("Pipeline") => {
-                    let written = yaml::deserialize(document, notes);
-                    objects.extend(
-                        ObjectChecker::new(origin, folder, &mut notes.findings).pipeline(&written),
-                    );
-                }
-                Some(_) => drafts.extend(check(
-                    &yaml::deserialize(document, notes),
-                    origin,
-                    folder,
-                    &mut notes.findings,
-                )),
+            let Some(kind) = kind_of(document, notes) else {
+                return;
+            };
+            if notes.findings.is_full() {
+                return;
+            }
+            match validate(kind, document, notes, origin, folder) {
+                Some(Validated::Service(draft)) => drafts.push(draft),
+                Some(Validated::Object(draft)) => objects.push(draft),
                 None => {}
             }
         });
@@ -204,9 +193,11 @@ impl ManifestFile {
     /// The file's own problems together with `more`, in the order of their lines.
     pub fn problems(&self, source: &str, more: impl IntoIterator<Item = Finding>) -> Vec<Problem> {
         let mut findings = self.notes.findings.clone();
-        more.into_iter()
-            .filter(|finding| !self.guessed.contains(&finding.at))
-            .for_each(|finding| findings.push(finding));
+        for finding in more {
+            if !self.guessed.contains(&finding.at) {
+                findings.push(finding);
+            }
+        }
         if findings.is_empty() {
             return Vec::new();
         }
@@ -234,28 +225,62 @@ impl ManifestFile {
     }
 }
 
-/// Refuses another kind with one error, rather than one for each of its keys.
-fn kind(document: &Node, notes: &mut Notes) -> Option<&'static str> {
-    const KINDS: [&str; 3] = ["Service", "Gateway", "Pipeline"];
-    match document
-        .get("kind")
-        .and_then(|kind| Some((kind.text()?, kind.at)))
+/// The kind of a document, or `None` if the kind is unknown.
+///
+/// An unknown kind gets one error here, rather than one for each of its keys. A document with no
+/// kind is validated as a Service, which reports that `kind` is missing.
+fn kind_of(document: &Node, notes: &mut Notes) -> Option<Kind> {
+    if let Some(node) = document.get("kind")
+        && let Some(name) = node.text().filter(|name| !name.is_empty())
     {
-        Some((kind, at)) if !KINDS.contains(&kind) && !kind.is_empty() => {
-            notes.harmless.push(at);
-            notes.findings.add(
-                at,
-                format!("unknown kind {}", quote(kind)),
-                suggest(kind, KINDS),
-            );
-            None
+        let kind = Kind::from_name(name);
+        if kind.is_none() {
+            let hint = suggest(name, Kind::ALL.iter().map(|kind| kind.name()));
+            notes.harmless.push(node.at);
+            notes
+                .findings
+                .add(node.at, format!("unknown kind {}", quote(name)), hint);
         }
-        _ if notes.findings.is_full() => None,
-        found => KINDS
-            .into_iter()
-            .find(|known| found.is_some_and(|(kind, _)| kind == *known))
-            .or(Some("Service")),
+        return kind;
     }
+    Some(Kind::Service)
+}
+
+enum Validated {
+    Service(Draft),
+    Object(ObjectDraft),
+}
+
+/// Deserializes a document into the raw form of its kind, and validates that.
+fn validate(
+    kind: Kind,
+    document: &Node,
+    notes: &mut Notes,
+    origin: &str,
+    folder: &Path,
+) -> Option<Validated> {
+    let (name, spec, validator) = match kind {
+        Kind::Service => {
+            let raw = yaml::deserialize(document, notes);
+            let validator = Validator::new(folder, &mut notes.findings);
+            return service::validate(validator, &raw, origin).map(Validated::Service);
+        }
+        Kind::Gateway => {
+            let raw = yaml::deserialize(document, notes);
+            let mut validator = Validator::new(folder, &mut notes.findings);
+            let (name, gateway) = gateway::validate(&mut validator, &raw)?;
+            (name, Spec::Gateway(Box::new(gateway)), validator)
+        }
+        Kind::Pipeline => {
+            let raw = yaml::deserialize(document, notes);
+            let mut validator = Validator::new(folder, &mut notes.findings);
+            let (name, pipeline) = pipeline::validate(&mut validator, &raw)?;
+            (name, Spec::Pipeline(pipeline), validator)
+        }
+    };
+    Some(Validated::Object(ObjectDraft::new(
+        name, spec, origin, validator,
+    )))
 }
 
 /// The services of one file named `desired.yaml` in `/etc/cutover`, without the files that it names.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::written::is_word;
+use super::values::is_word;
 use crate::yaml::{
     Node, Notes,
     finding::{Span, suggest},

@@ -1,47 +1,71 @@
-//! Manifests: what users write, and the checked form that the rest of the program reads.
+//! Manifests: what users write, and the validated model that the rest of the program reads.
 //!
-//! A file's bytes become a tree (`yaml`), then the types that users write (`written`), then
-//! services (`check`). Last, `admit` decides which files can be in force together.
+//! A manifest goes through these steps:
+//!
+//! 1. [`ManifestFile`] parses the YAML, and `host` selects the documents for this host and fills in
+//!    `${node...}`.
+//! 2. Each document is deserialized into the `raw` types of its [`Kind`], which keep the position
+//!    of every value.
+//! 3. The kind's `validate` checks the rules between keys, and builds the `model` with its defaults.
+//! 4. [`admit`] checks the rules between documents, and decides which files can be applied together.
+//!
+//! Each kind has a folder with its `raw`, `validate` and `model`. The rest of the program uses the
+//! models through the re-exports below.
 
-mod admit;
-#[cfg(any(test, feature = "test-util"))]
-pub mod arbitrary;
-mod check;
-pub mod compose;
+// What the kinds share.
+mod attachment;
 mod container;
-mod env_file;
-mod file;
+mod discovery;
+mod kind;
+mod requests;
+mod validator;
+mod values;
+
+// The kinds.
 mod gateway;
+mod pipeline;
+mod service;
+
+// What spans all kinds.
+mod admission;
+mod file;
 mod host;
+mod incremental;
 mod object;
 mod outline;
-mod pattern;
-mod pipeline;
-mod remote;
-mod rollout;
 mod schema;
-mod service;
+
+// Writing manifests.
+pub mod compose;
+
+#[cfg(any(test, feature = "test-util"))]
+pub mod arbitrary;
 #[cfg(test)]
 mod tests;
-mod traffic;
-mod unchanged;
-mod written;
 
-pub use admit::{Candidate, OtherManifests, admit};
-pub use check::{Draft, FileUse, ObjectDraft, Reference};
-pub use container::*;
-pub use env_file::parse_env_file;
-pub use file::ManifestFile;
 #[cfg(any(test, feature = "test-util"))]
-pub use file::{objects_from, services_from};
-pub use gateway::*;
-pub use host::{HostFacts, Labels};
-pub use object::*;
-pub use outline::{Outline, Texts, View};
-pub use pattern::*;
-pub use pipeline::*;
-pub use remote::*;
-pub use rollout::*;
-pub use schema::schema;
-pub use service::*;
-pub use traffic::*;
+pub use self::file::{objects_from, services_from};
+pub use self::{
+    admission::{Candidate, OtherManifests, admit},
+    attachment::{Content, FileKind, is_password_hash, parse_users},
+    container::{
+        Container, ContainerSpec, DEFAULT_SOCKET, EGRESS_MOUNT, FileUse, Listens, Logging,
+        PRIVATE_MOUNT, Pull, SECRETS_MOUNT, Ulimit, Volume, VolumeSource, parse_env_file,
+    },
+    discovery::Discover,
+    file::ManifestFile,
+    gateway::{Acme, Gateway, Guard, Match, PathMatch, Redirect, Route, RouteTarget, Tls, Tracing},
+    host::{HostFacts, Labels},
+    kind::{Kind, ObjectName},
+    object::{Object, ObjectDraft, Spec},
+    outline::{Outline, Texts, View},
+    pipeline::{Pipeline, PipelineStep, steps::*},
+    requests::{Fields, Pattern, has_one_spelling, path_literal, regex_literal},
+    schema::schema,
+    service::{
+        Analysis, BackendApi, Check, CheckKind, CircuitBreaker, Draft, Health, Hook, Maintenance,
+        Notify, NotifyFormat, Protocol, Reference, Retry, Rollout, Service, Step, Sticky, Strategy,
+        Upstream, Version, VersionHeader,
+    },
+    values::{Endpoint, as_in_manifest},
+};

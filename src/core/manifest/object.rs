@@ -1,36 +1,29 @@
-//! Gateways and pipelines, as far as they are alike. These types are stored in the state directory.
+//! An object is a document of any kind but Service. This is what admission, the planner and the
+//! stored state need of one, whatever its kind.
+//!
+//! These types are stored in the state directory, so a new field needs `#[serde(default)]`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gateway, Pipeline};
-use crate::base::{Secret, ServiceName, text_type};
-
-text_type! {
-    /// A kind and a name, such as `gateway/public`.
-    ObjectName
-}
-
-impl ObjectName {
-    pub fn gateway(name: &str) -> Self {
-        format!("gateway/{name}").as_str().into()
-    }
-
-    pub fn pipeline(name: &str) -> Self {
-        format!("pipeline/{name}").as_str().into()
-    }
-
-    /// Without the kind.
-    pub fn short(&self) -> &str {
-        self.as_str()
-            .split_once('/')
-            .map_or(self.as_str(), |(_, name)| name)
-    }
-}
+use super::{
+    attachment::{Content, FileKind},
+    gateway::Gateway,
+    kind::{Kind, ObjectName},
+    pipeline::Pipeline,
+    service::Protocol,
+    validator::{ObjectPlaces, Validator},
+};
+use crate::{
+    base::{Secret, ServiceName},
+    yaml::finding::Span,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -53,11 +46,10 @@ pub enum Spec {
 }
 
 impl Object {
-    /// As a manifest spells it.
-    pub fn kind(&self) -> &'static str {
+    pub fn kind(&self) -> Kind {
         match self.spec {
-            Spec::Gateway(_) => "Gateway",
-            Spec::Pipeline(_) => "Pipeline",
+            Spec::Gateway(_) => Kind::Gateway,
+            Spec::Pipeline(_) => Kind::Pipeline,
         }
     }
 
@@ -98,54 +90,75 @@ impl Object {
         }
     }
 
+    /// The pipelines that the object refers to.
     pub fn pipelines(&self) -> impl Iterator<Item = &ObjectName> {
-        self.gateway()
-            .into_iter()
-            .flat_map(|gateway| gateway.before.iter().chain(gateway.route_pipelines()))
+        let pipelines: Vec<_> = match &self.spec {
+            Spec::Gateway(gateway) => gateway
+                .before
+                .iter()
+                .chain(gateway.route_pipelines())
+                .collect(),
+            Spec::Pipeline(_) => Vec::new(),
+        };
+        pipelines.into_iter()
+    }
+
+    /// The addresses on which the object listens.
+    pub(super) fn addresses(&self) -> Vec<SocketAddr> {
+        match &self.spec {
+            Spec::Gateway(gateway) => gateway.addresses().collect(),
+            Spec::Pipeline(_) => Vec::new(),
+        }
+    }
+
+    /// The protocol that `service` must have for the way in which this object uses it. `None`
+    /// means that it may be either `http` or `grpc`.
+    pub(super) fn required_protocol(&self, service: &ServiceName) -> Option<Protocol> {
+        match &self.spec {
+            Spec::Gateway(gateway) if gateway.tcp_service.is_some() => Some(Protocol::Tcp),
+            Spec::Gateway(gateway) => {
+                let tracing = gateway
+                    .tracing
+                    .as_ref()
+                    .filter(|tracing| tracing.service == *service)?;
+                Some(if tracing.grpc {
+                    Protocol::Grpc
+                } else {
+                    Protocol::Http
+                })
+            }
+            Spec::Pipeline(pipeline) => {
+                let needs_http = pipeline.steps.iter().any(|step| {
+                    step.action.needs_http_services() && step.action.services().contains(&service)
+                });
+                needs_http.then_some(Protocol::Http)
+            }
+        }
     }
 }
 
-/// Text that is written in the manifest, or in a file that it names.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Content {
-    Inline(Secret),
-    File(PathBuf),
+/// A validated object, before the files that it names have been read.
+#[derive(Debug)]
+pub struct ObjectDraft {
+    pub object: Arc<Object>,
+    pub files: Vec<(PathBuf, FileKind, Span)>,
+    pub(super) places: ObjectPlaces,
 }
 
-/// What a named file must hold.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum FileKind {
-    /// A chain of certificates for the key at this path.
-    Certificate(PathBuf),
-    Key,
-    Authorities,
-    JwtSecret,
-    Jwks,
-    Users,
-    Lua,
-    Wasm,
-}
-
-/// The users and passwords in lines of `user:password`, or else the number of a line and its fault.
-pub fn parse_users(text: &str) -> Result<Vec<(&str, &str)>, (usize, &'static str)> {
-    let lines = text
-        .lines()
-        .zip(1..)
-        .filter(|(line, _)| !line.trim().is_empty() && !line.starts_with('#'));
-    let user = |(line, number)| match str::split_once(line, ':') {
-        None | Some(("", _) | (_, "")) => Err((number, "this is not `user:password`")),
-        Some((_, password)) if is_password_hash(password) => {
-            Err((number, "Envoy cannot check a hashed password"))
+impl ObjectDraft {
+    /// `validator` is the one that validated `spec`, and so knows what `spec` refers to.
+    pub(super) fn new(name: ObjectName, spec: Spec, origin: &str, validator: Validator) -> Self {
+        let object = Object {
+            name,
+            origin: origin.to_owned(),
+            spec,
+            files: BTreeMap::new(),
+            files_digest: String::new(),
+        };
+        Self {
+            object: Arc::new(object),
+            files: validator.files,
+            places: validator.places,
         }
-        Some(user) => Ok(user),
-    };
-    lines.map(user).collect()
-}
-
-/// Taken as a password, a hash would let in whoever has seen it, and nobody else.
-pub fn is_password_hash(text: &str) -> bool {
-    ["{SHA}", "$apr1$", "$2a$", "$2b$", "$2y$", "$5$", "$6$"]
-        .iter()
-        .any(|sign| text.starts_with(sign))
+    }
 }

@@ -3,43 +3,35 @@
 use schemars::{Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
 use serde_json::{Value, json};
 
-use super::written;
+use super::{Kind, gateway, pipeline, service};
 
-type Describe = fn(&mut SchemaGenerator) -> Schema;
-
-/// Every `kind`, with the type of its documents, which has the same name.
-const KINDS: &[(&str, Describe)] = &[
-    (
-        "Service",
-        SchemaGenerator::subschema_for::<written::Service>,
-    ),
-    (
-        "Gateway",
-        SchemaGenerator::subschema_for::<written::Gateway>,
-    ),
-    (
-        "Pipeline",
-        SchemaGenerator::subschema_for::<written::Pipeline>,
-    ),
-];
+/// The schema of one kind's documents. The raw type must have the same name as the kind, because
+/// [`schema`] looks its definition up by that name.
+fn describe(kind: Kind, generator: &mut SchemaGenerator) -> Schema {
+    match kind {
+        Kind::Service => generator.subschema_for::<service::raw::Service>(),
+        Kind::Gateway => generator.subschema_for::<gateway::raw::Gateway>(),
+        Kind::Pipeline => generator.subschema_for::<pipeline::raw::Pipeline>(),
+    }
+}
 
 /// Draft 7 is the newest that every editor knows.
 pub fn schema() -> Schema {
     let mut generator = SchemaSettings::draft07().into_generator();
     // Unlike `oneOf`, this has an editor report a mistake against the document's own kind alone.
-    let by_kind = KINDS.iter().map(|(kind, describe)| {
+    let by_kind = Kind::ALL.iter().map(|&kind| {
         json_schema!({
-            "if": {"properties": {"kind": {"const": kind}}, "required": ["kind"]},
-            "then": describe(&mut generator),
+            "if": {"properties": {"kind": {"const": kind.name()}}, "required": ["kind"]},
+            "then": describe(kind, &mut generator),
         })
     });
     let by_kind: Vec<_> = by_kind.collect();
-    let kinds: Vec<_> = KINDS.iter().map(|(kind, _)| kind).collect();
+    let kinds: Vec<_> = Kind::ALL.iter().map(|kind| kind.name()).collect();
     let mut definitions = generator.take_definitions(true);
     // The reader takes `nodes` out of a document of any kind before it fills the type.
     for kind in &kinds {
         let keys = definitions
-            .get_mut(**kind)
+            .get_mut(*kind)
             .and_then(|definition| definition.get_mut("properties"));
         if let Some(Value::Object(keys)) = keys {
             keys.insert("nodes".to_owned(), nodes());
@@ -80,7 +72,7 @@ mod tests {
         }
         assert!(
             fs::read_to_string(path).unwrap() == current,
-            "run `UPDATE_SCHEMA=1 cargo test --lib schema`"
+            "run `UPDATE_SCHEMA=1 cargo test -p cutover-core schema`"
         );
     }
 

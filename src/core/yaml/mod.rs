@@ -11,6 +11,7 @@ mod shapes;
 mod syntax;
 pub(crate) mod text;
 mod tree;
+mod write;
 
 pub use de::deserialize;
 pub use finding::Finding;
@@ -20,6 +21,7 @@ pub use scalar::{boolean, float, integer};
 pub use shapes::{Entries, Field, Hidden, List, ListOr, ScalarOr};
 pub use text::decode;
 pub use tree::{Bulk, parse};
+pub use write::Output;
 
 use crate::yaml::finding::{Findings, Span};
 

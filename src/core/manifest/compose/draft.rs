@@ -1,8 +1,13 @@
-//! A service being written, one value to a line, so that a refused line can be taken out alone.
+//! A Service that is being converted from a Compose service.
+//!
+//! It is kept as a list of settings, each of which gets lines of its own in the manifest. When the
+//! reader rejects a line, only that line's setting has to be removed.
 
-use crate::yaml::text::is_unprintable;
+use std::iter::repeat_n;
 
-const HEADING: &str = "# Converted from a Compose file. To release, change an image.";
+use crate::yaml::Output;
+
+const HEADING: &str = "# Converted from a Compose file. To release, change an image.\n";
 
 pub struct Draft {
     pub name: String,
@@ -10,30 +15,37 @@ pub struct Draft {
 }
 
 pub struct Setting {
-    /// The Compose key that it came from, as in `web.ports`.
+    /// The Compose key that the setting came from, such as `web.ports`.
     pub origin: String,
     pub level: Level,
     pub key: &'static str,
     pub form: Form,
+    /// Advice for the user, written at the end of the key's line.
+    pub comment: Option<&'static str>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// Whether a key belongs to the service itself, or to its one version.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Level {
     Service,
     Container,
 }
 
-/// Each holds YAML.
+/// What a setting contributes to its key.
 pub enum Form {
-    Whole(String),
-    Item(String),
-    Entry(String, String),
+    /// The key's whole value.
+    Whole(Output),
+    /// One item of the key's list.
+    Item(Output),
+    /// One entry of the key's mapping.
+    Entry(String, Output),
 }
 
-/// What a line belongs to.
+/// The indexes of the draft and of the setting that a line of the manifest came from.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct LineOwner {
     pub draft: usize,
+    /// `None` for a line that every service has, such as its `name`.
     pub setting: Option<usize>,
 }
 
@@ -41,88 +53,84 @@ impl Draft {
     pub fn has(&self, key: &str) -> bool {
         self.settings.iter().any(|setting| setting.key == key)
     }
-}
 
-/// The manifest, and the place of each of its lines.
-pub fn render(drafts: &[Draft]) -> (String, Vec<Place>) {
-    let mut lines = Vec::new();
-    for (index, draft) in drafts.iter().enumerate() {
-        let mut add = |setting, line: String| {
-            lines.push((
-                line,
-                Place {
-                    draft: index,
-                    setting,
-                },
-            ))
-        };
-        add(None, if index == 0 { HEADING } else { "---" }.to_owned());
-        add(None, "kind: Service".to_owned());
-        add(None, format!("name: {}", scalar(&draft.name)));
-        let mut settings: Vec<_> = draft.settings.iter().enumerate().collect();
-        let first_use = |key| draft.settings.iter().position(|setting| setting.key == key);
-        settings.sort_by_key(|(_, setting)| {
-            (
-                setting.level,
-                setting.key != "image",
-                first_use(setting.key),
-            )
-        });
-        let (mut level, mut key) = (Level::Service, "");
-        for (at, setting) in settings {
-            if std::mem::replace(&mut level, setting.level) != setting.level {
-                add(None, "versions:".to_owned());
-                add(None, "  main:".to_owned());
-            }
-            let indent = if level == Level::Container {
-                "    "
-            } else {
-                ""
+    /// The service's YAML document, and for each of its lines the index of the setting behind it.
+    fn render(&self) -> (String, Vec<Option<usize>>) {
+        let mut document = vec![
+            ("kind", Output::scalar("Service")),
+            ("name", Output::scalar(&self.name)),
+        ];
+        // The lines of `kind` and `name`.
+        let mut owners = vec![None, None];
+        document.extend(self.entries(Level::Service, &mut owners));
+        // The lines of `versions` and `main`.
+        owners.extend([None, None]);
+        let version = Output::map(self.entries(Level::Container, &mut owners));
+        document.push(("versions", Output::map([("main", version)])));
+
+        let settings = self.settings.iter();
+        let comments: Vec<_> = settings
+            .filter_map(|setting| Some((setting.key, setting.comment?)))
+            .collect();
+        (Output::map(document).to_yaml(&comments), owners)
+    }
+
+    /// Gathers the settings of one level under their keys, and appends the owner of each line that
+    /// they will take to `owners`. `image` comes first, and the other keys in order of first use.
+    fn entries(
+        &self,
+        level: Level,
+        owners: &mut Vec<Option<usize>>,
+    ) -> Vec<(&'static str, Output)> {
+        let first_use = |key| self.settings.iter().position(|setting| setting.key == key);
+        let mut settings: Vec<_> = self.settings.iter().enumerate().collect();
+        settings.retain(|(_, setting)| setting.level == level);
+        settings.sort_by_key(|(_, setting)| (setting.key != "image", first_use(setting.key)));
+
+        let mut entries = Vec::new();
+        for (index, Setting { key, form, .. }) in settings {
+            let value = match form {
+                Form::Whole(value) => value.clone(),
+                Form::Item(item) => Output::List(vec![item.clone()]),
+                Form::Entry(name, value) => Output::map([(name.as_str(), value.clone())]),
             };
-            let is_first = std::mem::replace(&mut key, setting.key) != setting.key;
-            if is_first && !matches!(setting.form, Form::Whole(_)) {
-                add(Some(at), format!("{indent}{key}:"));
+            let mut lines = Output::map([(*key, value.clone())])
+                .to_yaml(&[])
+                .lines()
+                .count();
+            // A setting that joins an earlier list or mapping does not repeat the line of the key.
+            let earlier = entries.last_mut().filter(|(earlier, _)| earlier == key);
+            match (form, earlier) {
+                (Form::Item(item), Some((_, Output::List(items)))) => {
+                    items.push(item.clone());
+                    lines -= 1;
+                }
+                (Form::Entry(name, value), Some((_, Output::Map(pairs)))) => {
+                    pairs.push((name.clone(), value.clone()));
+                    lines -= 1;
+                }
+                _ => entries.push((*key, value)),
             }
-            let line = match &setting.form {
-                Form::Whole(value) => format!("{indent}{key}: {value}"),
-                Form::Item(item) => format!("{indent}  - {item}"),
-                Form::Entry(name, value) => format!("{indent}  {name}: {value}"),
-            };
-            add(Some(at), line);
+            owners.extend(repeat_n(Some(index), lines));
         }
+        entries
     }
-    lines
-        .into_iter()
-        .map(|(line, place)| (line + "\n", place))
-        .unzip()
 }
 
-/// YAML for exactly this text, in a block or between brackets.
-pub fn scalar(text: &str) -> String {
-    let is_plain = text.starts_with(|c: char| c.is_ascii_alphanumeric() || "/._".contains(c))
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
-        && !text.eq_ignore_ascii_case("null");
-    if is_plain {
-        return text.to_owned();
+/// The manifest of all the drafts, and the owner of each of its lines.
+pub fn render(drafts: &[Draft]) -> (String, Vec<LineOwner>) {
+    let mut manifest = String::new();
+    let mut owners = Vec::new();
+    for (index, draft) in drafts.iter().enumerate() {
+        let owner = |setting| LineOwner {
+            draft: index,
+            setting,
+        };
+        manifest += if index == 0 { HEADING } else { "---\n" };
+        owners.push(owner(None));
+        let (document, settings) = draft.render();
+        manifest += &document;
+        owners.extend(settings.into_iter().map(owner));
     }
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        '\n' => "\\n".to_owned(),
-        _ if c.is_control() || is_unprintable(c) => format!("\\U{:08X}", u32::from(c)),
-        _ => c.to_string(),
-    };
-    format!("\"{}\"", text.chars().map(escape).collect::<String>())
-}
-
-pub fn list(items: &[String]) -> String {
-    format!(
-        "[{}]",
-        items
-            .iter()
-            .map(|item| scalar(item))
-            .collect::<Vec<_>>()
-            .join(", ")
-    )
+    (manifest, owners)
 }

@@ -13,7 +13,6 @@ mod tests;
 
 use std::{collections::BTreeMap, path::Path};
 
-pub use draft::scalar;
 use serde::Serialize;
 
 use self::{draft::Draft, stack::Stack};

@@ -1,10 +1,13 @@
 //! What a Compose service takes from the host's files.
 
 use super::{
-    draft::{Form, Level, scalar},
+    draft::Form,
     service::{Converter, entries, flag, items},
 };
-use crate::{manifest::written::normalise, yaml::Node};
+use crate::{
+    manifest::container::normalise,
+    yaml::{Node, Output},
+};
 
 impl<'a> Converter<'a> {
     pub fn env_files(&mut self, value: &'a Node<'a>) {
@@ -17,7 +20,7 @@ impl<'a> Converter<'a> {
                     "left out {path}: it does not exist, and an `envFile` must"
                 ));
             } else {
-                self.set("envFile", Form::Item(scalar(&self.path(&path))));
+                self.set("envFile", Form::Item(Output::scalar(self.path(&path))));
             }
         }
     }
@@ -28,9 +31,10 @@ impl<'a> Converter<'a> {
         };
         let mut parts = short.splitn(3, ':');
         let (source, Some(target)) = (parts.next().unwrap_or_default(), parts.next()) else {
-            return self.note(format!(
+            self.note(format!(
                 "left out {short}: give it a name, or use `tmpfs:{short}`"
             ));
+            return;
         };
         let options: Vec<_> = parts
             .next()
@@ -53,7 +57,7 @@ impl<'a> Converter<'a> {
         let mode = if options.contains(&"ro") { ":ro" } else { "" };
         self.set(
             "volumes",
-            Form::Item(scalar(&format!("{source}:{target}{mode}"))),
+            Form::Item(Output::scalar(format!("{source}:{target}{mode}"))),
         );
     }
 
@@ -97,7 +101,10 @@ impl<'a> Converter<'a> {
         if !options.is_empty() {
             self.note(format!("the options of {target} have no counterpart"));
         }
-        self.set("volumes", Form::Item(scalar(&format!("tmpfs:{target}"))));
+        self.set(
+            "volumes",
+            Form::Item(Output::scalar(format!("tmpfs:{target}"))),
+        );
     }
 
     pub fn secret(&mut self, secret: &'a Node<'a>) {
@@ -112,16 +119,17 @@ impl<'a> Converter<'a> {
             .get("secrets")
             .and_then(|secrets| secrets.get(&source)?.get("file"))
         else {
-            return self.note(format!(
+            self.note(format!(
                 "left out {source}: only a secret in a `file` can be used"
             ));
+            return;
         };
         let target = secret.get("target").and_then(Node::text).unwrap_or(&source);
         if let Some(file) = self.text(file) {
             let name = target.strip_prefix("/run/secrets/").unwrap_or(target);
             self.set(
                 "secrets",
-                Form::Entry(scalar(name), scalar(&self.path(&file))),
+                Form::Entry(name.to_owned(), Output::scalar(self.path(&file))),
             );
         }
     }
@@ -133,21 +141,25 @@ impl<'a> Converter<'a> {
                 .settings
                 .iter()
                 .filter(move |setting| setting.key == key)
-                .map(|setting| match &setting.form {
-                    Form::Whole(yaml) | Form::Item(yaml) | Form::Entry(_, yaml) => {
-                        yaml.trim_matches('"')
+                .filter_map(|setting| match &setting.form {
+                    Form::Whole(Output::Scalar(text)) | Form::Item(Output::Scalar(text)) => {
+                        Some(text)
                     }
+                    _ => None,
                 })
         };
         if values("volumes").any(|volume| !volume.starts_with("tmpfs:") && !volume.ends_with(":ro"))
         {
-            let strategy = if values("replicas").any(|replicas| replicas != "1") {
-                "surge # The replicas share a volume already."
+            let (strategy, comment) = if values("replicas").any(|replicas| replicas != "1") {
+                ("surge", "The replicas share a volume already.")
             } else {
-                "recreate # With `surge` a release has no gap, but old and new share the volumes."
+                (
+                    "recreate",
+                    "With `surge` a release has no gap, but old and new share the volumes.",
+                )
             };
             "volumes".clone_into(&mut self.key);
-            self.set_at(Level::Service, "strategy", Form::Whole(strategy.to_owned()));
+            self.set_with_comment("strategy", strategy, comment);
         }
     }
 

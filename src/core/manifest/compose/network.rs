@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::{
-    draft::{Form, Level, scalar},
+    draft::{Form, Level},
     service::{Converter, entries, items},
     stack::{is_marked, networks},
 };
-use crate::yaml::Node;
+use crate::yaml::{Node, Output};
 
 /// Any other port is taken for plain TCP, which is right for every protocol.
 const HTTP_PORTS: [u16; 7] = [80, 3000, 4000, 5000, 8000, 8080, 8888];
@@ -27,7 +27,8 @@ impl<'a> Converter<'a> {
             keys.get("network_mode").and_then(Node::text),
             Some("host" | "none")
         );
-        if !has_address && !std::mem::take(&mut ports).is_empty() {
+        if !has_address && !ports.is_empty() {
+            ports.clear();
             self.note("left out: they have no effect with this `network_mode`");
         }
         let probe = keys
@@ -60,19 +61,24 @@ impl<'a> Converter<'a> {
         {
             self.note(format!("left out {other}: a service listens on one port"));
         }
-        let protocol = match &chosen {
-            None => Some("none # Envoy sends it nothing."),
-            Some(port) if path.is_some() || HTTP_PORTS.contains(&port.target) => None,
-            Some(_) => Some("tcp # If it speaks HTTP, delete this line to have releases judged."),
-        };
-        if let Some(protocol) = protocol {
-            self.set_at(Level::Service, "protocol", Form::Whole(protocol.to_owned()));
+        match &chosen {
+            None => self.set_with_comment("protocol", "none", "Envoy sends it nothing."),
+            Some(port) if path.is_some() || HTTP_PORTS.contains(&port.target) => {}
+            Some(_) => self.set_with_comment(
+                "protocol",
+                "tcp",
+                "If it speaks HTTP, delete this line to have rollouts analysed.",
+            ),
         }
         if let Some(listen) = listen {
-            self.set_at(Level::Service, "listen", Form::Whole(scalar(listen)));
+            self.set_at(
+                Level::Service,
+                "listen",
+                Form::Whole(Output::scalar(listen)),
+            );
         }
         if let Some(port) = &chosen {
-            self.set("port", Form::Whole(port.target.to_string()));
+            self.set("port", Form::Whole(Output::scalar(port.target.to_string())));
         }
         if let Some(check) = keys.get("healthcheck") {
             self.health(check, path.map(|(_, path)| path));
@@ -139,13 +145,13 @@ impl<'a> Converter<'a> {
     fn health(&mut self, check: &'a Node<'a>, path: Option<String>) {
         "healthcheck".clone_into(&mut self.key);
         let Some(path) = path else {
-            return self
-                .note("cutover runs no command as a check; it probes the port, or `health.path`");
+            self.note("cutover runs no command as a check; it probes the port, or `health.path`");
+            return;
         };
         self.set_at(
             Level::Service,
             "health",
-            Form::Entry("path".to_owned(), scalar(&path)),
+            Form::Entry("path".to_owned(), Output::scalar(&path)),
         );
         if entries(check).any(|(key, _)| key != "test") {
             self.note("its timings are left out: cutover probes each second, and allows a minute to start");
@@ -155,11 +161,14 @@ impl<'a> Converter<'a> {
     fn network(&mut self, keys: &'a Node<'a>) {
         if let Some(mode) = keys.get("network_mode") {
             "network_mode".clone_into(&mut self.key);
-            return match mode.text() {
+            match mode.text() {
                 Some("bridge") => {}
-                Some(mode @ ("host" | "none")) => self.set("network", Form::Whole(mode.to_owned())),
+                Some(mode @ ("host" | "none")) => {
+                    self.set("network", Form::Whole(Output::scalar(mode)))
+                }
                 _ => self.note("only `host`, `none` and `bridge` can be used"),
-            };
+            }
+            return;
         }
         "networks".clone_into(&mut self.key);
         let (file, stack, networks) = (self.file, self.stack, networks(keys));
@@ -177,8 +186,8 @@ impl<'a> Converter<'a> {
         }
 
         let name = self.docker_name("networks", name);
-        self.set("network", Form::Whole(scalar(&name)));
-        self.set("aliases", Form::Item(scalar(&self.draft.name)));
+        self.set("network", Form::Whole(Output::scalar(&name)));
+        self.set("aliases", Form::Item(Output::scalar(&self.draft.name)));
         let mut known = BTreeSet::new();
         for (key, value) in joined
             .into_iter()
@@ -186,9 +195,13 @@ impl<'a> Converter<'a> {
             .flat_map(entries)
         {
             match key {
-                "aliases" => (items(value).iter().filter_map(Node::text))
-                    .filter(|alias| known.insert(*alias))
-                    .for_each(|alias| self.set("aliases", Form::Item(scalar(alias)))),
+                "aliases" => {
+                    for alias in items(value).iter().filter_map(Node::text) {
+                        if known.insert(alias) {
+                            self.set("aliases", Form::Item(Output::scalar(alias)));
+                        }
+                    }
+                }
                 _ => self.note(format!("`{key}` has no counterpart")),
             }
         }

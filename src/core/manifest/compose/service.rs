@@ -2,10 +2,10 @@
 
 use super::{
     Note, Project,
-    draft::{Draft, Form, Level, Setting, list, scalar},
+    draft::{Draft, Form, Level, Setting},
     stack::{Stack, awaits_end},
 };
-use crate::yaml::{Node, Value};
+use crate::yaml::{Node, Output, Value};
 
 /// Compose's key, and ours, where the value is the same.
 const RENAMED: [(&str, &str); 8] = [
@@ -66,7 +66,7 @@ pub fn convert<'a>(
             Some(_) => format!("{image} stands in; put the real one in its place"),
             None => format!("none is given, so {image} stands in"),
         });
-        converter.set("image", Form::Whole(scalar(&image)));
+        converter.set("image", Form::Whole(Output::scalar(&image)));
     }
     converter.draft
 }
@@ -96,7 +96,8 @@ pub fn items<'a>(node: &'a Node<'a>) -> &'a [Node<'a>] {
 impl<'a> Converter<'a> {
     fn carry(&mut self, key: &str, value: &'a Node<'a>) {
         if let Some((_, ours)) = RENAMED.iter().find(|(theirs, _)| *theirs == key) {
-            return self.copy(ours, value);
+            self.copy(ours, value);
+            return;
         }
         match key {
             "command" => self.command("command", value),
@@ -108,15 +109,33 @@ impl<'a> Converter<'a> {
             "cpus" => self.entry("resources", "cpus", value),
             "mem_limit" => self.entry("resources", "memory", value),
             "ulimits" => {
-                entries(value).for_each(|(name, limit)| self.entry("ulimits", name, limit))
+                for (name, limit) in entries(value) {
+                    self.entry("ulimits", name, limit);
+                }
             }
-            "logging" => entries(value).for_each(|(name, part)| self.entry("logging", name, part)),
+            "logging" => {
+                for (name, part) in entries(value) {
+                    self.entry("logging", name, part);
+                }
+            }
             "deploy" => self.deploy("deploy", value),
             "depends_on" => self.depends_on(value),
             "env_file" => self.env_files(value),
-            "volumes" => items(value).iter().for_each(|volume| self.volume(volume)),
-            "tmpfs" => items(value).iter().for_each(|tmpfs| self.tmpfs(tmpfs)),
-            "secrets" => items(value).iter().for_each(|secret| self.secret(secret)),
+            "volumes" => {
+                for volume in items(value) {
+                    self.volume(volume);
+                }
+            }
+            "tmpfs" => {
+                for tmpfs in items(value) {
+                    self.tmpfs(tmpfs);
+                }
+            }
+            "secrets" => {
+                for secret in items(value) {
+                    self.secret(secret);
+                }
+            }
             "pull_policy" if value.text() == Some("if_not_present") => {}
             "pull_policy" => self.copy("pull", value),
             "restart" if matches!(value.text(), Some("always" | "unless-stopped")) => {}
@@ -135,27 +154,33 @@ impl<'a> Converter<'a> {
 
     fn copy(&mut self, ours: &'static str, value: &Node) {
         if let Some(text) = self.text(value) {
-            self.set(ours, Form::Whole(scalar(&text)));
+            self.set(ours, Form::Whole(Output::scalar(&text)));
         }
     }
 
     fn command(&mut self, ours: &'static str, value: &'a Node<'a>) {
         if value.text().is_some() {
-            return self.copy(ours, value);
+            self.copy(ours, value);
+            return;
         }
         if let Some(words) = items(value)
             .iter()
             .map(|word| self.text(word))
             .collect::<Option<Vec<_>>>()
         {
-            self.set(ours, Form::Whole(list(&words)));
+            self.set(
+                ours,
+                Form::Whole(Output::List(
+                    words.into_iter().map(Output::scalar).collect(),
+                )),
+            );
         }
     }
 
     fn words(&mut self, ours: &'static str, value: &'a Node<'a>) {
         for word in items(value) {
             if let Some(word) = self.text(word) {
-                self.set(ours, Form::Item(scalar(&word)));
+                self.set(ours, Form::Item(Output::scalar(&word)));
             }
         }
     }
@@ -187,13 +212,13 @@ impl<'a> Converter<'a> {
             match pair {
                 None => self.note("left out an item that is not `NAME=value`"),
                 Some((name, None)) if ours == "labels" => {
-                    self.set(ours, Form::Entry(scalar(name), scalar("")))
+                    self.set(ours, Form::Entry(name.to_owned(), Output::scalar("")))
                 }
                 Some((_, None)) => self
                     .note("left out: its value would come from the shell; put it in an `envFile`"),
                 Some((name, Some(value))) => {
                     if let Some(value) = self.expand(value) {
-                        self.set(ours, Form::Entry(scalar(name), scalar(&value)));
+                        self.set(ours, Form::Entry(name.to_owned(), Output::scalar(&value)));
                     }
                 }
             }
@@ -202,24 +227,26 @@ impl<'a> Converter<'a> {
 
     /// A value, or a mapping of values, under `name` in our mapping.
     fn entry(&mut self, ours: &'static str, name: &str, value: &'a Node<'a>) {
-        let yaml = match &value.value {
+        let value = match &value.value {
             Value::Map(_) => {
-                let parts = entries(value).filter_map(|(name, part)| {
-                    Some(format!("{}: {}", scalar(name), scalar(&self.text(part)?)))
-                });
-                Some(format!("{{{}}}", parts.collect::<Vec<_>>().join(", ")))
+                let parts = entries(value)
+                    .filter_map(|(name, part)| Some((name, Output::scalar(self.text(part)?))));
+                Some(Output::map(parts))
             }
-            _ => self.text(value).map(|text| scalar(&text)),
+            _ => self.text(value).map(Output::scalar),
         };
-        yaml.into_iter()
-            .for_each(|yaml| self.set(ours, Form::Entry(scalar(name), yaml)));
+        if let Some(value) = value {
+            self.set(ours, Form::Entry(name.to_owned(), value));
+        }
     }
 
     fn deploy(&mut self, path: &str, value: &'a Node<'a>) {
         path.clone_into(&mut self.key);
         match path.split('.').collect::<Vec<_>>()[1..] {
             [] | ["resources"] | ["resources", "limits"] => {
-                entries(value).for_each(|(key, part)| self.deploy(&format!("{path}.{key}"), part))
+                for (key, part) in entries(value) {
+                    self.deploy(&format!("{path}.{key}"), part);
+                }
             }
             ["replicas"] => self.copy("replicas", value),
             ["resources", "limits", limit @ ("cpus" | "memory")] => {
@@ -244,7 +271,11 @@ impl<'a> Converter<'a> {
                     "left out {name}; make its command this service's `hooks.preStart`"
                 ));
             } else {
-                self.set_at(Level::Service, "dependsOn", Form::Item(scalar(name)));
+                self.set_at(
+                    Level::Service,
+                    "dependsOn",
+                    Form::Item(Output::scalar(name)),
+                );
             }
         }
     }
@@ -341,7 +372,16 @@ impl<'a> Converter<'a> {
             level,
             key,
             form,
+            comment: None,
         });
+    }
+
+    /// Sets a key of the service to a value that is a guess, with a comment that explains it.
+    pub fn set_with_comment(&mut self, key: &'static str, value: &str, comment: &'static str) {
+        self.set_at(Level::Service, key, Form::Whole(Output::scalar(value)));
+        if let Some(setting) = self.draft.settings.last_mut() {
+            setting.comment = Some(comment);
+        }
     }
 
     pub fn note(&mut self, message: impl Into<String>) {

@@ -120,6 +120,28 @@ fn a_service_that_cannot_run_is_left_out_and_so_is_waiting_for_it() {
 }
 
 #[test]
+fn a_repeated_or_invalid_value_is_left_out_alone() {
+    let Conversion { manifest, notes } = converted(
+        "services:
+  a:
+    image: a
+    command: [one, two]
+    ulimits: {nofile: {soft: 1, hard: 2}, nproc: {soft: 2, hard: 1}}
+    environment: [A=1, B=2, A=3]
+    scale: 2
+    deploy: {replicas: 3}",
+    )
+    .unwrap();
+    assert_eq!(
+        keys(&notes),
+        ["a.deploy.replicas", "a.environment.A", "a.ulimits"]
+    );
+    for kept in ["- two", "nofile:", "A: 1", "B: 2", "replicas: 2"] {
+        assert!(manifest.contains(kept), "{manifest}");
+    }
+}
+
+#[test]
 fn envoy_leaves_its_port_to_a_service_on_the_hosts_network() {
     let Conversion { manifest, notes } =
         converted("services: {a: {image: a, network_mode: host, ports: ['80:80']}}").unwrap();
@@ -202,7 +224,8 @@ proptest! {
 
     #[test]
     fn a_variable_keeps_its_exact_text(value in "[^$\0]{0,12}|null|~|[ #:'\"\n\\\\-]{1,4}") {
-        let compose = format!("services: {{a: {{image: a, environment: {{V: {}}}}}}}", scalar(&value));
+        let escaped: String = value.chars().map(|c| format!("\\U{:08X}", u32::from(c))).collect();
+        let compose = format!("services: {{a: {{image: a, environment: {{V: \"{escaped}\"}}}}}}");
         let services = services_from(&converted(&compose).unwrap().manifest).unwrap();
         let Some(Version::Container(container)) = services[0].versions.values().next() else { unreachable!() };
         prop_assert_eq!(container.spec.env["V"].expose(), value);

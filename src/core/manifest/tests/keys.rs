@@ -259,7 +259,10 @@ fn services_cannot_claim_the_same_thing() {
 
 #[test]
 fn the_manual_lists_every_key_of_the_schema() {
-    let schema = serde_json::to_value(schemars::schema_for!(written::Service)).unwrap();
+    let schema = serde_json::to_value(schemars::schema_for!(
+        crate::manifest::service::raw::Service
+    ))
+    .unwrap();
     let manual = include_str!("../../../../docs/manifest.md");
     let types = schema["$defs"]
         .as_object()

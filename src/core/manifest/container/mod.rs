@@ -1,0 +1,11 @@
+//! The keys that describe a container, for every kind that runs one.
+//!
+//! A document can set them in two [`Layers`]: once for all of its containers, and again for each.
+
+mod docker;
+mod env_file;
+mod model;
+pub mod raw;
+mod validate;
+
+pub use self::{docker::*, env_file::parse_env_file, model::*, validate::*};

@@ -1,0 +1,316 @@
+//! Merges the two layers of container keys into one validated [`Container`].
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{
+    Container, ContainerSpec, DEFAULT_SOCKET, Listens, Logging, Mount, Pull, Ulimit, Volume,
+    VolumeSource, normalise, raw, secret_name,
+};
+use crate::{
+    manifest::{
+        validator::{Validator, value},
+        values::UlimitValue,
+    },
+    yaml::{Field, ListOr, ScalarOr, finding::Span, text::quote},
+};
+
+/// The field that is in force for a version.
+macro_rules! pick {
+    ($layers:ident.$key:ident) => {
+        $layers.own.$key.or(&$layers.shared.$key)
+    };
+}
+
+/// The values of a list that is in force for a version.
+macro_rules! list {
+    ($layers:ident.$key:ident) => {
+        pick!($layers.$key)
+            .items()
+            .into_iter()
+            .map(|(item, _)| item.0.clone())
+            .collect()
+    };
+}
+
+/// The entries of both layers, the version's own last.
+macro_rules! merged {
+    ($layers:ident.$key:ident) => {
+        $layers
+            .shared
+            .$key
+            .entries()
+            .chain($layers.own.$key.entries())
+            .map(|(key, value, _)| (key.0.clone(), value.0.clone()))
+            .collect()
+    };
+}
+
+/// The keys of one container, and the shared keys that they override.
+#[derive(Clone, Copy)]
+pub struct Layers<'a> {
+    pub own: &'a raw::Container,
+    pub shared: &'a raw::Container,
+}
+
+impl<'a> Layers<'a> {
+    /// The layer that says where the application listens. `socket` and `port` count as one setting,
+    /// so either of them among the container's own keys overrides both shared ones.
+    pub fn listening(self) -> &'a raw::Container {
+        if self.own.socket.is_set() || self.own.port.is_set() {
+            self.own
+        } else {
+            self.shared
+        }
+    }
+}
+
+/// How a container uses a file on the host.
+#[derive(Clone, Debug, PartialEq)]
+pub enum FileUse {
+    Env,
+    /// With its name under `/run/secrets`.
+    Secret(String),
+}
+
+/// Validates one container. The caller checks that it has an image, since the message for that
+/// depends on the kind.
+pub fn validate(
+    validator: &mut Validator,
+    layers: Layers,
+    default_stop_timeout: Duration,
+) -> Container {
+    Container {
+        spec: spec(validator, layers),
+        replicas: value!(pick!(layers.replicas)).unwrap_or(1),
+        pull: pull_policy(validator, layers),
+        from_env_file: BTreeSet::new(),
+        stop_timeout: value!(pick!(layers.stop_timeout)).unwrap_or(default_stop_timeout),
+    }
+}
+
+/// The words of an `entrypoint` or a `command`, in whichever form it was written.
+pub fn command(field: &Field<raw::Command>) -> Option<Vec<String>> {
+    Some(match field.get()? {
+        ScalarOr::Scalar(line) => line.0.clone(),
+        ScalarOr::Other(words) => words.iter().filter_map(|word| value!(word)).collect(),
+    })
+}
+
+fn spec(validator: &mut Validator, layers: Layers) -> ContainerSpec {
+    let network = value!(pick!(layers.network));
+    let aliases: BTreeSet<_> = list!(layers.aliases);
+    let is_built_in = matches!(
+        network.as_deref(),
+        None | Some("host" | "none" | "bridge" | "default")
+    );
+    if !aliases.is_empty() && is_built_in && !pick!(layers.network).is_wrong() {
+        let hint = "add one, like `network: backend`; it is created if missing";
+        validator.refuse(
+            pick!(layers.aliases).at(),
+            "`aliases` needs a `network` of your own",
+            hint,
+        );
+    }
+    let listens = listens(validator, layers, network.as_deref());
+    let resources = pick!(layers.resources).get();
+    ContainerSpec {
+        image: value!(pick!(layers.image)).unwrap_or_default(),
+        entrypoint: command(pick!(layers.entrypoint)),
+        command: command(pick!(layers.command)),
+        env: merged!(layers.env),
+        secrets: BTreeMap::new(),
+        volumes: volumes(validator, layers, &listens),
+        user: value!(pick!(layers.user)),
+        working_dir: value!(pick!(layers.working_dir)),
+        network,
+        aliases,
+        labels: merged!(layers.labels),
+        nano_cpus: resources.and_then(|resources| value!(resources.cpus)),
+        memory_bytes: resources.and_then(|resources| value!(resources.memory)),
+        ulimits: pick!(layers.ulimits)
+            .entries()
+            .filter_map(|(name, limit, at)| Some((name.0.clone(), ulimit(validator, limit, at)?)))
+            .collect(),
+        read_only: value!(pick!(layers.read_only)).unwrap_or_default(),
+        cap_add: list!(layers.cap_add),
+        cap_drop: list!(layers.cap_drop),
+        init: value!(pick!(layers.init)).unwrap_or_default(),
+        logging: pick!(layers.logging).get().and_then(logging),
+        stop_signal: value!(pick!(layers.stop_signal)),
+        listens,
+    }
+}
+
+fn pull_policy(validator: &mut Validator, layers: Layers) -> Pull {
+    let (pull, interval) = (pick!(layers.pull), pick!(layers.pull_interval));
+    // A version may opt out of a shared `pull: always` without unsetting the shared interval.
+    let is_inherited = !layers.own.pull_interval.is_set() && layers.own.pull.is_set();
+    if interval.is_set()
+        && !is_inherited
+        && !pull.is_wrong()
+        && pull.get() != Some(&raw::Pull::Always)
+    {
+        validator.refuse(
+            interval.at(),
+            "`pullInterval` has no meaning without `pull: always`",
+            "add that, or remove this",
+        );
+    }
+    match pull.get() {
+        None | Some(raw::Pull::Missing) => Pull::Missing,
+        Some(raw::Pull::Always) => {
+            Pull::Always(value!(interval).unwrap_or(Duration::from_secs(60)))
+        }
+        Some(raw::Pull::Never) => Pull::Never,
+    }
+}
+
+fn listens(validator: &mut Validator, layers: Layers, network: Option<&str>) -> Listens {
+    let layer = layers.listening();
+    if let Some(at) = layer.port.place() {
+        if layer.socket.is_set() {
+            validator.refuse(
+                at,
+                "`socket` and `port` are both set",
+                "keep the one on which the application listens",
+            );
+        } else if let Some(network @ ("host" | "none")) = network {
+            let hint =
+                "an instance there has no address of its own; use a socket, or another network";
+            validator.refuse(
+                at,
+                format!("`port` cannot be used with `network: {network}`"),
+                hint,
+            );
+        }
+    }
+    match (value!(layer.port), value!(layer.socket)) {
+        (Some(port), _) => Listens::Port(port),
+        (None, Some(socket)) if socket != Path::new(DEFAULT_SOCKET) => Listens::Socket(socket),
+        (None, _) => Listens::DefaultSocket,
+    }
+}
+
+fn volumes(
+    validator: &mut Validator,
+    layers: Layers,
+    listens: &Listens,
+) -> BTreeMap<String, Volume> {
+    let mut volumes = BTreeMap::new();
+    for (Mount((target, volume)), at) in pick!(layers.volumes).items() {
+        let mut volume = volume.clone();
+        if let VolumeSource::Bind(path) = &mut volume.source {
+            *path = normalise(&validator.path(path, at));
+        }
+        let target_path = Path::new(target);
+        if let Listens::Socket(socket) = listens
+            && (socket == target_path || socket.parent() == Some(target_path))
+        {
+            validator.refuse(
+                at,
+                "this volume would hide the `socket`",
+                "cutover mounts the socket's folder itself",
+            );
+        }
+        if volumes.insert(target.clone(), volume).is_some() {
+            validator.refuse(
+                at,
+                format!("two volumes are mounted at {}", quote(target)),
+                "remove one",
+            );
+        }
+    }
+    validator.at_most(256, volumes.len(), "volumes", pick!(layers.volumes).at());
+    volumes
+}
+
+fn ulimit(
+    validator: &mut Validator,
+    limit: &ScalarOr<UlimitValue, raw::Ulimit>,
+    at: Span,
+) -> Option<Ulimit> {
+    let (soft, hard) = match limit {
+        ScalarOr::Scalar(both) => (Some(both), Some(both)),
+        ScalarOr::Other(each) => (
+            validator.need(&each.soft, at, "soft: 1024"),
+            validator.need(&each.hard, at, "hard: 4096"),
+        ),
+    };
+    let (soft, hard) = (soft?.0, hard?.0);
+    // As unsigned numbers, -1 is the largest, just as the kernel reads it.
+    if soft.cast_unsigned() > hard.cast_unsigned() {
+        validator.refuse(at, "the soft limit is above the hard one", "raise `hard`");
+    }
+    Some(Ulimit { soft, hard })
+}
+
+/// The env files and secrets that the container needs, from the lowest precedence to the highest.
+pub fn container_files(validator: &mut Validator, layers: Layers) -> Vec<(FileUse, PathBuf, Span)> {
+    let env_files = pick!(layers.env_file).items().into_iter();
+    let mut files: Vec<_> = env_files
+        .map(|(path, at)| (FileUse::Env, path, at))
+        .collect();
+    match pick!(layers.secrets).get() {
+        Some(ListOr::Other(named)) => {
+            files.extend(
+                named
+                    .valid()
+                    .map(|(name, path, at)| (FileUse::Secret(name.0.clone()), path, at)),
+            );
+        }
+        Some(ListOr::List(paths)) => {
+            let mut names = BTreeSet::new();
+            for (path, at) in paths.iter().filter_map(Field::located) {
+                match secret_name(
+                    path.0
+                        .file_name()
+                        .unwrap_or_default()
+                        .to_string_lossy()
+                        .into(),
+                ) {
+                    Ok(name) if names.insert(name.clone()) => {
+                        files.push((FileUse::Secret(name), path, at))
+                    }
+                    Ok(name) => validator.refuse(
+                        at,
+                        format!("two secrets are named {}", quote(&name)),
+                        "name them, as in `{NAME: PATH}`",
+                    ),
+                    Err(refusal) => validator.findings.push(refusal.at(at)),
+                }
+            }
+        }
+        None => {}
+    }
+    validator.at_most(
+        256,
+        files.len(),
+        "env files and secrets",
+        files.last().map(|(_, _, at)| *at).unwrap_or_default(),
+    );
+    files
+        .into_iter()
+        .map(|(usage, path, at)| {
+            (
+                usage,
+                validator.folder.join(&path.0).components().collect(),
+                at,
+            )
+        })
+        .collect()
+}
+
+fn logging(logging: &raw::Logging) -> Option<Logging> {
+    let options: BTreeMap<_, _> = logging
+        .options
+        .entries()
+        .map(|(key, value, _)| (key.0.clone(), value.0.clone()))
+        .collect();
+    let driver =
+        value!(logging.driver).or_else(|| (!options.is_empty()).then(|| "json-file".into()))?;
+    Some(Logging { driver, options })
+}

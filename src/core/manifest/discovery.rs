@@ -1,0 +1,151 @@
+//! A version's `discover`: the backend that lists its servers.
+//!
+//! To add a backend, give it a key in [`raw::Discover`] and a variant in [`Discover`]. The compiler
+//! then asks for it in [`validate`], in `Display`, and in the adapter that does the lookups.
+
+use std::{fmt, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    validator::{Validator, value},
+    values::{Address, Endpoint, HostPath, Name},
+};
+use crate::{
+    base::{ServiceName, VersionName},
+    yaml::{Field, finding::Span, text::quote},
+};
+
+/// The keys as users write them. The doc comments become the descriptions in the JSON Schema.
+pub mod raw {
+    use schemars::JsonSchema;
+    use serde::Deserialize;
+
+    use crate::{
+        manifest::values::{Address, HostPath, Name, accept, closed, is_word, scalar},
+        yaml::Field,
+    };
+
+    /// Where a version's servers are listed. Set exactly one key.
+    #[derive(Default, Deserialize, JsonSchema)]
+    #[serde(default, rename_all = "camelCase")]
+    #[schemars(transform = closed)]
+    pub struct Discover {
+        /// A watched file with a `host:port` on each line.
+        pub file: Field<HostPath>,
+        /// `HOST:PORT`: every address of that name.
+        pub dns: Field<Address>,
+        /// A Consul service: its instances whose checks all pass.
+        pub consul: Field<ConsulService>,
+        /// A prefix in etcd: each key under it holds a `host:port`.
+        pub etcd: Field<Name>,
+        /// A service of this fleet: the hosts that have the version of this name ready.
+        pub fleet: Field<Name>,
+    }
+
+    scalar!(ConsulService(String) from String as String, |text| {
+        let is_valid = is_word(&text, "-_.", 255) && !text.starts_with('.');
+        accept(is_valid, text, "the name of a Consul service", "use letters, digits, `-`, `_` and `.`")
+    });
+}
+
+/// Where a version's servers are listed. Equal values give equal lists, so they share one lookup.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Discover {
+    /// An absolute path.
+    File(PathBuf),
+    Dns {
+        host: String,
+        port: u16,
+    },
+    /// A service's name.
+    Consul(String),
+    /// What the keys start with.
+    Etcd(String),
+    Fleet {
+        service: ServiceName,
+        version: VersionName,
+    },
+}
+
+impl fmt::Display for Discover {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => write!(f, "the file {}", path.display()),
+            Self::Dns { host, .. } => write!(f, "the DNS name {host}"),
+            Self::Consul(name) => write!(f, "the Consul service {name}"),
+            Self::Etcd(prefix) => write!(f, "the etcd prefix {prefix}"),
+            Self::Fleet { service, .. } => write!(f, "the fleet's service {service}"),
+        }
+    }
+}
+
+/// Checks that exactly one backend is set. `version` is the version that has this `discover`.
+pub fn validate(
+    validator: &mut Validator,
+    raw: &raw::Discover,
+    at: Span,
+    version: &VersionName,
+) -> Option<Discover> {
+    let raw::Discover {
+        file,
+        dns,
+        consul,
+        etcd,
+        fleet,
+    } = raw;
+    // For each backend: its key, whether the key is set, and its value if that is valid.
+    let backends = [
+        ("file", file.is_set(), from_file(validator, file)),
+        ("dns", dns.is_set(), from_dns(validator, dns)),
+        (
+            "consul",
+            consul.is_set(),
+            value!(consul).map(Discover::Consul),
+        ),
+        ("etcd", etcd.is_set(), value!(etcd).map(from_etcd)),
+        ("fleet", fleet.is_set(), from_fleet(fleet, version)),
+    ];
+    if backends.iter().filter(|(_, is_set, _)| *is_set).count() != 1 {
+        let [others @ .., last] = backends.each_ref().map(|(key, ..)| quote(key));
+        let hint = format!("set one of {} and {last}", others.join(", "));
+        validator.refuse(at, "`discover` needs exactly one place to look", hint);
+    }
+    backends.into_iter().find_map(|(_, _, backend)| backend)
+}
+
+fn from_file(validator: &mut Validator, field: &Field<HostPath>) -> Option<Discover> {
+    let (HostPath(path), at) = field.located()?;
+    Some(Discover::File(validator.path(path, at)))
+}
+
+fn from_dns(validator: &mut Validator, field: &Field<Address>) -> Option<Discover> {
+    match value!(field)? {
+        Endpoint::Tcp { host, port } => Some(Discover::Dns { host, port }),
+        Endpoint::Unix(_) => {
+            validator.refuse(
+                field.at(),
+                "a socket has no DNS name",
+                "write it like `web.internal:8080`",
+            );
+            None
+        }
+    }
+}
+
+/// Ends the prefix with a slash, so that `/web` does not match the keys under `/web-admin`.
+fn from_etcd(mut prefix: String) -> Discover {
+    if !prefix.ends_with('/') {
+        prefix.push('/');
+    }
+    Discover::Etcd(prefix)
+}
+
+fn from_fleet(field: &Field<Name>, version: &VersionName) -> Option<Discover> {
+    let Name(service) = field.get()?;
+    Some(Discover::Fleet {
+        service: service.as_str().into(),
+        version: version.clone(),
+    })
+}

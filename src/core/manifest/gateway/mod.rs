@@ -1,0 +1,7 @@
+//! The Gateway kind: a port, its TLS settings, and the routes from it to services and pipelines.
+
+mod model;
+pub mod raw;
+mod validate;
+
+pub use self::{model::*, validate::validate};

@@ -1,0 +1,204 @@
+//! A validated Gateway.
+//!
+//! These types are stored in the state directory, so a new field needs `#[serde(default)]`.
+
+use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    base::{ServiceName, Weight},
+    manifest::{
+        kind::ObjectName,
+        requests::{Fields, Pattern},
+    },
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gateway {
+    pub listen: SocketAddr,
+    /// Set for `protocol: tcp`, which has no routes.
+    pub tcp_service: Option<ServiceName>,
+    pub tls: Option<Tls>,
+    pub guard: Guard,
+    pub before: Option<ObjectName>,
+    pub routes: Vec<Route>,
+    pub tracing: Option<Tracing>,
+}
+
+impl Gateway {
+    pub fn acme(&self) -> Option<&Acme> {
+        self.tls.as_ref()?.acme.as_ref()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> + use<> {
+        [self.listen]
+            .into_iter()
+            .chain(self.acme().map(|acme| acme.http_listen))
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &ServiceName> {
+        let routed = self.routes.iter().filter_map(|route| match &route.target {
+            RouteTarget::Service(service) => Some(service),
+            RouteTarget::Pipeline(_) | RouteTarget::Redirect(_) => None,
+        });
+        routed
+            .chain(&self.tcp_service)
+            .chain(self.tracing.iter().map(|tracing| &tracing.service))
+    }
+
+    pub fn route_pipelines(&self) -> impl Iterator<Item = &ObjectName> {
+        self.routes.iter().filter_map(|route| match &route.target {
+            RouteTarget::Pipeline(pipeline) => Some(pipeline),
+            RouteTarget::Service(_) | RouteTarget::Redirect(_) => None,
+        })
+    }
+}
+
+/// What protects a port. A Service's `listen` has the defaults.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Guard {
+    pub trusted_proxies: BTreeSet<IpNet>,
+    pub max_connections: u32,
+    pub header_timeout: Duration,
+    pub idle_timeout: Duration,
+    /// `%2F` passes as it is. That is safe only where nothing is decided by the path.
+    pub keeps_escaped_slashes: bool,
+}
+
+impl Guard {
+    pub const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+}
+
+impl Default for Guard {
+    fn default() -> Self {
+        Self {
+            trusted_proxies: BTreeSet::new(),
+            max_connections: 100_000,
+            header_timeout: Duration::from_secs(60),
+            idle_timeout: Duration::from_secs(3600),
+            keeps_escaped_slashes: true,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tls {
+    /// Each chain with its key.
+    pub certificates: Vec<(PathBuf, PathBuf)>,
+    pub client_ca: Option<PathBuf>,
+    pub acme: Option<Acme>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Acme {
+    pub email: Option<String>,
+    pub hosts: BTreeSet<String>,
+    pub http_listen: SocketAddr,
+    pub directory: String,
+    /// The root by which the directory is trusted, in place of the system's.
+    pub ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Tracing {
+    pub service: ServiceName,
+    pub grpc: bool,
+    pub sample: Weight,
+    /// What the spans call their source.
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    pub matches: Match,
+    pub rewrite: Option<String>,
+    /// The gateway's, unless the route has its own.
+    pub max_body: Option<u64>,
+    pub target: RouteTarget,
+}
+
+/// The default matches every request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Match {
+    /// As in a Service.
+    pub hosts: Vec<String>,
+    pub path: PathMatch,
+    /// The method is among them, as `:method`.
+    pub headers: Fields,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PathMatch {
+    Prefix(String),
+    /// This path, which does not end in `/`, and all below it.
+    Under(String),
+    Exact(String),
+    Regex(Pattern),
+}
+
+impl Match {
+    /// Whether it plainly takes every request that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let has_host = |host: &String| {
+            self.hosts.iter().any(|own| {
+                own == host || own.strip_prefix('*').is_some_and(|end| host.ends_with(end))
+            })
+        };
+        self.path.covers(&other.path)
+            && self
+                .headers
+                .iter()
+                .all(|(name, pattern)| other.headers.get(name) == Some(pattern))
+            && (self.hosts.is_empty()
+                || !other.hosts.is_empty() && other.hosts.iter().all(has_host))
+    }
+}
+
+impl PathMatch {
+    fn covers(&self, other: &Self) -> bool {
+        use PathMatch::{Exact, Prefix, Regex, Under};
+        let is_below = |path: &str, top: &str| {
+            path.strip_prefix(top)
+                .is_some_and(|rest| rest.starts_with('/'))
+        };
+        match (self, other) {
+            (Prefix(start), Prefix(path) | Under(path) | Exact(path)) => path.starts_with(start),
+            (Prefix(start), Regex(_)) => start == "/",
+            (Under(top), Under(path) | Exact(path)) => path == top || is_below(path, top),
+            (Under(top), Prefix(path)) => is_below(path, top),
+            _ => self == other,
+        }
+    }
+}
+
+impl Default for PathMatch {
+    fn default() -> Self {
+        Self::Prefix("/".to_owned())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RouteTarget {
+    Service(ServiceName),
+    Pipeline(ObjectName),
+    Redirect(Redirect),
+}
+
+/// What is not set stays as in the request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Redirect {
+    pub scheme: Option<String>,
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    pub path: Option<String>,
+    pub status: u16,
+}

@@ -1,0 +1,8 @@
+//! The Pipeline kind: steps that a request passes through in order, with jumps on their results.
+
+mod model;
+pub mod raw;
+pub mod steps;
+mod validate;
+
+pub use self::{model::*, validate::validate};

@@ -1,0 +1,26 @@
+//! The results that a `lua` or `wasm` step declares for its script.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    manifest::values::{Status, accept, is_word, scalar},
+    yaml::{Entries, Field},
+};
+
+/// What the access log calls the absence of a result.
+pub const NO_RESULT: &str = "ok";
+
+/// The results that a script may give, with the status of each.
+pub type Results = BTreeMap<String, u16>;
+
+scalar!(ResultName(String) from String as String, |text| {
+    let is_valid = is_word(&text, "-_", 63) && text != NO_RESULT;
+    accept(is_valid, text, "the name of a result", "use letters, digits, `-` and `_`; `ok` stands for no result")
+});
+
+pub fn script_results(field: &Field<Entries<ResultName, Status>>) -> Results {
+    field
+        .entries()
+        .map(|(name, status, _)| (name.0.clone(), status.0))
+        .collect()
+}

@@ -1,0 +1,7 @@
+//! Conditions on the headers, path and query of a request. Gateway routes and pipeline steps share them.
+
+mod pattern;
+pub mod raw;
+mod validate;
+
+pub use self::{pattern::*, validate::*};

@@ -1,0 +1,275 @@
+//! Tests of text. Each becomes one expression for RE2, which is what Envoy matches with.
+
+use std::collections::BTreeMap;
+
+use regex_syntax::ast::{
+    self, AssertionKind, Ast, ClassSetBinaryOp, ClassSetItem, Flag, Flags, FlagsItemKind,
+    GroupKind, HexLiteralKind, Literal, LiteralKind, RepetitionKind, RepetitionRange,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{base::Secret, yaml::finding::Refusal};
+
+/// RE2's bound on counted repetitions, nested ones multiplied.
+const MOST_REPETITIONS: u32 = 1000;
+/// Keeps the compiled form well within what the bootstrap lets Envoy accept.
+const LARGEST_EXPANSION: u32 = 8000;
+
+/// Must match the whole text. It may spell out a key, so it is kept as a secret.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Pattern(Secret);
+
+/// Headers or query parameters, each of which must be there and match.
+pub type Fields = BTreeMap<String, Pattern>;
+
+impl Pattern {
+    /// Any bytes, even those that are not UTF-8.
+    pub const REST: &str = r"\C*";
+
+    /// For an expression that cutover has put together.
+    pub fn trusted(expression: &str) -> Self {
+        Self(expression.into())
+    }
+
+    pub fn one_of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::trusted(
+            &texts
+                .into_iter()
+                .map(regex_literal)
+                .collect::<Vec<_>>()
+                .join("|"),
+        )
+    }
+
+    /// For decoded text, in which `.` must not stop at a line break.
+    pub fn across_lines(&self) -> Self {
+        Self::trusted(&format!("(?s){}", self.expression()))
+    }
+
+    /// Accepts only what RE2 reads in the same way as the parser used here.
+    pub(in crate::manifest) fn parse(text: &str) -> Result<Self, Refusal> {
+        let refuse = |why: &dyn std::fmt::Display| {
+            Refusal::new(
+                format!("this regular expression cannot be used: {why}"),
+                "write it in RE2's syntax",
+            )
+        };
+        if text.is_empty() || text.len() > 1024 {
+            return Err(refuse(&"it must have 1 to 1024 bytes"));
+        }
+        let ast = ast::parse::Parser::new()
+            .parse(text)
+            .map_err(|error| refuse(error.kind()))?;
+        ast::visit(
+            &ast,
+            Re2 {
+                text,
+                repeats: Vec::new(),
+                size: 0,
+            },
+        )
+        .map_err(|why| refuse(&why))?;
+        Ok(Self::trusted(text))
+    }
+
+    pub fn expression(&self) -> &str {
+        self.0.expose()
+    }
+
+    /// How many groups a rewrite can refer to.
+    pub(in crate::manifest) fn groups(&self) -> u32 {
+        fn last(ast: &Ast) -> u32 {
+            match ast {
+                Ast::Group(group) => group.capture_index().unwrap_or(0).max(last(&group.ast)),
+                Ast::Repetition(repetition) => last(&repetition.ast),
+                Ast::Alternation(choices) => choices.asts.iter().map(last).max().unwrap_or(0),
+                Ast::Concat(parts) => parts.asts.iter().map(last).max().unwrap_or(0),
+                _ => 0,
+            }
+        }
+        ast::parse::Parser::new()
+            .parse(self.expression())
+            .map_or(0, |ast| last(&ast))
+    }
+}
+
+pub fn regex_literal(text: &str) -> String {
+    let escaped = text.chars().flat_map(|c| {
+        c.is_ascii_punctuation()
+            .then_some('\\')
+            .into_iter()
+            .chain([c])
+    });
+    escaped.collect()
+}
+
+/// A request's path has these unescaped once it is normalised.
+fn is_unreserved(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)
+}
+
+pub fn has_one_spelling(path: &str) -> bool {
+    path.bytes().all(|byte| byte == b'/' || is_unreserved(byte))
+}
+
+/// An expression for every spelling of a path. Applications take `%c3` for `%C3`, and `%40` for `@`.
+pub fn path_literal(path: &str) -> String {
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
+    let (mut expression, mut rest) = (String::new(), path.as_bytes());
+    while let [first, tail @ ..] = rest {
+        let escaped = match rest {
+            [b'%', high, low, tail @ ..] => digit(high)
+                .zip(digit(low))
+                .map(|(high, low)| ((high * 16 + low) as u8, tail)),
+            _ => None,
+        };
+        let (byte, tail) = escaped.unwrap_or((*first, tail));
+        let plain = regex_literal(&char::from(byte).to_string());
+        expression += &match byte {
+            b'/' | b'%' if escaped.is_none() => plain,
+            _ if is_unreserved(byte) => plain,
+            b'!'..=b'~' if !b"/%".contains(&byte) => format!("(?:{plain}|(?i:%{byte:02X}))"),
+            _ => format!("(?i:%{byte:02X})"),
+        };
+        rest = tail;
+    }
+    expression
+}
+
+struct Re2<'a> {
+    text: &'a str,
+    /// For each enclosing repetition, how often its content is spelt out in all.
+    repeats: Vec<u32>,
+    size: u32,
+}
+
+type Verdict = Result<(), &'static str>;
+
+fn flags(flags: &Flags) -> Verdict {
+    let is_foreign = |kind| {
+        matches!(
+            kind,
+            &FlagsItemKind::Flag(Flag::Unicode | Flag::CRLF | Flag::IgnoreWhitespace)
+        )
+    };
+    if flags.items.iter().any(|item| is_foreign(&item.kind)) {
+        Err("the flags are i, m, s and U")
+    } else {
+        Ok(())
+    }
+}
+
+fn literal(literal: &Literal) -> Verdict {
+    match &literal.kind {
+        LiteralKind::HexFixed(kind) | LiteralKind::HexBrace(kind) if *kind != HexLiteralKind::X => {
+            Err(r"a character's number is written `\x{...}`")
+        }
+        LiteralKind::HexBrace(_) if literal.c > '\u{ff}' => {
+            Err(r"Envoy matches bytes, so `\x{ff}` is the highest")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// For a place where RE2 would take each byte of a character for itself.
+fn one_byte(character: &Literal) -> Verdict {
+    if character.kind == LiteralKind::Verbatim && !character.c.is_ascii() {
+        return Err(
+            "Envoy matches bytes, so a character outside ASCII needs a group to be repeated, and cannot be in a class",
+        );
+    }
+    literal(character)
+}
+
+impl ast::Visitor for Re2<'_> {
+    type Output = ();
+    type Err = &'static str;
+
+    fn finish(self) -> Verdict {
+        if self.size > LARGEST_EXPANSION {
+            Err("it is too large")
+        } else {
+            Ok(())
+        }
+    }
+
+    fn visit_pre(&mut self, ast: &Ast) -> Verdict {
+        use AssertionKind::*;
+        let outer = self.repeats.last().copied().unwrap_or(1);
+        self.size = self.size.saturating_add(outer);
+        match ast {
+            Ast::Flags(set) => flags(&set.flags),
+            Ast::Group(group) => match &group.kind {
+                GroupKind::NonCapturing(set) => flags(set),
+                GroupKind::CaptureName { name, .. }
+                    if !name
+                        .name
+                        .bytes()
+                        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') =>
+                {
+                    Err("a group's name has only letters, digits and `_`")
+                }
+                GroupKind::CaptureIndex(_) | GroupKind::CaptureName { .. } => Ok(()),
+            },
+            Ast::Literal(character) => literal(character),
+            Ast::ClassUnicode(_) => Err("Unicode classes are not supported"),
+            Ast::Assertion(assertion) => match assertion.kind {
+                StartLine | EndLine | StartText | EndText | WordBoundary | NotWordBoundary => {
+                    Ok(())
+                }
+                _ => Err(r"the only word boundaries are `\b` and `\B`"),
+            },
+            Ast::Repetition(repetition) if matches!(*repetition.ast, Ast::Repetition(_)) => {
+                Err("a repetition cannot follow another")
+            }
+            Ast::Repetition(repetition) => {
+                use RepetitionRange::{AtLeast, Bounded, Exactly};
+                if let Ast::Literal(character) = &*repetition.ast {
+                    one_byte(character)?;
+                }
+                let operator = self
+                    .text
+                    .get(repetition.op.span.start.offset..repetition.op.span.end.offset);
+                if operator.is_some_and(|operator| operator.contains(char::is_whitespace)) {
+                    return Err("a count in braces has no spaces");
+                }
+                let count = match repetition.op.kind {
+                    RepetitionKind::Range(Exactly(count) | AtLeast(count) | Bounded(_, count)) => {
+                        count.max(1)
+                    }
+                    _ => 1,
+                };
+                let total = outer.saturating_mul(count);
+                self.repeats.push(total);
+                if total > MOST_REPETITIONS {
+                    Err("it repeats more than 1000 times")
+                } else {
+                    Ok(())
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn visit_post(&mut self, ast: &Ast) -> Verdict {
+        if matches!(ast, Ast::Repetition(_)) {
+            self.repeats.pop();
+        }
+        Ok(())
+    }
+
+    fn visit_class_set_item_pre(&mut self, item: &ClassSetItem) -> Verdict {
+        match item {
+            ClassSetItem::Literal(character) => one_byte(character),
+            ClassSetItem::Range(range) => one_byte(&range.start).and(one_byte(&range.end)),
+            ClassSetItem::Unicode(_) => Err("Unicode classes are not supported"),
+            ClassSetItem::Bracketed(_) => Err("a class cannot hold another"),
+            _ => Ok(()),
+        }
+    }
+
+    fn visit_class_set_binary_op_pre(&mut self, _: &ClassSetBinaryOp) -> Verdict {
+        Err("classes cannot be intersected or subtracted")
+    }
+}

@@ -1,0 +1,161 @@
+//! Turns conditions on a request into patterns, and checks the names of headers.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Fields, Pattern, path_literal,
+    raw::{self, TextTest},
+    regex_literal,
+};
+use crate::{
+    base::Secret,
+    manifest::{
+        validator::{Validator, value, values},
+        values::{Flag, HeaderName, Headers, OneOrMore},
+    },
+    yaml::{Entries, Field, ListOr, ScalarOr, finding::Span, text::quote},
+};
+
+pub fn refuse_empty_tests<K, V>(validator: &mut Validator, field: &Field<Entries<K, V>>) {
+    if field.is_empty_mapping() {
+        validator.refuse(
+            field.at(),
+            "this is empty, so every request would match",
+            "add a test, or remove the key",
+        );
+    }
+}
+
+pub fn text_pattern(validator: &mut Validator, test: &TextTest, at: Span) -> Option<Pattern> {
+    pattern_of(validator, test, at, regex_literal)
+}
+
+pub fn path_pattern(validator: &mut Validator, test: &TextTest, at: Span) -> Option<Pattern> {
+    let mut can_match = true;
+    let pattern = pattern_of(validator, test, at, |path| {
+        can_match &= raw::is_normal_path(path);
+        path_literal(path)
+    });
+    if !can_match {
+        validator.refuse(
+            at,
+            "no request has such a path",
+            "start with `/`, and leave out any query, `//` and `..`",
+        );
+    }
+    pattern
+}
+
+/// `literal` gives the expression for one value.
+fn pattern_of(
+    validator: &mut Validator,
+    test: &TextTest,
+    at: Span,
+    mut literal: impl FnMut(&str) -> String,
+) -> Option<Pattern> {
+    let pattern = match test {
+        ScalarOr::Scalar(text) => Pattern::trusted(&literal(text.0.expose())),
+        ScalarOr::Other(ListOr::List(texts)) if texts.is_empty() => {
+            validator.refuse(at, "nothing matches an empty list", "add a value");
+            return None;
+        }
+        ScalarOr::Other(ListOr::List(texts)) => {
+            let each = texts
+                .iter()
+                .filter_map(Field::get)
+                .map(|text| literal(text.0.expose()));
+            Pattern::trusted(&Vec::from_iter(each).join("|"))
+        }
+        ScalarOr::Other(ListOr::Other(keys)) => {
+            let raw::TextKeys {
+                prefix,
+                regex,
+                present,
+            } = keys;
+            let keys = [
+                ("prefix", prefix.place()),
+                ("regex", regex.place()),
+                ("present", present.place()),
+            ];
+            validator.one_of(&keys, true, at);
+            if let Some(Flag(false)) = present.get() {
+                validator.refuse(
+                    present.at(),
+                    "`present` can only be true",
+                    "match the opposite, and jump",
+                );
+            }
+            let any = present.get().map(|_| Pattern::trusted(Pattern::REST));
+            let start = prefix
+                .get()
+                .map(|text| Pattern::trusted(&(literal(text.0.expose()) + Pattern::REST)));
+            value!(regex).or(start).or(any)?
+        }
+    };
+    validator.at_most(
+        32_768,
+        pattern.expression().len(),
+        "bytes in these values",
+        at,
+    );
+    // Envoy takes no empty expression.
+    Some(if pattern.expression().is_empty() {
+        Pattern::trusted("()")
+    } else {
+        pattern
+    })
+}
+
+pub fn header_tests(validator: &mut Validator, field: &Field<raw::HeaderTests>) -> Fields {
+    let mut tests = Fields::new();
+    for (name, test, at) in field.entries() {
+        public_header(validator, &name.0, at);
+        if text_pattern(validator, test, at)
+            .and_then(|pattern| tests.insert(name.0.clone(), pattern))
+            .is_some()
+        {
+            let message = format!("the header {} is repeated", quote(&name.0));
+            validator.refuse(at, message, "case makes no difference in a header's name");
+        }
+    }
+    validator.at_most(64, tests.len(), "headers", field.at());
+    tests
+}
+
+/// The private ones steer requests inside Envoy.
+pub fn public_header(validator: &mut Validator, name: &str, at: Span) {
+    if name.starts_with("x-cutover-") || name.starts_with("x-envoy-") {
+        validator.refuse(
+            at,
+            format!("the header {} is the proxy's own", quote(name)),
+            "choose another name",
+        );
+    }
+}
+
+pub fn header_values(
+    validator: &mut Validator,
+    field: &Field<Headers>,
+) -> BTreeMap<String, Secret> {
+    for (name, value, at) in field.entries() {
+        public_header(validator, &name.0, at);
+        if value.0.expose().is_empty() {
+            validator.refuse(
+                at,
+                format!("the header {} is empty", quote(&name.0)),
+                "give it a value",
+            );
+        }
+    }
+    validator.headers(field)
+}
+
+pub fn header_names(
+    validator: &mut Validator,
+    field: &Field<OneOrMore<HeaderName>>,
+) -> Vec<String> {
+    for (name, at) in field.items() {
+        public_header(validator, &name.0, at);
+    }
+    values!(field)
+}

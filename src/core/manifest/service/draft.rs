@@ -1,0 +1,76 @@
+//! A validated Service, with the files that it names and the positions of its keys.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use super::Service;
+use crate::{
+    base::{ServiceName, VersionName},
+    manifest::container::FileUse,
+    yaml::finding::Span,
+};
+
+/// A service as its manifest gives it, before the files that it names have been read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Draft {
+    pub service: Arc<Service>,
+    /// In order of precedence, the lowest first.
+    pub references: Vec<Reference>,
+    pub(in crate::manifest) places: Places,
+}
+
+impl Draft {
+    /// Of its name.
+    pub(in crate::manifest) fn line(&self) -> u32 {
+        self.places.name.line
+    }
+
+    /// The same service, at another place in its file.
+    pub(in crate::manifest) fn moved(&self, to: impl Fn(Span) -> Span) -> Self {
+        let mut moved = self.clone();
+        let Places {
+            name,
+            listen,
+            backend_api,
+            protocol,
+            hosts,
+            depends_on,
+            egress,
+        } = &mut moved.places;
+        let keys = [name, listen, backend_api, protocol]
+            .into_iter()
+            .chain(hosts.values_mut());
+        let references = moved
+            .references
+            .iter_mut()
+            .map(|reference| &mut reference.at);
+        for at in keys
+            .chain(depends_on.values_mut())
+            .chain(egress.values_mut())
+            .chain(references)
+        {
+            *at = to(*at);
+        }
+        moved
+    }
+}
+
+/// A file that a version needs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reference {
+    pub version: VersionName,
+    pub path: PathBuf,
+    pub usage: FileUse,
+    pub at: Span,
+}
+
+/// Where the keys stand that can conflict with other services.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Places {
+    pub name: Span,
+    pub listen: Span,
+    pub backend_api: Span,
+    pub protocol: Span,
+    pub hosts: BTreeMap<String, Span>,
+    pub depends_on: BTreeMap<ServiceName, Span>,
+    pub egress: BTreeMap<ServiceName, Span>,
+}

@@ -1,0 +1,12 @@
+//! The Service kind: an application, its versions, and how traffic is split among them.
+
+mod draft;
+mod model;
+pub mod raw;
+mod validate;
+
+pub use self::{
+    draft::*,
+    model::*,
+    validate::{validate, validate_retry},
+};

@@ -1,0 +1,94 @@
+//! A service's validated `rollout`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::{Secret, Weight};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollout {
+    /// Weights above zero that never fall. With none, a healthy revision takes over at once.
+    pub steps: Vec<Step>,
+    /// `None` only for `analysis: false`, or for a protocol without requests to judge.
+    pub analysis: Option<Analysis>,
+    pub standby: Duration,
+    /// How long past its hold a step may lack the data for a verdict before the rollout fails.
+    pub deadline: Duration,
+    pub notify: Vec<Notify>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Step {
+    pub weight: Weight,
+    pub hold: Duration,
+    pub approve: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Analysis {
+    /// Requests that the new revision must have answered in each step.
+    pub min_requests: u64,
+    pub max_error_increase: Weight,
+    /// At least 1.
+    pub max_latency_ratio: f64,
+    /// Above 0 and below 1.
+    pub latency_quantile: f64,
+    /// A latency up to this is never too slow.
+    pub latency_floor: Duration,
+    pub checks: Vec<Check>,
+}
+
+impl Default for Analysis {
+    fn default() -> Self {
+        Self {
+            min_requests: 100,
+            max_error_increase: Weight::from_hundredths(100),
+            max_latency_ratio: 1.5,
+            latency_quantile: 0.95,
+            latency_floor: Duration::from_millis(50),
+            checks: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Check {
+    /// Unique within the service.
+    pub name: String,
+    pub interval: Duration,
+    pub timeout: Duration,
+    /// An `http` or `https` URL, which may hold a token.
+    pub url: Secret,
+    pub headers: BTreeMap<String, Secret>,
+    pub kind: CheckKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum CheckKind {
+    /// At least one bound is set.
+    Prometheus {
+        query: String,
+        min: Option<f64>,
+        max: Option<f64>,
+    },
+    Webhook,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notify {
+    /// An `http` or `https` URL, which may hold a token.
+    pub url: Secret,
+    pub format: NotifyFormat,
+    pub headers: BTreeMap<String, Secret>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum NotifyFormat {
+    Json,
+    Slack,
+}

@@ -1,0 +1,173 @@
+//! Validates a service's `rollout`: its steps, its analysis and its notifications.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::{ServiceValidator, traffic::switched};
+use crate::{
+    base::Weight,
+    manifest::{
+        service::{Analysis, Check, CheckKind, Notify, NotifyFormat, Rollout, Step, raw},
+        validator::value,
+        values::Percent,
+    },
+    yaml::{finding::Span, text::quote},
+};
+
+const URL: &str = "url: https://example.com/path";
+
+impl ServiceValidator<'_> {
+    pub(super) fn rollout(&mut self, rollout: &raw::Rollout) -> Rollout {
+        let unset = raw::Analysis::default();
+        let analysis = switched(&rollout.analysis, &unset).filter(|_| self.is_http());
+        let notify: Vec<_> = rollout
+            .notify
+            .items()
+            .filter_map(|(notify, at)| self.notify(notify, at))
+            .collect();
+        self.base
+            .at_most(32, notify.len(), "webhooks to notify", rollout.notify.at());
+        Rollout {
+            steps: self.steps(rollout),
+            analysis: analysis.map(|analysis| self.analysis(analysis)),
+            standby: value!(rollout.standby).unwrap_or(Duration::from_secs(10 * 60)),
+            deadline: value!(rollout.deadline).unwrap_or(Duration::from_secs(30 * 60)),
+            notify,
+        }
+    }
+
+    fn steps(&mut self, rollout: &raw::Rollout) -> Vec<Step> {
+        let mut steps: Vec<Step> = Vec::new();
+        for (step, at) in rollout.steps.items() {
+            let Some(&Percent(weight)) = self.base.need(&step.weight, at, "weight: 5") else {
+                continue;
+            };
+            if weight == Weight::NONE {
+                self.base.refuse(
+                    step.weight.at(),
+                    "a step's weight must be above zero",
+                    "the least is 0.01",
+                );
+            } else if let Some(before) = steps.last().filter(|before| before.weight > weight) {
+                let message = format!("the weight falls from {} to {weight}", before.weight);
+                self.base.refuse(
+                    step.weight.at(),
+                    message,
+                    "each weight is the new revision's whole share at that step",
+                );
+            }
+            let (hold, approve) = (
+                value!(step.hold).unwrap_or_default(),
+                value!(step.approve).unwrap_or_default(),
+            );
+            steps.push(Step {
+                weight,
+                hold,
+                approve,
+            });
+        }
+        self.base
+            .at_most(100, steps.len(), "steps", rollout.steps.at());
+        steps
+    }
+
+    fn analysis(&mut self, analysis: &raw::Analysis) -> Analysis {
+        let mut names = BTreeSet::new();
+        for (name, at) in analysis
+            .checks
+            .items()
+            .filter_map(|(check, _)| check.name.located())
+        {
+            if !names.insert(&name.0) {
+                self.base.refuse(
+                    at,
+                    format!("two checks are named {}", quote(&name.0)),
+                    "rename one",
+                );
+            }
+        }
+        self.base
+            .at_most(32, names.len(), "checks", analysis.checks.at());
+        let default = Analysis::default();
+        Analysis {
+            min_requests: value!(analysis.min_requests).map_or(default.min_requests, u64::from),
+            max_error_increase: value!(analysis.max_error_increase)
+                .unwrap_or(default.max_error_increase),
+            max_latency_ratio: value!(analysis.max_latency_ratio)
+                .unwrap_or(default.max_latency_ratio),
+            latency_quantile: value!(analysis.latency_quantile).unwrap_or(default.latency_quantile),
+            latency_floor: value!(analysis.latency_floor).unwrap_or(default.latency_floor),
+            checks: analysis
+                .checks
+                .items()
+                .filter_map(|(check, at)| self.check(check, at))
+                .collect(),
+        }
+    }
+
+    fn check(&mut self, check: &raw::Check, at: Span) -> Option<Check> {
+        let name = self.base.need(&check.name, at, "name: errors");
+        if check.prometheus.is_set() == check.webhook.is_set() {
+            self.base.refuse(
+                at,
+                "a check needs either `prometheus` or `webhook`",
+                "set exactly one of them",
+            );
+        }
+        let (url, headers, kind, at) = match check.prometheus.located() {
+            Some((server, at)) => (&server.url, &server.headers, self.threshold(server, at), at),
+            None => {
+                let (webhook, at) = check.webhook.located()?;
+                (&webhook.url, &webhook.headers, CheckKind::Webhook, at)
+            }
+        };
+        Some(Check {
+            headers: self.base.headers(headers),
+            url: self.base.need(url, at, URL)?.0.clone(),
+            name: name?.0.clone(),
+            interval: value!(check.interval).unwrap_or(Duration::from_secs(10)),
+            timeout: value!(check.timeout).unwrap_or(Duration::from_secs(5)),
+            kind,
+        })
+    }
+
+    fn threshold(&mut self, prometheus: &raw::Prometheus, at: Span) -> CheckKind {
+        if self
+            .base
+            .need(&prometheus.query, at, "query: sum(up)")
+            .is_some_and(|query| query.0.trim().is_empty())
+        {
+            self.base.refuse(
+                prometheus.query.at(),
+                "the query is empty",
+                "write a PromQL expression",
+            );
+        }
+        let (min, max) = (value!(prometheus.min), value!(prometheus.max));
+        if !prometheus.min.is_set() && !prometheus.max.is_set() {
+            self.base.refuse(
+                at,
+                "this check has no bound, so it could never fail",
+                "add `min`, `max` or both",
+            );
+        } else if min.zip(max).is_some_and(|(min, max)| min > max) {
+            self.base
+                .refuse(prometheus.min.at(), "`min` is above `max`", "swap them");
+        }
+        CheckKind::Prometheus {
+            query: value!(prometheus.query).unwrap_or_default(),
+            min,
+            max,
+        }
+    }
+
+    fn notify(&mut self, notify: &raw::Notify, at: Span) -> Option<Notify> {
+        Some(Notify {
+            headers: self.base.headers(&notify.headers),
+            url: self.base.need(&notify.url, at, URL)?.0.clone(),
+            format: match notify.format.get() {
+                None | Some(raw::Format::Json) => NotifyFormat::Json,
+                Some(raw::Format::Slack) => NotifyFormat::Slack,
+            },
+        })
+    }
+}

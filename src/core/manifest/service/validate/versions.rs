@@ -1,0 +1,242 @@
+//! Validates a service's versions, its default version, and the weights of the others.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use super::{ServiceValidator, Versions, protocol::TRAFFIC};
+use crate::{
+    base::{VersionName, Weight},
+    manifest::{
+        container::{self, Container, Layers, container_files},
+        discovery::{self, Discover},
+        service::{Protocol, Reference, Version, raw},
+        validator::value,
+        values::{Name, Percent},
+    },
+    yaml::{
+        Entries, Field,
+        finding::{Span, suggest},
+        text::quote,
+    },
+};
+
+const MOST_VERSIONS: usize = 1000;
+
+impl ServiceValidator<'_> {
+    pub(super) fn versions(&mut self, written: &raw::Service, at: Span) -> Versions {
+        if written.backend_api.is_set() {
+            return Versions::new();
+        }
+        let Some(entries) =
+            self.base
+                .need(&written.versions, at, "versions: {v1: {image: web:1.0}}")
+        else {
+            return Versions::new();
+        };
+        if written.versions.is_empty_mapping() {
+            self.base.refuse(
+                written.versions.at(),
+                "`versions` is empty",
+                "add one, like `v1: {image: web:1.0}`",
+            );
+        }
+        self.base.at_most(
+            MOST_VERSIONS,
+            entries.0.len(),
+            "versions",
+            written.versions.at(),
+        );
+        if let Some(shared) = written.container.get() {
+            for (key, place) in [
+                ("endpoints", shared.endpoints.place()),
+                ("discover", shared.discover.place()),
+            ] {
+                if let Some(at) = place {
+                    self.base.refuse(
+                        at,
+                        format!("`{key}` cannot be shared"),
+                        "move it into a version",
+                    );
+                }
+            }
+        }
+        let named = entries
+            .0
+            .iter()
+            .filter_map(|(name, own)| Some((VersionName::from(&*name.get()?.0), own)));
+        named
+            .map(|(name, own)| (name.clone(), self.version(&name, own, &written.container)))
+            .collect()
+    }
+
+    /// Validates one version, which is a container, a list of `endpoints`, or a `discover`.
+    fn version(
+        &mut self,
+        name: &VersionName,
+        own: &Field<container::raw::Container>,
+        shared: &Field<container::raw::Container>,
+    ) -> Version {
+        let unset = container::raw::Container::default();
+        let layers = Layers {
+            own: own.get().unwrap_or(&unset),
+            shared: shared.get().unwrap_or(&unset),
+        };
+        if layers.own.discover.is_set() {
+            return self.discovered(name, layers.own);
+        }
+        if layers.own.endpoints.is_set() {
+            return self.endpoints(layers.own);
+        }
+        let has_image = layers.own.image.is_set() || layers.shared.image.is_set();
+        if !has_image && !own.is_wrong() && !shared.is_wrong() {
+            let message = format!("version {} has no `image`", quote(name.as_str()));
+            let hint = "give it one, or `endpoints` for servers that something else runs";
+            self.base.refuse(own.at(), message, hint);
+        }
+        Version::Container(Box::new(self.container(name, layers)))
+    }
+
+    /// Validates a version's container, with the rules that depend on the service's protocol.
+    fn container(&mut self, name: &VersionName, layers: Layers) -> Container {
+        self.only_for(TRAFFIC, "socket", layers.listening().socket.place());
+        self.only_for(TRAFFIC, "port", layers.listening().port.place());
+        for (usage, path, at) in container_files(&mut self.base, layers) {
+            self.references.push(Reference {
+                version: name.clone(),
+                path,
+                usage,
+                at,
+            });
+        }
+        let is_worker = self.protocol == Protocol::None;
+        let stop_timeout = if is_worker {
+            Container::WORKER_STOP_TIMEOUT
+        } else {
+            Container::STOP_TIMEOUT
+        };
+        let container = container::validate(&mut self.base, layers, stop_timeout);
+        if container.replicas == 0 && !is_worker {
+            let at = layers.own.replicas.or(&layers.shared.replicas).at();
+            let hint = "only a worker can have none; to stop serving, use `maintenance`";
+            self.base
+                .refuse(at, "a service that takes traffic needs a replica", hint);
+        }
+        container
+    }
+
+    fn endpoints(&mut self, own: &container::raw::Container) -> Version {
+        self.only_for(TRAFFIC, "endpoints", own.endpoints.place());
+        if let Some(at) = own.container_keys().into_iter().flatten().min() {
+            let hint = "a version is either a container or a list of `endpoints`";
+            self.base.refuse(
+                at,
+                "a version with `endpoints` takes no container keys",
+                hint,
+            );
+        }
+        if own.endpoints.is_empty_list() {
+            self.base.refuse(
+                own.endpoints.at(),
+                "`endpoints` is empty",
+                "list at least one, like `127.0.0.1:3000`",
+            );
+        }
+        let endpoints: BTreeSet<_> = own
+            .endpoints
+            .items()
+            .into_iter()
+            .map(|(address, _)| address.0.clone())
+            .collect();
+        self.base
+            .at_most(1000, endpoints.len(), "endpoints", own.endpoints.at());
+        Version::Endpoints(endpoints)
+    }
+
+    fn discovered(&mut self, name: &VersionName, own: &container::raw::Container) -> Version {
+        self.only_for(TRAFFIC, "discover", own.discover.place());
+        if let Some(at) = own
+            .container_keys()
+            .into_iter()
+            .chain([own.endpoints.place()])
+            .flatten()
+            .min()
+        {
+            let hint = "a version is one of a container, a list of `endpoints`, and `discover`";
+            self.base
+                .refuse(at, "a version with `discover` takes no other keys", hint);
+        }
+        let source = own
+            .discover
+            .located()
+            .and_then(|(discover, at)| discovery::validate(&mut self.base, discover, at, name));
+        Version::Discovered(source.unwrap_or(Discover::File(PathBuf::new())))
+    }
+
+    fn known_version(&mut self, name: &Name, at: Span, versions: &Versions) -> Option<VersionName> {
+        let name = VersionName::from(&*name.0);
+        if versions.contains_key(&name) {
+            return Some(name);
+        }
+        if !versions.is_empty() && !self.base.findings.is_full() {
+            let hint = suggest(name.as_str(), versions.keys().map(VersionName::as_str));
+            self.base.refuse(
+                at,
+                format!("there is no version {}", quote(name.as_str())),
+                hint,
+            );
+        }
+        None
+    }
+
+    pub(super) fn default_version(
+        &mut self,
+        written: &raw::Service,
+        versions: &Versions,
+    ) -> Option<VersionName> {
+        if written.default.is_set() {
+            return self.known_version(written.default.get()?, written.default.at(), versions);
+        }
+        let first = versions.keys().next()?;
+        if versions.len() > 1 {
+            let hint = format!("say which takes the traffic, like `default: {first}`");
+            self.base.refuse(
+                written.versions.at(),
+                "there are several versions and no `default`",
+                hint,
+            );
+            return None;
+        }
+        Some(first.clone())
+    }
+
+    /// Validates the weights under `key`, which is `canary` or `mirror`.
+    pub(super) fn shares(
+        &mut self,
+        field: &Field<Entries<Name, Percent>>,
+        key: &str,
+        versions: &Versions,
+        default: Option<&VersionName>,
+    ) -> BTreeMap<VersionName, Weight> {
+        let mut shares = BTreeMap::new();
+        for (name, share) in field.get().iter().flat_map(|entries| &entries.0) {
+            let Some(version) = name
+                .located()
+                .and_then(|(name, at)| self.known_version(name, at, versions))
+            else {
+                continue;
+            };
+            if Some(&version) == default {
+                let message = format!(
+                    "{} is the default, so it cannot be a {key}",
+                    quote(version.as_str())
+                );
+                self.base
+                    .refuse(name.at(), message, format!("remove it from `{key}`"));
+            }
+            shares.insert(version, value!(share).unwrap_or_default());
+        }
+        shares
+    }
+}
