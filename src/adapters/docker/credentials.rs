@@ -1,4 +1,7 @@
-//! Registry credentials, from where `docker login` leaves them. No message here quotes their text.
+//! Finds registry credentials where `docker login` stores them: in Docker's `config.json`, or in
+//! the credential helper that the file names.
+//!
+//! No error message in this module quotes the file or a helper's output, because both hold secrets.
 
 use std::{collections::BTreeMap, env, io, path::PathBuf, process::Stdio, time::Duration};
 
@@ -14,7 +17,7 @@ use super::{
     reference::{DOCKER_HUB, registry_of},
 };
 
-const HELPER_DEADLINE: Duration = Duration::from_secs(20);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
 /// The name under which Docker Hub's login is stored.
 const DOCKER_HUB_SERVER: &str = "https://index.docker.io/v1/";
 /// The user name by which a helper says that the secret is an identity token.
@@ -32,12 +35,13 @@ struct Config {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct HelperAnswer {
+struct HelperResponse {
     username: String,
     secret: String,
 }
 
-/// Read afresh for each pull, since tokens expire and people log in while the controller runs.
+/// Returns the credentials for `registry`, if there are any. They are read again for each pull,
+/// because tokens expire and people log in while the controller runs.
 pub(super) async fn find(registry: &str) -> Result<Option<DockerCredentials>> {
     let folder = env::var_os("DOCKER_CONFIG")
         .filter(|folder| !folder.is_empty())
@@ -59,6 +63,8 @@ pub(super) async fn find(registry: &str) -> Result<Option<DockerCredentials>> {
     })
 }
 
+/// Looks `registry` up in the text of `config.json`. A credential helper takes precedence over
+/// `auths`.
 async fn look_up(config: impl AsRef<[u8]>, registry: &str) -> Lookup {
     let config = cutover_core::yaml::decode(config.as_ref()).map_err(|finding| finding.message)?;
     let config: Config = match config.as_str() {
@@ -78,7 +84,7 @@ async fn look_up(config: impl AsRef<[u8]>, registry: &str) -> Lookup {
     };
     let helper = entry(config.cred_helpers, registry).or(config.creds_store);
     let mut login = match helper.filter(|helper| !helper.is_empty()) {
-        Some(helper) => ask_helper(&helper, server).await?,
+        Some(helper) => run_helper(&helper, server).await?,
         None => None,
     };
     if let (None, Some(stored)) = (&login, entry(config.auths, registry)) {
@@ -90,15 +96,16 @@ async fn look_up(config: impl AsRef<[u8]>, registry: &str) -> Lookup {
     }))
 }
 
+/// Finds the entry whose key is `registry`, or else one whose key is a URL or an alias of it.
 fn entry<T>(entries: Option<BTreeMap<String, T>>, registry: &str) -> Option<T> {
     let mut entries = entries?;
-    let by_other_name =
-        |(key, value): (String, T)| (registry_of(&key) == registry).then_some(value);
+    let by_alias = |(key, value): (String, T)| (registry_of(&key) == registry).then_some(value);
     entries
         .remove(registry)
-        .or_else(|| entries.into_iter().find_map(by_other_name))
+        .or_else(|| entries.into_iter().find_map(by_alias))
 }
 
+/// Splits the `auth` field into a user name and a password. An empty entry gives `None`.
 fn decode(mut login: DockerCredentials) -> Lookup {
     if let Some(auth) = login.auth.take().filter(|auth| !auth.is_empty()) {
         let pair = STANDARD
@@ -113,7 +120,8 @@ fn decode(mut login: DockerCredentials) -> Lookup {
     Ok(Some(login).filter(|login| *login != DockerCredentials::default()))
 }
 
-async fn ask_helper(helper: &str, server: &str) -> Lookup {
+/// Runs `docker-credential-<helper> get`.
+async fn run_helper(helper: &str, server: &str) -> Lookup {
     let program = format!("docker-credential-{helper}");
     if !is_file_name(&program) {
         return Err("a helper's name must not be a path".into());
@@ -127,24 +135,26 @@ async fn ask_helper(helper: &str, server: &str) -> Lookup {
             .stderr(Stdio::null());
         let mut child = command.kill_on_drop(true).spawn()?;
         if let Some(mut input) = child.stdin.take() {
-            // A helper may answer without reading.
+            // A failed write is not an error, because a helper may respond without reading its
+            // input.
             let _ = input.write_all(server.as_bytes()).await;
         }
         child.wait_with_output().await
     };
-    let output = tokio::time::timeout(HELPER_DEADLINE, run)
+    let output = tokio::time::timeout(HELPER_TIMEOUT, run)
         .await
         .map_err(|_| format!("{program} did not answer in time"))?
         .map_err(|error| format!("{program} could not be run: {error}"))?;
     if !output.status.success() {
-        let has_none = String::from_utf8_lossy(&output.stdout).contains("credentials not found");
-        return if has_none {
+        let is_not_found =
+            String::from_utf8_lossy(&output.stdout).contains("credentials not found");
+        return if is_not_found {
             Ok(None)
         } else {
             Err(format!("{program} failed ({})", output.status).into())
         };
     }
-    let HelperAnswer { username, secret } = serde_json::from_slice(&output.stdout)
+    let HelperResponse { username, secret } = serde_json::from_slice(&output.stdout)
         .map_err(|_| format!("the answer of {program} is not understood"))?;
     Ok(match (username.as_str(), secret.as_str()) {
         (_, "") => None,

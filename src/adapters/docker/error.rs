@@ -1,4 +1,4 @@
-//! The one error of this adapter: what was tried, and why it failed.
+//! The Docker adapter's error type: the operation that was tried, and the cause of its failure.
 
 use std::{io, time::Duration};
 
@@ -23,9 +23,9 @@ pub struct Error {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Cause {
     #[error("{message}")]
-    Refused { status: u16, message: String },
+    Rejected { status: u16, message: String },
     #[error("Docker did not answer within {}", humantime::format_duration(*.0))]
-    Silent(Duration),
+    Timeout(Duration),
     #[error("Docker cannot be reached")]
     Unreachable(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("it does not belong to this state directory")]
@@ -44,7 +44,7 @@ impl From<ClientError> for Cause {
             ClientError::DockerResponseServerError {
                 status_code,
                 message,
-            } => Self::Refused {
+            } => Self::Rejected {
                 status: status_code,
                 message: printable(message.trim()),
             },
@@ -53,7 +53,8 @@ impl From<ClientError> for Cause {
             ClientError::SocketNotFoundError(path) => {
                 Self::Unreachable(format!("there is no socket at {path}").into())
             }
-            // The parser's message can quote the answer, which holds a container's variables.
+            // The parser's message is left out, because it can quote the response, and that holds a
+            // container's environment variables.
             ClientError::JsonDataError { column, .. } => Self::Other(format!(
                 "Docker's answer is not understood at byte {column}"
             )),
@@ -83,20 +84,22 @@ impl Error {
     }
 
     pub(super) fn is_conflict(&self) -> bool {
-        matches!(self.cause, Cause::Refused { status: 409, .. })
+        matches!(self.cause, Cause::Rejected { status: 409, .. })
     }
 
-    /// Whether Docker answered, and said no.
-    pub(super) fn is_refusal(&self) -> bool {
-        matches!(self.cause, Cause::Refused { .. })
+    /// Whether Docker responded with an error status. After any other failure it is unknown whether
+    /// the request took effect.
+    pub(super) fn is_rejection(&self) -> bool {
+        matches!(self.cause, Cause::Rejected { .. })
     }
 }
 
 impl From<Error> for JobError {
     fn from(error: Error) -> Self {
         let kind = match error.cause {
-            // 409 is a conflict with another container, and 429 a rate limit. Both can pass.
-            Cause::Refused {
+            // 409 (a conflict with another container) and 429 (a rate limit) are not in this range,
+            // because a retry may succeed.
+            Cause::Rejected {
                 status: 400..=404, ..
             }
             | Cause::NotOurs => JobErrorKind::DockerRejected,
@@ -106,11 +109,11 @@ impl From<Error> for JobError {
     }
 }
 
-/// Turns Docker's "no such thing" into `None`, and leaves every other failure a failure.
+/// Turns Docker's 404 into `None`. Every other error stays an error.
 pub(super) fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error {
-            cause: Cause::Refused { status: 404, .. },
+            cause: Cause::Rejected { status: 404, .. },
             ..
         }) => Ok(None),
         other => other.map(Some),

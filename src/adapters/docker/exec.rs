@@ -1,4 +1,4 @@
-//! Runs an operator's command, in an instance or in a container of its own.
+//! `cutover exec`: runs an operator's command in a running instance, or in a new one-off container.
 
 use bollard::{
     container::AttachContainerResults,
@@ -12,7 +12,7 @@ use cutover_core::{base::InstanceId, state::observed::ContainerState};
 
 use super::{
     Engine, Error, Launch, Result,
-    engine::{EFFECT, GLANCE, POLL, QUESTION},
+    engine::{POLL_INTERVAL, QUICK_TIMEOUT, READ_TIMEOUT, WRITE_TIMEOUT},
     labels::{
         Purpose, {self},
     },
@@ -24,7 +24,8 @@ use super::{
 use crate::adapters::os::errors::causes;
 
 impl Engine {
-    /// Runs `command` on this process's standard streams, and returns its exit code.
+    /// Runs `command` in the container, attached to this process's standard streams, and returns
+    /// its exit code.
     pub async fn exec(&self, id: &InstanceId, command: Vec<String>) -> Result<i64> {
         self.existing(id.as_str()).await?;
         let operation = &format!("run a command in container {id}");
@@ -38,7 +39,7 @@ impl Engine {
             ..Default::default()
         };
         let exec = &self
-            .call(operation, EFFECT, |docker| {
+            .call(operation, WRITE_TIMEOUT, |docker| {
                 docker.create_exec(id.as_str(), config)
             })
             .await?
@@ -48,7 +49,7 @@ impl Engine {
             ..Default::default()
         };
         let started = self
-            .call(operation, EFFECT, |docker| {
+            .call(operation, WRITE_TIMEOUT, |docker| {
                 docker.start_exec(exec, Some(options))
             })
             .await?;
@@ -60,29 +61,29 @@ impl Engine {
                 .h(rows.into())
                 .w(columns.into())
                 .build();
-            self.call(operation, GLANCE, move |docker| {
+            self.call(operation, QUICK_TIMEOUT, move |docker| {
                 docker.resize_exec(exec, size)
             })
         };
         let run = async {
             let streams = AttachContainerResults { output, input };
-            terminal::relay(streams, tty, resize)
+            terminal::attach_stdio(streams, tty, resize)
                 .await
                 .map_err(|cause| Error::new(operation, cause))?;
             // Docker records the exit a moment after the output has ended.
             loop {
                 let state = self
-                    .call(operation, QUESTION, |docker| docker.inspect_exec(exec))
+                    .call(operation, READ_TIMEOUT, |docker| docker.inspect_exec(exec))
                     .await?;
                 if state.running != Some(true) {
                     return state
                         .exit_code
                         .ok_or_else(|| Error::new(operation, "Docker gave no exit code"));
                 }
-                tokio::time::sleep(POLL).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         };
-        // A signal is caught so that the terminal is restored.
+        // Signals are caught, so that the terminal leaves raw mode before this process exits.
         let interruption =
             terminal::interruption().map_err(|error| Error::new(operation, error))?;
         tokio::select! {
@@ -91,8 +92,8 @@ impl Engine {
         }
     }
 
-    /// Like [`Self::exec`], in a new container of the revision. `command` takes the entrypoint's
-    /// place. The container is removed afterwards, also on SIGINT, SIGTERM or SIGHUP.
+    /// Like [`Self::exec`], but in a new container of the revision, where `command` replaces the
+    /// entrypoint. The container is removed afterwards, also on SIGINT, SIGTERM or SIGHUP.
     pub async fn run_once(&self, launch: Launch, command: Vec<String>) -> Result<i64> {
         let tty = terminal::is_interactive();
         let purpose = Purpose::OneOff {
@@ -102,7 +103,7 @@ impl Engine {
         let name = labels::container_name(&self.owner, &launch.identity, purpose);
         let interruption =
             terminal::interruption().map_err(|error| Error::new("catch signals", error))?;
-        let run_dir = RunDir::hold(self.layout.mounts().join(&name)).await?;
+        let run_dir = RunDir::lock(self.layout.mounts().join(&name)).await?;
         let created = match self.create(&launch, &name, &run_dir, purpose).await {
             Ok(created) => created,
             Err(error) => {
@@ -115,7 +116,7 @@ impl Engine {
         let outcome = tokio::select! {
             biased;
             code = interruption => Ok(code),
-            outcome = self.attend(created, &name, tty) => outcome,
+            outcome = self.run_attached(created, &name, tty) => outcome,
         };
         if let Err(error) = self.remove(&id, ONE_OFF_STOP_TIMEOUT).await {
             tracing::warn!("{}", causes(&error));
@@ -123,9 +124,10 @@ impl Engine {
         outcome
     }
 
-    async fn attend(&self, created: Created, name: &str, tty: bool) -> Result<i64> {
+    /// Starts a one-off container with our standard streams attached, and returns its exit code.
+    async fn run_attached(&self, created: Created, name: &str, tty: bool) -> Result<i64> {
         let operation = &format!("attach to container {name}");
-        // Before the start, so that no output is missed.
+        // Attach before starting the container, so that no output is missed.
         let options = AttachContainerOptionsBuilder::new()
             .stream(true)
             .stdin(true)
@@ -133,7 +135,7 @@ impl Engine {
             .stderr(true);
         let options = Some(options.build());
         let streams = self
-            .call(operation, EFFECT, |docker| {
+            .call(operation, WRITE_TIMEOUT, |docker| {
                 docker.attach_container(name, options)
             })
             .await?;
@@ -143,18 +145,18 @@ impl Engine {
                 .h(rows.into())
                 .w(columns.into())
                 .build();
-            self.call(operation, GLANCE, move |docker| {
+            self.call(operation, QUICK_TIMEOUT, move |docker| {
                 docker.resize_container_tty(name, size)
             })
         };
-        terminal::relay(streams, tty, resize)
+        terminal::attach_stdio(streams, tty, resize)
             .await
             .map_err(|cause| Error::new(operation, cause))?;
         loop {
             if let ContainerState::Exited { code, .. } = self.existing(name).await?.state {
                 return Ok(code);
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -12,18 +12,18 @@ use futures_util::TryStreamExt;
 
 use super::{
     Engine, Error, Result, credentials,
-    engine::{EFFECT, QUESTION},
+    engine::{READ_TIMEOUT, WRITE_TIMEOUT},
     error::if_found,
-    progress::Progress,
+    pull_progress::PullProgress,
     reference::Reference,
 };
 use crate::adapters::os::errors::causes;
 
-/// How long a pull may go without a word from Docker.
-const STALL: Duration = Duration::from_secs(120);
+/// A pull fails if Docker sends no progress message for this long.
+const PULL_STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Engine {
-    /// The local image that a reference or an id names.
+    /// Returns the id of the local image that a reference or an id names, if there is one.
     pub async fn image(&self, reference: &str) -> Result<Option<ImageId>> {
         Ok(self
             .image_details(reference)
@@ -36,19 +36,22 @@ impl Engine {
         let name = local_name(reference)?;
         let operation = format!("inspect image {reference}");
         if_found(
-            self.call(operation, QUESTION, |docker| docker.inspect_image(&name))
-                .await,
+            self.call(operation, READ_TIMEOUT, |docker| {
+                docker.inspect_image(&name)
+            })
+            .await,
         )
     }
 
-    /// Asks the registry even if the image is here. Dropping the future cancels the pull.
+    /// Pulls an image, and calls `progress` with each new summary of the download. It contacts the
+    /// registry even if the image is already local. Dropping the future cancels the pull.
     pub async fn pull(
         &self,
         reference: &str,
         progress: impl Fn(String) + Send + Sync,
     ) -> Result<ImageId> {
         let parsed = Reference::parse(reference)?;
-        // A broken login must not stand in the way of a public image.
+        // If the credentials cannot be read, pull without them, because the image may be public.
         let (login, operation) = match credentials::find(parsed.registry()).await {
             Ok(login) => (login, format!("pull {reference}")),
             Err(error) => (
@@ -71,14 +74,18 @@ impl Engine {
     ) -> Result<()> {
         let options = CreateImageOptionsBuilder::new()
             .from_image(reference.repository)
-            .tag(reference.pin);
+            .tag(reference.tag_or_digest);
         let mut messages = pin!(self.client(operation).await?.create_image(
             Some(options.build()),
             None,
             login
         ));
-        let (mut progress, mut reported) = (Progress::default(), String::new());
-        while let Some(message) = self.call(operation, STALL, |_| messages.try_next()).await? {
+        let mut progress = PullProgress::default();
+        let mut reported = String::new();
+        while let Some(message) = self
+            .call(operation, PULL_STALL_TIMEOUT, |_| messages.try_next())
+            .await?
+        {
             if let Some(summary) = progress
                 .advance(message)
                 .filter(|summary| *summary != reported)
@@ -90,14 +97,18 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives up an image that was pulled as `reference`. Returns false if it is still in use, and
-    /// true once nothing of it is ours: it is gone, or stays only under other tags.
+    /// Removes an image that was pulled as `reference`.
+    ///
+    /// Returns false if the image is still in use, so the caller should try again later. Returns
+    /// true if nothing is left to do: the image is gone, or remains only under tags that cutover
+    /// did not pull.
     pub async fn remove_image(&self, reference: &str, id: &ImageId) -> Result<bool> {
         let Some(image) = self.image_details(id.as_str()).await? else {
             return Ok(true);
         };
         let operation = format!("remove image {reference}");
-        // Docker would take a tag from an image in use, as long as it has another.
+        // Check for containers first. Docker protects an image that is in use only if this is its
+        // last tag, and would otherwise remove the tag.
         let containers = self.all_containers().await?;
         if containers
             .iter()
@@ -114,7 +125,7 @@ impl Engine {
         };
         let unforced = None::<RemoveImageOptions>;
         match if_found(
-            self.call(operation, EFFECT, |docker| {
+            self.call(operation, WRITE_TIMEOUT, |docker| {
                 docker.remove_image(&name, unforced, None)
             })
             .await,
@@ -125,7 +136,7 @@ impl Engine {
     }
 }
 
-/// Docker stores what was pulled as `name:tag@digest` without its tag.
+/// The name under which Docker stores a pulled image. For `name:tag@digest` it drops the tag.
 fn local_name(reference: &str) -> Result<String> {
     let parsed = Reference::parse(reference)?;
     Ok(if reference.contains('@') {

@@ -1,4 +1,4 @@
-//! Reads containers from Docker into the core's types.
+//! Lists and inspects containers, and converts Docker's responses into the core's types.
 
 use std::{
     collections::HashMap,
@@ -24,19 +24,20 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Engine, Error, Result,
-    engine::{GLANCE, QUESTION, short_id},
+    engine::{QUICK_TIMEOUT, READ_TIMEOUT, short_id},
     error::{Cause, if_found},
-    labels::{self, Entrance, Labels},
+    labels::{self, Labels, ListenAddress},
     run_dir,
 };
 
 /// How many containers are inspected at once.
-pub(super) const FAN_OUT: usize = 8;
-const LONGEST_HEALTH_OUTPUT: usize = 300;
-const FALSE_START: Duration = Duration::from_secs(10);
+pub(super) const MAX_CONCURRENT_INSPECTIONS: usize = 8;
+const MAX_HEALTH_OUTPUT_CHARS: usize = 300;
+/// A container that exits with an error within this time is taken to have crashed on start.
+const STARTUP_CRASH_WINDOW: Duration = Duration::from_secs(10);
 
-/// What Docker says of a container that is known to carry our label.
-pub(super) struct Owned {
+/// The inspection of a container that is known to carry our owner label.
+pub(super) struct OwnedContainer {
     pub id: InstanceId,
     pub labels: Labels,
     pub state: ContainerState,
@@ -44,8 +45,9 @@ pub(super) struct Owned {
     details: ContainerInspectResponse,
 }
 
-impl Owned {
-    /// The path and the made-up name of each `VOLUME` of the image that nothing else is mounted on.
+impl OwnedContainer {
+    /// The mount path and the generated name of each anonymous volume. Docker creates one for each
+    /// `VOLUME` of the image that nothing else is mounted on.
     pub fn unnamed_volumes(&self) -> impl Iterator<Item = (&str, &str)> {
         let volumes = self
             .details
@@ -58,14 +60,14 @@ impl Owned {
         })
     }
 
-    /// Whether it is an instance that did more than crash on start.
-    pub fn may_have_made_data(&self) -> bool {
+    /// Whether the container may have written data that is worth keeping: it is an instance, and
+    /// did more than crash on start. An exit code above 128 means that a signal ended it.
+    pub fn may_have_written_data(&self) -> bool {
         let is_instance = labels::identity(&self.labels)
             .is_some_and(|identity| identity.role != ContainerRole::PreStart);
-        let lifetime =
-            self.details.state.as_ref().and_then(|state| {
-                Some(moment(&state.finished_at)?.since(moment(&state.started_at)?))
-            });
+        let lifetime = self.details.state.as_ref().and_then(|state| {
+            Some(parse_timestamp(&state.finished_at)?.since(parse_timestamp(&state.started_at)?))
+        });
         is_instance
             && match self.state {
                 ContainerState::Created => false,
@@ -73,7 +75,7 @@ impl Owned {
                 ContainerState::Exited { code, .. } => {
                     code == 0
                         || code > 128
-                        || lifetime.is_none_or(|lifetime| lifetime > FALSE_START)
+                        || lifetime.is_none_or(|lifetime| lifetime > STARTUP_CRASH_WINDOW)
                 }
             }
     }
@@ -88,52 +90,59 @@ impl Engine {
             .iter()
             .filter_map(listed_id)
             .collect();
-        let inspections = stream::iter(ids).map(|id| async move { self.see(&id).await });
-        let seen: Vec<_> = inspections.buffer_unordered(FAN_OUT).try_collect().await?;
-        let mut seen: Vec<_> = seen.into_iter().flatten().collect();
-        seen.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(seen)
+        let inspections = stream::iter(ids).map(|id| async move { self.observe(&id).await });
+        let observed: Vec<_> = inspections
+            .buffer_unordered(MAX_CONCURRENT_INSPECTIONS)
+            .try_collect()
+            .await?;
+        let mut observed: Vec<_> = observed.into_iter().flatten().collect();
+        observed.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(observed)
     }
 
-    /// All that carries our label, whatever it is for.
+    /// Lists every container with our owner label, including one-off containers and Envoy.
     pub(super) async fn summaries(&self) -> Result<Vec<ContainerSummary>> {
         let options = ListContainersOptionsBuilder::new()
             .all(true)
             .filters(&self.owner_filter())
             .build();
-        self.call("list containers", GLANCE, |docker| {
+        self.call("list containers", QUICK_TIMEOUT, |docker| {
             docker.list_containers(Some(options))
         })
         .await
     }
 
-    /// Other people's too, to see what they use.
+    /// Lists every container on the host, including other people's, to find out which images and
+    /// networks are in use.
     pub(super) async fn all_containers(&self) -> Result<Vec<ContainerSummary>> {
         let options = ListContainersOptionsBuilder::new().all(true).build();
-        self.call("list containers", QUESTION, |docker| {
+        self.call("list containers", READ_TIMEOUT, |docker| {
             docker.list_containers(Some(options))
         })
         .await
     }
 
-    /// `None` if it is gone, or is no instance or hook of ours.
-    pub(super) async fn see(&self, id: &InstanceId) -> Result<Option<ObservedContainer>> {
+    /// Inspects a container for the planner. Returns `None` if it is gone, or is not one of our
+    /// instances or hooks.
+    pub(super) async fn observe(&self, id: &InstanceId) -> Result<Option<ObservedContainer>> {
         let details = self.details(id.as_str()).await?;
         Ok(details
-            .and_then(|details| self.claim(details))
-            .and_then(|owned| self.describe(&owned)))
+            .and_then(|details| self.if_owned(details))
+            .and_then(|owned| self.to_observed(&owned)))
     }
 
-    /// `None` if it is gone, and an error if it is somebody else's.
-    pub(super) async fn owned(&self, container: &str) -> Result<Option<Owned>> {
+    /// Inspects a container by id or name. Returns `None` if it is gone, and an error if it lacks
+    /// our owner label.
+    pub(super) async fn owned(&self, container: &str) -> Result<Option<OwnedContainer>> {
         let foreign = || Error::new(format!("use container {container}"), Cause::NotOurs);
         self.details(container)
             .await?
-            .map(|details| self.claim(details).ok_or_else(foreign))
+            .map(|details| self.if_owned(details).ok_or_else(foreign))
             .transpose()
     }
 
-    pub(super) async fn existing(&self, container: &str) -> Result<Owned> {
+    /// Like [`Self::owned`], but a container that is gone is an error too.
+    pub(super) async fn existing(&self, container: &str) -> Result<OwnedContainer> {
         let gone = || Error::new(format!("use container {container}"), "it does not exist");
         self.owned(container).await?.ok_or_else(gone)
     }
@@ -141,20 +150,21 @@ impl Engine {
     async fn details(&self, container: &str) -> Result<Option<ContainerInspectResponse>> {
         let operation = format!("inspect container {container}");
         if_found(
-            self.call(operation, QUESTION, |docker| {
+            self.call(operation, READ_TIMEOUT, |docker| {
                 docker.inspect_container(container, None)
             })
             .await,
         )
     }
 
-    fn claim(&self, mut details: ContainerInspectResponse) -> Option<Owned> {
+    /// Returns `None` unless the container carries our owner label.
+    fn if_owned(&self, mut details: ContainerInspectResponse) -> Option<OwnedContainer> {
         let labels = details
             .config
             .take()?
             .labels
             .filter(|labels| labels::is_owned_by(labels, &self.owner))?;
-        Some(Owned {
+        Some(OwnedContainer {
             id: short_id(details.id.as_deref()?),
             labels,
             state: state(details.state.as_ref()?),
@@ -167,18 +177,18 @@ impl Engine {
         })
     }
 
-    fn describe(&self, owned: &Owned) -> Option<ObservedContainer> {
+    fn to_observed(&self, owned: &OwnedContainer) -> Option<ObservedContainer> {
         let state = owned.details.state.as_ref()?;
         Some(ObservedContainer {
             id: owned.id.clone(),
             identity: labels::identity(&owned.labels)?,
             image_id: owned.details.image.as_deref()?.into(),
             state: owned.state,
-            since: moment(&state.started_at)
-                .or_else(|| moment(&owned.details.created))
+            since: parse_timestamp(&state.started_at)
+                .or_else(|| parse_timestamp(&owned.details.created))
                 .unwrap_or_default(),
-            app_address: self.inlet(&owned.labels, Some(&owned.networks)),
-            docker_health: state.health.as_ref().and_then(own_health),
+            app_address: self.app_address(&owned.labels, Some(&owned.networks)),
+            docker_health: state.health.as_ref().and_then(docker_health),
             unnamed_volumes: owned
                 .unnamed_volumes()
                 .map(|(path, _)| path.to_owned())
@@ -186,17 +196,18 @@ impl Engine {
         })
     }
 
-    pub(super) fn inlet(
+    /// The address on the host at which the container's application listens, if it has one.
+    pub(super) fn app_address(
         &self,
         labels: &Labels,
         networks: Option<&HashMap<String, EndpointSettings>>,
     ) -> Option<AppAddress> {
-        match labels::entrance(labels)? {
-            Entrance::Socket(file) => {
+        match labels::listen_address(labels)? {
+            ListenAddress::Socket(file) => {
                 let folder = self.layout.mounts().join(labels::folder(labels)?);
                 Some(AppAddress::Socket(folder.join(run_dir::PRIVATE).join(file)))
             }
-            Entrance::Port(port) => {
+            ListenAddress::Port(port) => {
                 let ip: IpAddr = networks?
                     .get(&self.port_network())?
                     .ip_address
@@ -208,21 +219,30 @@ impl Engine {
         }
     }
 
-    /// Whether a line of the listing gives no reason to inspect the container again.
-    pub(super) fn agrees(&self, summary: &ContainerSummary, seen: &ObservedContainer) -> bool {
+    /// Whether a container's entry in a listing agrees with its last inspection, so that it need
+    /// not be inspected again.
+    pub(super) fn matches_listing(
+        &self,
+        summary: &ContainerSummary,
+        observed: &ObservedContainer,
+    ) -> bool {
         let same_state = match summary.state {
-            Some(Listed::CREATED) => seen.state == ContainerState::Created,
-            Some(Listed::RUNNING | Listed::STOPPING) => seen.state == ContainerState::Running,
-            Some(Listed::PAUSED) => seen.state == ContainerState::Paused,
-            _ => matches!(seen.state, ContainerState::Exited { .. }),
+            Some(Listed::CREATED) => observed.state == ContainerState::Created,
+            Some(Listed::RUNNING | Listed::STOPPING) => observed.state == ContainerState::Running,
+            Some(Listed::PAUSED) => observed.state == ContainerState::Paused,
+            _ => matches!(observed.state, ContainerState::Exited { .. }),
         };
-        // Older engines list health only in words, and only while the container runs.
-        let words = summary.status.as_deref().unwrap_or_default();
-        let same_health = match (seen.state, &seen.docker_health) {
-            (ContainerState::Running, Some(DockerHealth::Starting)) => words.contains("starting)"),
-            (ContainerState::Running, Some(DockerHealth::Healthy)) => words.contains("(healthy)"),
+        // Older engines list the health only in the status text, and only while the container runs.
+        let status_text = summary.status.as_deref().unwrap_or_default();
+        let same_health = match (observed.state, &observed.docker_health) {
+            (ContainerState::Running, Some(DockerHealth::Starting)) => {
+                status_text.contains("starting)")
+            }
+            (ContainerState::Running, Some(DockerHealth::Healthy)) => {
+                status_text.contains("(healthy)")
+            }
             (ContainerState::Running, Some(DockerHealth::Unhealthy(_))) => {
-                words.contains("(unhealthy)")
+                status_text.contains("(unhealthy)")
             }
             _ => true,
         };
@@ -230,15 +250,15 @@ impl Engine {
             .network_settings
             .as_ref()
             .and_then(|all| all.networks.as_ref());
-        let inlet = summary
+        let app_address = summary
             .labels
             .as_ref()
-            .and_then(|labels| self.inlet(labels, networks));
-        same_state && same_health && inlet == seen.app_address
+            .and_then(|labels| self.app_address(labels, networks));
+        same_state && same_health && app_address == observed.app_address
     }
 }
 
-/// The id of an instance or a hook.
+/// The id of a listed container, if it is an instance or a hook.
 pub(super) fn listed_id(summary: &ContainerSummary) -> Option<InstanceId> {
     labels::identity(summary.labels.as_ref()?)?;
     summary.id.as_deref().map(short_id)
@@ -247,8 +267,11 @@ pub(super) fn listed_id(summary: &ContainerSummary) -> Option<InstanceId> {
 fn state(state: &models::ContainerState) -> ContainerState {
     match state.status {
         Some(Status::CREATED) => ContainerState::Created,
-        // Its start was refused, and that error says more than the exit code which Docker made up.
-        Some(Status::REMOVING) if moment(&state.started_at).is_none() => ContainerState::Created,
+        // Docker refused to start it, and it is being removed. Reporting it as exited would replace
+        // the start's error with an exit code that Docker made up.
+        Some(Status::REMOVING) if parse_timestamp(&state.started_at).is_none() => {
+            ContainerState::Created
+        }
         Some(Status::RUNNING | Status::STOPPING) => ContainerState::Running,
         Some(Status::PAUSED) => ContainerState::Paused,
         _ => ContainerState::Exited {
@@ -258,7 +281,7 @@ fn state(state: &models::ContainerState) -> ContainerState {
     }
 }
 
-fn own_health(health: &models::Health) -> Option<DockerHealth> {
+fn docker_health(health: &models::Health) -> Option<DockerHealth> {
     match health.status? {
         HealthStatusEnum::EMPTY | HealthStatusEnum::NONE => None,
         HealthStatusEnum::STARTING => Some(DockerHealth::Starting),
@@ -274,15 +297,15 @@ fn own_health(health: &models::Health) -> Option<DockerHealth> {
                 .unwrap_or_default()
                 .trim()
                 .chars()
-                .take(LONGEST_HEALTH_OUTPUT)
+                .take(MAX_HEALTH_OUTPUT_CHARS)
                 .collect();
             Some(DockerHealth::Unhealthy(printable(&output)))
         }
     }
 }
 
-/// `None` for the year 1, which is Docker's "never".
-fn moment(timestamp: &Option<String>) -> Option<Timestamp> {
-    let time = humantime::parse_rfc3339(timestamp.as_deref()?).ok()?;
+/// Parses one of Docker's timestamps. Returns `None` for the year 1, which Docker uses for "never".
+fn parse_timestamp(text: &Option<String>) -> Option<Timestamp> {
+    let time = humantime::parse_rfc3339(text.as_deref()?).ok()?;
     Some(Timestamp(0) + time.duration_since(UNIX_EPOCH).ok()?)
 }

@@ -1,7 +1,10 @@
-//! Keeps a fresh picture of our containers beside the loop, so that a pass needs no call to Docker.
+//! Keeps an up-to-date list of our containers in the background, so that a pass of the planner
+//! needs no request to Docker.
 //!
-//! Events and listings only say which containers to inspect. Each container is inspected by one
-//! caller at a time, so an older answer can never overwrite a newer one.
+//! One task follows Docker's events, and another lists the containers every few seconds in case an
+//! event was missed. Neither updates the cache directly: they only say which containers to inspect.
+//! A container is inspected by one caller at a time, so an older response can never overwrite a
+//! newer one.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -20,7 +23,7 @@ use cutover_core::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Mutex as Turn, Notify},
+    sync::{Mutex as AsyncMutex, Notify},
     task::JoinSet,
     time::{Instant, sleep, timeout},
 };
@@ -28,13 +31,13 @@ use tokio::{
 use super::{
     Engine, Error, Result,
     engine::short_id,
-    inspect::{FAN_OUT, listed_id},
+    inspect::{MAX_CONCURRENT_INSPECTIONS, listed_id},
 };
 use crate::adapters::os::{errors::causes, system};
 
 const LISTING_INTERVAL: Duration = Duration::from_secs(3);
-const LISTING_INTERVAL_IN_TROUBLE: Duration = Duration::from_millis(500);
-const FIRST_RECONNECT: Duration = Duration::from_millis(50);
+const LISTING_RETRY_INTERVAL: Duration = Duration::from_millis(500);
+const FIRST_RECONNECT_DELAY: Duration = Duration::from_millis(50);
 const EVENTS: [&str; 8] = [
     "create",
     "start",
@@ -45,17 +48,19 @@ const EVENTS: [&str; 8] = [
     "destroy",
     "health_status",
 ];
-const EVENTS_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_EVENTS: usize = 64;
 
+/// What is known about our containers at one time.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct InventorySnapshot {
-    /// The last known, in the order of their ids. `None` if Docker has never been listed.
+    /// The containers as last observed, sorted by id. `None` until the first listing has succeeded.
     pub containers: Option<Arc<Vec<ObservedContainer>>>,
-    /// Set while Docker does not answer.
+    /// Set while requests to Docker fail, in which case `containers` may be out of date.
     pub error: Option<String>,
 }
 
-/// The watch ends when the last clone is dropped.
+/// A handle to the cached list of containers. The background tasks end when the last clone is
+/// dropped.
 #[derive(Clone)]
 pub struct Inventory {
     watcher: Arc<Watcher>,
@@ -63,20 +68,20 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// `wake` is notified whenever [`Self::snapshot`] has changed.
+    /// Starts the background tasks. `wake` is notified whenever [`Self::snapshot`] has changed.
     pub fn watch(engine: Engine, wake: Arc<Notify>) -> Self {
         let watcher = Arc::new(Watcher {
             engine,
             wake,
-            picture: Mutex::default(),
-            turns: Mutex::default(),
-            listing: Turn::default(),
+            cache: Mutex::default(),
+            inspection_locks: Mutex::default(),
+            listing_lock: AsyncMutex::default(),
             missed_events: AtomicBool::new(false),
             list_now: Notify::new(),
         });
         let mut tasks = JoinSet::new();
-        tasks.spawn(watcher.clone().keep_following());
-        tasks.spawn(watcher.clone().keep_listing());
+        tasks.spawn(watcher.clone().event_loop());
+        tasks.spawn(watcher.clone().listing_loop());
         Self {
             watcher,
             _tasks: Arc::new(tasks),
@@ -84,60 +89,55 @@ impl Inventory {
     }
 
     pub fn snapshot(&self) -> InventorySnapshot {
-        self.watcher.picture.lock().snapshot()
+        self.watcher.cache.lock().snapshot()
     }
 
-    /// Returns once [`Self::snapshot`] shows this container as of now, or shows trouble.
+    /// Inspects one container. On return, [`Self::snapshot`] has its current state, or an error.
     pub async fn refresh(&self, id: &InstanceId) {
-        // A failure has been recorded as trouble.
+        // `inspect` has already recorded any error in the cache.
         let _ = self.watcher.inspect(id).await;
     }
 
-    /// Returns once [`Self::snapshot`] shows all containers as of now, or shows trouble.
+    /// Lists the containers. On return, [`Self::snapshot`] has the current state of all, or an
+    /// error.
     pub async fn relist(&self) {
         self.watcher.relist().await;
     }
 }
 
 #[derive(Default)]
-struct Picture {
+struct Cache {
     containers: BTreeMap<InstanceId, ObservedContainer>,
-    /// `containers` as handed out, until they change.
+    /// The copy of `containers` that snapshots share. It is rebuilt after they change.
     shared: Option<Arc<Vec<ObservedContainer>>>,
+    /// Whether a listing has succeeded. Until then, `containers` may lack some.
     is_complete: bool,
-    listing_failure: Option<String>,
+    listing_error: Option<String>,
     /// Containers whose last inspection failed, and why.
-    in_doubt: BTreeMap<InstanceId, String>,
+    inspection_errors: BTreeMap<InstanceId, String>,
 }
 
-impl Picture {
-    fn trouble(&self) -> Option<&String> {
-        self.listing_failure
+impl Cache {
+    fn error(&self) -> Option<&String> {
+        self.listing_error
             .as_ref()
-            .or_else(|| self.in_doubt.values().next())
+            .or_else(|| self.inspection_errors.values().next())
     }
 
     fn snapshot(&mut self) -> InventorySnapshot {
-        let Self {
-            containers,
-            shared,
-            is_complete,
-            ..
-        } = self;
-        let share = || {
-            shared
-                .get_or_insert_with(|| Arc::new(containers.values().cloned().collect()))
-                .clone()
-        };
+        if self.is_complete && self.shared.is_none() {
+            self.shared = Some(Arc::new(self.containers.values().cloned().collect()));
+        }
         InventorySnapshot {
-            containers: is_complete.then(share),
-            error: self.trouble().cloned(),
+            containers: self.shared.clone(),
+            error: self.error().cloned(),
         }
     }
 
-    /// Returns whether the containers that are shown have changed.
+    /// Records the result of an inspection, where `None` means that the container is gone. Returns
+    /// whether the containers in the snapshot have changed.
     fn record(&mut self, id: &InstanceId, container: Option<ObservedContainer>) -> bool {
-        self.in_doubt.remove(id);
+        self.inspection_errors.remove(id);
         if self.containers.get(id) == container.as_ref() {
             return false;
         }
@@ -153,54 +153,59 @@ impl Picture {
 struct Watcher {
     engine: Engine,
     wake: Arc<Notify>,
-    picture: Mutex<Picture>,
-    turns: Mutex<HashMap<InstanceId, Weak<Turn<()>>>>,
-    listing: Turn<()>,
-    /// A listing does not show that a container was restarted, so all must be inspected.
+    cache: Mutex<Cache>,
+    /// One lock for each container that is being inspected.
+    inspection_locks: Mutex<HashMap<InstanceId, Weak<AsyncMutex<()>>>>,
+    listing_lock: AsyncMutex<()>,
+    /// Set if events may have been missed. The next listing then inspects every container, because
+    /// a listing alone does not show that one was restarted.
     missed_events: AtomicBool,
     list_now: Notify,
 }
 
 impl Watcher {
-    async fn keep_listing(self: Arc<Self>) {
+    async fn listing_loop(self: Arc<Self>) {
         loop {
             self.relist().await;
-            let in_trouble = self.picture.lock().trouble().is_some();
-            if !in_trouble {
-                // Asked ahead of need, to keep it off the first start's path. A start asks again.
+            let has_error = self.cache.lock().error().is_some();
+            if !has_error {
+                // Cache the log driver now, so that the first container start does not wait for it.
+                // If this fails, the start fetches it.
                 let _ = timeout(LISTING_INTERVAL, self.engine.log_driver()).await;
             }
-            let pause = if in_trouble {
-                LISTING_INTERVAL_IN_TROUBLE
+            let delay = if has_error {
+                LISTING_RETRY_INTERVAL
             } else {
                 LISTING_INTERVAL
             };
-            let _ = timeout(pause, self.list_now.notified()).await;
+            let _ = timeout(delay, self.list_now.notified()).await;
         }
     }
 
-    async fn keep_following(self: Arc<Self>) {
-        let mut pause = FIRST_RECONNECT;
+    async fn event_loop(self: Arc<Self>) {
+        let mut delay = FIRST_RECONNECT_DELAY;
         let mut since = system::now();
         loop {
-            let began = Instant::now();
-            if let Err(error) = self.follow(since).await {
+            let started = Instant::now();
+            if let Err(error) = self.follow_events(since).await {
                 tracing::debug!("{}", causes(&error));
             }
-            if began.elapsed() > LISTING_INTERVAL {
-                pause = FIRST_RECONNECT;
+            if started.elapsed() > LISTING_INTERVAL {
+                delay = FIRST_RECONNECT_DELAY;
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(LISTING_INTERVAL);
-            // The listing covers all before this moment, and Docker replays all after it.
+            sleep(delay).await;
+            delay = (delay * 2).min(LISTING_INTERVAL);
+            // No change is lost: the listing requested here covers everything before this time, and
+            // Docker replays the events after it.
             since = system::now();
             self.missed_events.store(true, Ordering::SeqCst);
             self.list_now.notify_one();
         }
     }
 
-    /// Silence is normal on this stream; a hung engine shows in the listing.
-    async fn follow(&self, since: Timestamp) -> Result<()> {
+    /// Inspects each container that an event names, until the stream ends. There is no timeout,
+    /// because the stream is often idle. If Docker hangs, the listing times out.
+    async fn follow_events(&self, since: Timestamp) -> Result<()> {
         let operation = "follow Docker's events";
         let mut filters = self.engine.owner_filter();
         filters.insert("type", vec!["container".to_owned()]);
@@ -211,85 +216,94 @@ impl Watcher {
             .filters(&filters)
             .build();
         let events = self.engine.client(operation).await?.events(Some(options));
-        let inspections = events.try_for_each_concurrent(EVENTS_AT_ONCE, |event| async move {
-            if let Some(id) = event.actor.and_then(|actor| actor.id) {
-                // A failure has been recorded as trouble.
-                let _ = self.inspect(&short_id(&id)).await;
-            }
-            Ok(())
-        });
+        let inspections =
+            events.try_for_each_concurrent(MAX_CONCURRENT_EVENTS, |event| async move {
+                if let Some(id) = event.actor.and_then(|actor| actor.id) {
+                    // `inspect` has already recorded any error in the cache.
+                    let _ = self.inspect(&short_id(&id)).await;
+                }
+                Ok(())
+            });
         inspections
             .await
             .map_err(|error| Error::new(operation, error))
     }
 
     async fn relist(&self) {
-        let _turn = self.listing.lock().await;
-        let everything = self.missed_events.swap(false, Ordering::SeqCst);
-        let outcome = self.catch_up(everything).await;
+        let _guard = self.listing_lock.lock().await;
+        let inspect_all = self.missed_events.swap(false, Ordering::SeqCst);
+        let outcome = self.inspect_stale(inspect_all).await;
         if outcome.is_err() {
             self.missed_events.store(true, Ordering::SeqCst);
         }
-        self.edit(|picture| {
-            picture.listing_failure = outcome.as_ref().err().map(|error| causes(error));
-            outcome.is_ok() && !std::mem::replace(&mut picture.is_complete, true)
+        self.update_cache(|cache| {
+            cache.listing_error = outcome.as_ref().err().map(|error| causes(error));
+            let is_first_success = outcome.is_ok() && !cache.is_complete;
+            cache.is_complete |= is_first_success;
+            is_first_success
         });
     }
 
-    async fn catch_up(&self, everything: bool) -> Result<()> {
-        let suspects = self.suspects(&self.engine.summaries().await?, everything);
+    async fn inspect_stale(&self, inspect_all: bool) -> Result<()> {
+        let stale_ids = self.stale_ids(&self.engine.summaries().await?, inspect_all);
         let inspect = |id| async move { self.inspect(&id).await };
-        stream::iter(suspects)
+        stream::iter(stale_ids)
             .map(Ok)
-            .try_for_each_concurrent(FAN_OUT, inspect)
+            .try_for_each_concurrent(MAX_CONCURRENT_INSPECTIONS, inspect)
             .await
     }
 
-    /// The containers on which the listing and the picture may differ.
-    fn suspects(&self, listing: &[ContainerSummary], everything: bool) -> BTreeSet<InstanceId> {
-        let picture = self.picture.lock();
-        let mut suspects: BTreeSet<_> = picture.containers.keys().cloned().collect();
+    /// The containers that need an inspection, because the listing and the cache may disagree about
+    /// them.
+    fn stale_ids(&self, listing: &[ContainerSummary], inspect_all: bool) -> BTreeSet<InstanceId> {
+        let cache = self.cache.lock();
+        let mut stale_ids: BTreeSet<_> = cache.containers.keys().cloned().collect();
         for (id, summary) in listing
             .iter()
             .filter_map(|summary| Some((listed_id(summary)?, summary)))
         {
-            match picture.containers.get(&id) {
-                Some(seen) if !everything && self.engine.agrees(summary, seen) => {
-                    suspects.remove(&id)
-                }
-                _ => suspects.insert(id),
-            };
+            let is_unchanged = !inspect_all
+                && cache
+                    .containers
+                    .get(&id)
+                    .is_some_and(|cached| self.engine.matches_listing(summary, cached));
+            if is_unchanged {
+                stale_ids.remove(&id);
+            } else {
+                stale_ids.insert(id);
+            }
         }
-        suspects.extend(picture.in_doubt.keys().cloned());
-        suspects
+        stale_ids.extend(cache.inspection_errors.keys().cloned());
+        stale_ids
     }
 
     async fn inspect(&self, id: &InstanceId) -> Result<()> {
-        let _turn = self.turn(id).lock_owned().await;
-        let answer = self.engine.see(id).await;
-        self.edit(|picture| match &answer {
-            Ok(container) => picture.record(id, container.clone()),
+        let _guard = self.inspection_lock(id).lock_owned().await;
+        let result = self.engine.observe(id).await;
+        self.update_cache(|cache| match &result {
+            Ok(container) => cache.record(id, container.clone()),
             Err(error) => {
-                picture.in_doubt.insert(id.clone(), causes(error));
+                cache.inspection_errors.insert(id.clone(), causes(error));
                 false
             }
         });
-        answer.map(drop)
+        result.map(drop)
     }
 
-    fn turn(&self, id: &InstanceId) -> Arc<Turn<()>> {
-        let mut turns = self.turns.lock();
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(id.clone(), Arc::downgrade(&turn));
-        turn
+    fn inspection_lock(&self, id: &InstanceId) -> Arc<AsyncMutex<()>> {
+        let mut locks = self.inspection_locks.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(id.clone(), Arc::downgrade(&lock));
+        lock
     }
 
-    /// `change` returns whether it changed the containers that are shown.
-    fn edit(&self, change: impl FnOnce(&mut Picture) -> bool) {
-        let mut picture = self.picture.lock();
-        let trouble = picture.trouble().cloned();
-        if change(&mut picture) || picture.trouble() != trouble.as_ref() {
+    /// Applies `change` to the cache, and wakes the controller if the snapshot has changed.
+    /// `change` returns whether it changed the containers in the snapshot.
+    fn update_cache(&self, change: impl FnOnce(&mut Cache) -> bool) {
+        let mut cache = self.cache.lock();
+        let error_before = cache.error().cloned();
+        if change(&mut cache) || cache.error() != error_before.as_ref() {
             self.wake.notify_one();
         }
     }

@@ -1,4 +1,8 @@
-//! The labels and the name by which a container is known again, even after all state is lost.
+//! Container labels and names. They hold everything that is needed to recognize a container, even
+//! after the state directory has been lost.
+//!
+//! Running containers keep their labels across an upgrade of cutover, so no key or value here may
+//! change its spelling.
 
 use std::{collections::HashMap, path::Path};
 
@@ -12,15 +16,19 @@ use super::Launch;
 
 pub(super) type Labels = HashMap<String, String>;
 
+/// Identifies the state directory that a container or a network belongs to.
 pub const OWNER: &str = "cutover.owner";
 const SERVICE: &str = "cutover.service";
 const VERSION: &str = "cutover.version";
 const REVISION: &str = "cutover.revision";
 const PROTOCOL: &str = "cutover.protocol";
-const JOB: &str = "cutover.job";
+/// The container's role: an instance's slot number, `prestart` or `exec`.
+const ROLE: &str = "cutover.job";
 const IMAGE: &str = "cutover.image";
-const INLET: &str = "cutover.inlet";
-/// The name of its folder in `DIR/run`, which a `docker rename` does not change.
+/// Where the application listens: `socket:<file>`, `port:<number>` or `none`.
+const LISTEN_ADDRESS: &str = "cutover.inlet";
+/// The name of the container's directory in `DIR/run`. It is the container's original name, kept as
+/// a label because `docker rename` can change the name.
 const FOLDER: &str = "cutover.folder";
 
 const PRE_START: &str = "prestart";
@@ -29,23 +37,25 @@ const ONE_OFF: &str = "exec";
 /// What a container is created for.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'a> {
-    /// The job of its identity.
-    Job,
+    /// An instance or a pre-start hook, as the role in its identity says.
+    Workload,
+    /// A container of `cutover exec --new`.
     OneOff {
         command: &'a [String],
         terminal: bool,
     },
 }
 
-/// Where a container takes requests, as far as is known before it has started.
+/// Where a container's application listens, as far as that is known before it has started and has
+/// an IP address.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Entrance<'a> {
-    /// A file in its private directory.
+pub(super) enum ListenAddress<'a> {
+    /// The name of a socket file in the container's private directory.
     Socket(&'a str),
     Port(u16),
 }
 
-impl<'a> Entrance<'a> {
+impl<'a> ListenAddress<'a> {
     pub(super) fn of(launch: &'a Launch, purpose: Purpose) -> Option<Self> {
         if !launch.is_instance(purpose) || launch.identity.protocol == Protocol::None {
             return None;
@@ -57,7 +67,7 @@ impl<'a> Entrance<'a> {
     }
 }
 
-/// The path in the container.
+/// The path of the application's socket inside the container.
 pub(super) fn socket_path(listens: &Listens) -> &Path {
     match listens {
         Listens::Socket(path) => path,
@@ -65,7 +75,8 @@ pub(super) fn socket_path(listens: &Listens) -> &Path {
     }
 }
 
-/// The same for the same job, so that a repeated create collides.
+/// The name of a container. For an instance or a hook it is deterministic, so that creating the
+/// same one twice fails with a conflict and makes no duplicate.
 pub(super) fn container_name(owner: &Owner, identity: &Identity, purpose: Purpose) -> String {
     let stem = format!(
         "cutover-{owner}-{}-{}",
@@ -73,13 +84,13 @@ pub(super) fn container_name(owner: &Owner, identity: &Identity, purpose: Purpos
         identity.revision
     );
     match purpose {
-        Purpose::Job => format!("{stem}-{}", job_label(identity.role)),
+        Purpose::Workload => format!("{stem}-{}", role_label(identity.role)),
         Purpose::OneOff { .. } => format!("{stem}-{ONE_OFF}-{:08x}", fastrand::u32(..)),
     }
 }
 
-fn job_label(job: ContainerRole) -> String {
-    match job {
+fn role_label(role: ContainerRole) -> String {
+    match role {
         ContainerRole::Instance { slot } => slot.to_string(),
         ContainerRole::PreStart => PRE_START.to_owned(),
     }
@@ -94,42 +105,43 @@ fn protocol_label(protocol: Protocol) -> &'static str {
     }
 }
 
-/// Every label is always written, so that none is inherited from an image.
+/// Builds a container's labels. Each of ours is always set, so that none is inherited from the
+/// image, and ours override the manifest's.
 pub(super) fn write(owner: &Owner, launch: &Launch, name: &str, purpose: Purpose) -> Labels {
     let Identity {
         service,
         version,
         revision,
         protocol,
-        role: job,
+        role,
     } = &launch.identity;
-    let job = match purpose {
-        Purpose::Job => job_label(*job),
+    let role = match purpose {
+        Purpose::Workload => role_label(*role),
         Purpose::OneOff { .. } => ONE_OFF.to_owned(),
     };
-    let inlet = match Entrance::of(launch, purpose) {
-        Some(Entrance::Socket(file)) => format!("socket:{file}"),
-        Some(Entrance::Port(port)) => format!("port:{port}"),
+    let listen_address = match ListenAddress::of(launch, purpose) {
+        Some(ListenAddress::Socket(file)) => format!("socket:{file}"),
+        Some(ListenAddress::Port(port)) => format!("port:{port}"),
         None => "none".to_owned(),
     };
-    let own = [
+    let ours = [
         (OWNER, owner.as_str()),
         (SERVICE, service.as_str()),
         (VERSION, version.as_str()),
         (REVISION, revision.as_str()),
         (PROTOCOL, protocol_label(*protocol)),
-        (JOB, &job),
+        (ROLE, &role),
         (IMAGE, &launch.spec.image),
-        (INLET, &inlet),
+        (LISTEN_ADDRESS, &listen_address),
         (FOLDER, name),
     ];
-    let users = launch
+    let from_manifest = launch
         .spec
         .labels
         .iter()
         .map(|(key, value)| (key.as_str(), value.as_str()));
-    users
-        .chain(own)
+    from_manifest
+        .chain(ours)
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
         .collect()
 }
@@ -141,10 +153,11 @@ pub(super) fn is_owned_by(labels: &Labels, owner: &Owner) -> bool {
 }
 
 pub(super) fn is_one_off(labels: &Labels) -> bool {
-    labels.get(JOB).is_some_and(|job| job == ONE_OFF)
+    labels.get(ROLE).is_some_and(|role| role == ONE_OFF)
 }
 
-/// `None` for a container that is neither an instance nor a hook.
+/// Reads a container's identity back from its labels. Returns `None` for a container that is
+/// neither an instance nor a hook.
 pub(super) fn identity(labels: &Labels) -> Option<Identity> {
     let text = |key| labels.get(key).map(String::as_str);
     let protocols = [
@@ -160,7 +173,7 @@ pub(super) fn identity(labels: &Labels) -> Option<Identity> {
         protocol: protocols
             .into_iter()
             .find(|each| text(PROTOCOL) == Some(protocol_label(*each)))?,
-        role: match text(JOB)? {
+        role: match text(ROLE)? {
             PRE_START => ContainerRole::PreStart,
             slot => ContainerRole::Instance {
                 slot: slot.parse().ok()?,
@@ -169,10 +182,10 @@ pub(super) fn identity(labels: &Labels) -> Option<Identity> {
     })
 }
 
-pub(super) fn entrance(labels: &Labels) -> Option<Entrance<'_>> {
-    match labels.get(INLET)?.split_once(':')? {
-        ("socket", file) if is_file_name(file) => Some(Entrance::Socket(file)),
-        ("port", port) => port.parse().ok().map(Entrance::Port),
+pub(super) fn listen_address(labels: &Labels) -> Option<ListenAddress<'_>> {
+    match labels.get(LISTEN_ADDRESS)?.split_once(':')? {
+        ("socket", file) if is_file_name(file) => Some(ListenAddress::Socket(file)),
+        ("port", port) => port.parse().ok().map(ListenAddress::Port),
         _ => None,
     }
 }

@@ -1,4 +1,4 @@
-//! Turns a revision's settings into Docker's description of a container.
+//! Turns a revision's settings into the body of Docker's request to create a container.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -27,9 +27,9 @@ use super::{
     run_dir,
 };
 
-const LOG_BOUNDS: [(&str, &str); 2] = [("max-size", "10m"), ("max-file", "3")];
+const DEFAULT_LOG_LIMITS: [(&str, &str); 2] = [("max-size", "10m"), ("max-file", "3")];
 
-/// All that is needed to create one container.
+/// Everything that is needed to create one container.
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub identity: Identity,
@@ -39,12 +39,13 @@ pub struct Launch {
     pub hook: Option<Hook>,
     /// The folder that holds `egress.sock`. It must exist.
     pub egress_dir: Option<PathBuf>,
-    /// Addresses that Envoy may still hold, which this container must not get.
+    /// IP addresses that this container must not get, because Envoy may still send another
+    /// instance's traffic to them.
     pub avoid: BTreeSet<IpAddr>,
 }
 
-/// Where a container is to be created.
-pub(super) struct Placement<'a> {
+/// The facts about this host that go into a create request.
+pub(super) struct HostContext<'a> {
     pub owner: &'a Owner,
     pub name: &'a str,
     pub run_dir: &'a Path,
@@ -55,12 +56,13 @@ impl Launch {
     pub(super) fn is_instance(&self, purpose: Purpose) -> bool {
         matches!(
             (purpose, self.identity.role),
-            (Purpose::Job, ContainerRole::Instance { .. })
+            (Purpose::Workload, ContainerRole::Instance { .. })
         )
     }
 
-    /// All but the networks.
-    pub(super) fn body(&self, placement: &Placement, purpose: Purpose) -> ContainerCreateBody {
+    /// Builds the create request, except for its networks, which `Engine::create` adds.
+    pub(super) fn body(&self, context: &HostContext, purpose: Purpose) -> ContainerCreateBody {
+        // Every field is named, so that a new one does not compile until it is handled.
         let ContainerSpec {
             image: _,
             entrypoint: _,
@@ -91,32 +93,28 @@ impl Launch {
         });
         let (entrypoint, cmd) = self.program(purpose);
         let attached = matches!(purpose, Purpose::OneOff { .. }).then_some(true);
-        let no_check = || HealthConfig {
+        let no_healthcheck = || HealthConfig {
             test: Some(vec!["NONE".to_owned()]),
             ..Default::default()
         };
         ContainerCreateBody {
             image: Some(self.image_id.to_string()),
-            // One empty word is how Docker is told to drop the image's entrypoint and command.
-            entrypoint: entrypoint.map(|words| {
-                if words.is_empty() {
+            // An entrypoint of one empty string tells Docker to drop the image's entrypoint and
+            // command.
+            entrypoint: entrypoint.map(|arguments| {
+                if arguments.is_empty() {
                     vec![String::new()]
                 } else {
-                    words
+                    arguments
                 }
             }),
             cmd,
-            env: Some(self.variables()),
+            env: Some(self.environment()),
             user: user.clone(),
             working_dir: working_dir.clone(),
             stop_signal: stop_signal.clone(),
-            labels: Some(labels::write(
-                placement.owner,
-                self,
-                placement.name,
-                purpose,
-            )),
-            healthcheck: (!self.is_instance(purpose)).then(no_check),
+            labels: Some(labels::write(context.owner, self, context.name, purpose)),
+            healthcheck: (!self.is_instance(purpose)).then(no_healthcheck),
             tty: Some(matches!(purpose, Purpose::OneOff { terminal: true, .. })),
             open_stdin: attached,
             stdin_once: attached,
@@ -124,7 +122,7 @@ impl Launch {
             attach_stdout: attached,
             attach_stderr: attached,
             host_config: Some(HostConfig {
-                mounts: Some(self.mounts(placement.run_dir)),
+                mounts: Some(self.mounts(context.run_dir)),
                 nano_cpus: *nano_cpus,
                 memory: *memory_bytes,
                 ulimits: Some(ulimits.collect()),
@@ -132,38 +130,41 @@ impl Launch {
                 cap_add: Some(cap_add.iter().cloned().collect()),
                 cap_drop: Some(cap_drop.iter().cloned().collect()),
                 init: init.then_some(true),
-                log_config: Some(log_config(logging.as_ref(), placement.default_log_driver)),
+                log_config: Some(log_config(logging.as_ref(), context.default_log_driver)),
                 ..Default::default()
             }),
             ..Default::default()
         }
     }
 
-    /// The entrypoint and the command. A new entrypoint drops the command meant for the old one.
+    /// Returns the entrypoint and the command. Overriding the entrypoint also drops the service's
+    /// command, which was meant for the original entrypoint.
     fn program(&self, purpose: Purpose) -> (Option<Vec<String>>, Option<Vec<String>>) {
         let spec = &self.spec;
         match (purpose, &self.hook) {
-            // The same words run the same program as in an `exec`, whatever the entrypoint.
+            // The command replaces the entrypoint, so that `exec --new` runs the same program as
+            // `exec` does.
             (Purpose::OneOff { command, .. }, _) => (Some(command.to_vec()), None),
             (
                 _,
                 Some(Hook {
-                    entrypoint: Some(own),
+                    entrypoint: Some(from_hook),
                     command,
                     ..
                 }),
-            ) => (Some(own.clone()), command.clone()),
+            ) => (Some(from_hook.clone()), command.clone()),
             (
                 _,
                 Some(Hook {
-                    command: Some(own), ..
+                    command: Some(from_hook),
+                    ..
                 }),
-            ) => (spec.entrypoint.clone(), Some(own.clone())),
+            ) => (spec.entrypoint.clone(), Some(from_hook.clone())),
             _ => (spec.entrypoint.clone(), spec.command.clone()),
         }
     }
 
-    fn variables(&self) -> Vec<String> {
+    fn environment(&self) -> Vec<String> {
         let socket = labels::socket_path(&self.spec.listens).to_string_lossy();
         let egress = self
             .egress_dir
@@ -178,13 +179,16 @@ impl Launch {
         all.insert("CUTOVER_SERVICE", self.identity.service.as_str());
         all.insert("CUTOVER_VERSION", self.identity.version.as_str());
         all.insert("CUTOVER_SOCKET", &socket);
-        all.extend(egress.as_deref().map(|path| ("CUTOVER_EGRESS", path)));
+        if let Some(path) = &egress {
+            all.insert("CUTOVER_EGRESS", path);
+        }
         all.iter()
             .map(|(name, value)| format!("{name}={value}"))
             .collect()
     }
 
-    /// As mounts and not binds, so that Docker refuses a missing source instead of creating it.
+    /// Builds the mounts. They go in Docker's `Mounts` field and not in `Binds`, so that Docker
+    /// refuses a missing source and does not create it.
     fn mounts(&self, run_dir: &Path) -> Vec<Mount> {
         let bind = |target: &str, source: PathBuf, read_only| {
             mount(
@@ -210,11 +214,9 @@ impl Launch {
         if !self.spec.secrets.is_empty() {
             mounts.push(bind(SECRETS_MOUNT, run_dir.join(run_dir::SECRETS), true));
         }
-        mounts.extend(
-            self.egress_dir
-                .clone()
-                .map(|folder| bind(EGRESS_MOUNT, folder, true)),
-        );
+        if let Some(folder) = &self.egress_dir {
+            mounts.push(bind(EGRESS_MOUNT, folder.clone(), true));
+        }
         mounts.extend(
             self.spec
                 .volumes
@@ -240,18 +242,19 @@ fn mount(target: &str, volume: &Volume) -> Mount {
     }
 }
 
-/// Logs that go to the host's disk are bounded, unless the manifest gives its own bound.
+/// Chooses the log driver and its options. Logs that go to the host's disk get a size limit, unless
+/// the manifest sets one.
 fn log_config(logging: Option<&Logging>, default_driver: &str) -> HostConfigLogConfig {
     let chosen = logging
         .map(|logging| logging.driver.as_str())
         .filter(|driver| !driver.is_empty());
     let driver = chosen.unwrap_or(default_driver);
-    let own = logging.iter().flat_map(|logging| &logging.options);
-    let mut options: HashMap<_, _> = own
+    let configured = logging.iter().flat_map(|logging| &logging.options);
+    let mut options: HashMap<_, _> = configured
         .map(|(key, value)| (key.clone(), value.expose().to_owned()))
         .collect();
     if matches!(driver, "json-file" | "local") && !options.contains_key("max-size") {
-        for (key, value) in LOG_BOUNDS {
+        for (key, value) in DEFAULT_LOG_LIMITS {
             options
                 .entry(key.to_owned())
                 .or_insert_with(|| value.to_owned());

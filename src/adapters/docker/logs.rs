@@ -1,4 +1,4 @@
-//! What containers have printed.
+//! Reads the output of containers.
 
 use std::pin::pin;
 
@@ -7,14 +7,15 @@ use bytes::Bytes;
 use cutover_core::base::InstanceId;
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 
-use super::{Engine, Error, Result, engine::QUESTION};
+use super::{Engine, Error, Result, engine::READ_TIMEOUT};
 
-const MOST_LINES: u32 = 200;
+/// How many lines [`Engine::last_lines`] reads.
+const MAX_EXCERPT_LINES: u32 = 200;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LogChunk {
     pub stream: LogStream,
-    /// As printed: neither escaped nor always a whole line.
+    /// The raw output. It is not escaped, and may not be a whole line.
     pub bytes: Bytes,
 }
 
@@ -39,8 +40,10 @@ impl From<LogOutput> for LogChunk {
 }
 
 impl Engine {
-    /// Ends after an error. With `follow` it ends when the container does, and may be silent for
-    /// any time until then.
+    /// Streams a container's output, or only its last `tail` lines. The stream ends after an error.
+    ///
+    /// With `follow`, the stream lasts until the container exits and has no timeout, because a
+    /// container may print nothing for a long time.
     pub fn logs(
         &self,
         id: &InstanceId,
@@ -72,7 +75,7 @@ impl Engine {
                             .map_err(|error| Error::new(&operation, error))?
                     } else {
                         engine
-                            .call(&operation, QUESTION, |_| output.try_next())
+                            .call(&operation, READ_TIMEOUT, |_| output.try_next())
                             .await?
                     };
                     Ok(next.map(|chunk| (chunk.into(), (engine, operation, output))))
@@ -82,11 +85,13 @@ impl Engine {
         open.try_flatten_stream().boxed()
     }
 
-    /// The last lines of both streams, whole and as printed, so that a secret can be found in them.
+    /// Returns the last lines of stdout and stderr. They are neither shortened nor escaped, so that
+    /// the caller can still find and mask secrets in them.
     pub async fn last_lines(&self, id: &InstanceId) -> Result<Vec<String>> {
-        let mut chunks = pin!(self.logs(id, false, Some(MOST_LINES)));
+        let mut chunks = pin!(self.logs(id, false, Some(MAX_EXCERPT_LINES)));
         let mut text = Vec::new();
-        // Docker cuts a long line into chunks, each of which counts as a line here.
+        // Docker splits a long line into chunks, and counts each as a line for `tail`. Joining the
+        // chunks restores the line.
         while let Some(chunk) = chunks.try_next().await? {
             text.extend_from_slice(&chunk.bytes);
         }

@@ -1,6 +1,12 @@
-//! Docker: fresh observations, and effects that are safe to repeat.
+//! The Docker adapter: observes containers, and carries out the planner's jobs on them.
 //!
-//! Nothing here decides anything, and only what carries the ownership label is ever changed.
+//! [`Engine`] is the client. Its methods are spread over the files of this module by subject:
+//! `image`, `start`, `remove`, `network`, `logs` and so on. [`Inventory`] keeps an up-to-date list
+//! of our containers in the background.
+//!
+//! This module makes no decisions; the planner does. Every operation is safe to repeat after a
+//! crash, and only containers and networks that carry this state directory's owner label are ever
+//! changed.
 
 mod credentials;
 mod engine;
@@ -14,7 +20,7 @@ mod launch;
 mod logs;
 mod network;
 mod own_socket;
-mod progress;
+mod pull_progress;
 mod reference;
 mod remove;
 mod run_dir;
@@ -22,7 +28,6 @@ mod start;
 mod subnet;
 mod sweep;
 mod terminal;
-mod version;
 
 pub use engine::{Engine, socket_paths};
 pub use error::{Error, Result};

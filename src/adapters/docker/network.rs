@@ -1,4 +1,7 @@
-//! The networks that containers join: the manifest's, and this owner's own for `port:`.
+//! Creates and removes the networks that containers join.
+//!
+//! There are two kinds: the network that a manifest names, and the "port network", one for each
+//! state directory, on which Envoy reaches the services that have a `port:`.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -13,31 +16,33 @@ use ipnet::IpNet;
 
 use super::{
     Engine, Error, Launch, Result,
-    engine::{EFFECT, QUESTION},
+    engine::{READ_TIMEOUT, WRITE_TIMEOUT},
     error::{Cause, if_found},
-    labels::{self, Entrance, Purpose},
+    labels::{self, ListenAddress, Purpose},
     subnet::Subnet,
 };
 
 const MTU: &str = "com.docker.network.driver.mtu";
-const SUBNET_TRIES: u32 = 6;
+const MAX_SUBNET_ATTEMPTS: u32 = 6;
 
-/// A network's name, and a container's place on it.
-pub(super) type Membership = (String, EndpointSettings);
+/// A network's name, and a container's settings on that network.
+pub(super) type NetworkAttachment = (String, EndpointSettings);
 
 impl Engine {
+    /// The name of the network on which Envoy reaches the containers that have a `port:`.
     pub(super) fn port_network(&self) -> String {
         format!("cutover-{}", self.owner)
     }
 
-    /// The networks that the container is to join, created if missing. None means Docker's default.
-    pub(super) async fn memberships(
+    /// Returns the networks that the container must join, and creates those that are missing. An
+    /// empty list means Docker's default network.
+    pub(super) async fn attachments(
         &self,
         launch: &Launch,
         purpose: Purpose<'_>,
-    ) -> Result<Vec<Membership>> {
-        let mut memberships = Vec::new();
-        if let Some(Entrance::Port(_)) = Entrance::of(launch, purpose) {
+    ) -> Result<Vec<NetworkAttachment>> {
+        let mut attachments = Vec::new();
+        if let Some(ListenAddress::Port(_)) = ListenAddress::of(launch, purpose) {
             if let Some(mode @ ("host" | "none")) = launch.spec.network.as_deref() {
                 let reason = "`port` needs a container with an address of its own";
                 return Err(Error::new(format!("use network {mode}"), reason));
@@ -47,7 +52,7 @@ impl Engine {
                 ipv4_address,
                 ..Default::default()
             });
-            memberships.push((
+            attachments.push((
                 self.port_network(),
                 EndpointSettings {
                     ipam_config,
@@ -60,7 +65,7 @@ impl Engine {
             let aliases = launch
                 .is_instance(purpose)
                 .then(|| launch.spec.aliases.iter().cloned().collect());
-            memberships.push((
+            attachments.push((
                 name.clone(),
                 EndpointSettings {
                     aliases,
@@ -68,12 +73,12 @@ impl Engine {
                 },
             ));
         }
-        Ok(memberships)
+        Ok(attachments)
     }
 
     async fn ensure_network(&self, name: &str) -> Result<()> {
         if self.networks_named(name).await?.is_empty() {
-            let _turn = self.network_creation.lock().await;
+            let _guard = self.network_creation.lock().await;
             if self.networks_named(name).await?.is_empty() {
                 self.create_network(name, None).await?;
             }
@@ -81,6 +86,7 @@ impl Engine {
         Ok(())
     }
 
+    /// Picks an unused IP address on the port network, and creates that network if it is missing.
     async fn free_address(&self, avoid: &BTreeSet<IpAddr>) -> Result<String> {
         let name = self.port_network();
         let network = match self.network_details(&name).await? {
@@ -94,9 +100,9 @@ impl Engine {
         {
             return Err(Error::new(operation(), Cause::NotOurs));
         }
-        let members = network.containers.unwrap_or_default().into_values();
-        let in_use =
-            members.filter_map(|member| Some(member.ipv4_address?.parse::<IpNet>().ok()?.addr()));
+        let endpoints = network.containers.unwrap_or_default().into_values();
+        let in_use = endpoints
+            .filter_map(|endpoint| Some(endpoint.ipv4_address?.parse::<IpNet>().ok()?.addr()));
         let taken: BTreeSet<_> = in_use.chain(avoid.iter().copied()).collect();
         let free = Subnet::of(network.ipam.as_ref())
             .and_then(|net| net.pick(|ip| taken.contains(&ip.into())));
@@ -105,19 +111,20 @@ impl Engine {
     }
 
     async fn create_port_network(&self, name: &str) -> Result<NetworkInspect> {
-        let _turn = self.network_creation.lock().await;
+        let _guard = self.network_creation.lock().await;
         let mut failure = Error::new(
             format!("create network {name}"),
             "it was removed again at once",
         );
-        for _ in 0..SUBNET_TRIES {
+        for _ in 0..MAX_SUBNET_ATTEMPTS {
             if let Some(network) = self.network_details(name).await? {
                 return Ok(network);
             }
-            let subnet = self.scout_subnet().await?;
+            let subnet = self.find_free_subnet().await?;
             match self.create_network(name, Some(subnet.ipam())).await {
-                // Somebody else may have been given the subnet meanwhile.
-                Err(error) if error.is_refusal() => {
+                // Docker may have given the subnet to another network in the meantime, so try
+                // again.
+                Err(error) if error.is_rejection() => {
                     failure = error;
                     tokio::time::sleep(Duration::from_millis(fastrand::u64(..200))).await;
                 }
@@ -127,28 +134,30 @@ impl Engine {
         self.network_details(name).await?.ok_or(failure)
     }
 
-    /// Fixed addresses need an explicit subnet, yet only Docker knows its pools and the host's
-    /// routes. So a short-lived network shows which subnet it would choose.
-    async fn scout_subnet(&self) -> Result<Subnet> {
+    /// Finds a free subnet. Docker allows fixed IP addresses only on a network with an explicit
+    /// subnet, but only Docker knows its address pools and the host's routes. So this creates a
+    /// temporary network, notes the subnet that Docker chose for it, and removes it again.
+    async fn find_free_subnet(&self) -> Result<Subnet> {
         let name = format!("{}-scout", self.port_network());
         if self.networks_named(&name).await?.is_empty() {
             self.create_network(&name, None).await?;
         }
         let mut subnet = None;
-        for scout in self
+        for temporary in self
             .networks_named(&name)
             .await?
             .iter()
-            .filter(|scout| self.owns(scout))
+            .filter(|temporary| self.owns(temporary))
         {
-            subnet = Subnet::of(scout.ipam.as_ref());
-            self.remove_network(scout).await?;
+            subnet = Subnet::of(temporary.ipam.as_ref());
+            self.remove_network(temporary).await?;
         }
         subnet.ok_or_else(|| Error::new("choose a subnet", "Docker offered none for IPv4"))
     }
 
     async fn create_network(&self, name: &str, ipam: Option<Ipam>) -> Result<()> {
-        // The daemon's `mtu` reaches only its default bridge, though the host's links need it on all.
+        // Copy the MTU from the default bridge. The daemon's `mtu` setting applies only there, but
+        // a host whose links have a small MTU needs it on every network.
         let default_bridge = self.networks_named("bridge").await?.pop();
         let mtu = default_bridge.and_then(|bridge| bridge.options?.remove_entry(MTU));
         let request = NetworkCreateRequest {
@@ -163,7 +172,7 @@ impl Engine {
             ..Default::default()
         };
         match self
-            .call(format!("create network {name}"), EFFECT, |docker| {
+            .call(format!("create network {name}"), WRITE_TIMEOUT, |docker| {
                 docker.create_network(request)
             })
             .await
@@ -171,20 +180,26 @@ impl Engine {
             Err(error) if error.is_conflict() => return Ok(()),
             outcome => outcome?,
         };
-        // Older engines let two processes create the same name, and then accept neither. The first stays.
-        let mut namesakes = self.networks_named(name).await?;
-        namesakes.sort_by(|a, b| (&a.created, &a.id).cmp(&(&b.created, &b.id)));
-        for extra in namesakes.iter().skip(1).filter(|extra| self.owns(extra)) {
-            self.remove_network(extra).await?;
+        // Older engines let two processes create networks with the same name, and then reject that
+        // name as ambiguous. Keep the oldest, and remove the others if they are ours.
+        let mut same_name = self.networks_named(name).await?;
+        same_name.sort_by(|a, b| (&a.created, &a.id).cmp(&(&b.created, &b.id)));
+        for duplicate in same_name
+            .iter()
+            .skip(1)
+            .filter(|duplicate| self.owns(duplicate))
+        {
+            self.remove_network(duplicate).await?;
         }
         Ok(())
     }
 
-    /// Keeps those that any container names, since a stopped one could not start without them.
+    /// Removes our networks, except those that any container is attached to. A stopped container
+    /// counts too, because it could not start again without its network.
     pub(super) async fn remove_unused_networks(&self) -> Result<()> {
         let containers = self.all_containers().await?.into_iter();
-        let memberships = containers.filter_map(|container| container.network_settings?.networks);
-        let used: BTreeSet<_> = memberships.flat_map(HashMap::into_keys).collect();
+        let attachments = containers.filter_map(|container| container.network_settings?.networks);
+        let used: BTreeSet<_> = attachments.flat_map(HashMap::into_keys).collect();
         for network in self
             .networks()
             .await?
@@ -206,7 +221,7 @@ impl Engine {
         let (Some(id), Some(name)) = (&network.id, &network.name) else {
             return Ok(());
         };
-        let removal = self.call(format!("remove network {name}"), EFFECT, |docker| {
+        let removal = self.call(format!("remove network {name}"), WRITE_TIMEOUT, |docker| {
             docker.remove_network(id)
         });
         if_found(removal.await).map(drop)
@@ -220,13 +235,14 @@ impl Engine {
     }
 
     async fn networks(&self) -> Result<Vec<Network>> {
-        self.call("list networks", QUESTION, |docker| {
+        self.call("list networks", READ_TIMEOUT, |docker| {
             docker.list_networks(None)
         })
         .await
     }
 
-    /// By listing, since an inspection would take a name such as `db` for the start of an id.
+    /// Finds networks by their exact name. This filters a listing, because an inspection would
+    /// treat a name such as `db` as the prefix of an id.
     async fn networks_named(&self, name: &str) -> Result<Vec<Network>> {
         let mut networks = self.networks().await?;
         networks.retain(|network| network.name.as_deref() == Some(name));
@@ -236,7 +252,7 @@ impl Engine {
     async fn network_details(&self, name: &str) -> Result<Option<NetworkInspect>> {
         let operation = format!("inspect network {name}");
         if_found(
-            self.call(operation, QUESTION, |docker| {
+            self.call(operation, READ_TIMEOUT, |docker| {
                 docker.inspect_network(name, None)
             })
             .await,

@@ -1,7 +1,9 @@
-//! Makes an application's socket ours, for a controller that is not root.
+//! Takes ownership of an application's socket, for a controller that does not run as root.
 //!
-//! The kernel lets only a socket's owner link to it or change its mode. When Docker unpacks a hard
-//! link from an archive it gives the file the entry's owner and mode, which does both for us.
+//! The prober must make a hard link to the socket and change its mode, and the kernel lets only the
+//! socket's owner do either. So Docker is made to change the owner: we upload an archive whose only
+//! entry is a hard link to the socket. When Docker unpacks it, it gives the linked file the entry's
+//! owner and mode.
 
 use std::{
     fs::{self, Permissions},
@@ -14,16 +16,17 @@ use bollard::query_parameters::UploadToContainerOptionsBuilder;
 use cutover_core::{base::InstanceId, manifest::PRIVATE_MOUNT, state::observed::AppAddress};
 use rustix::process::{getegid, geteuid};
 
-use super::{Engine, Error, Result, engine::QUESTION};
+use super::{Engine, Error, Result, engine::READ_TIMEOUT};
 
 const EXTRA_LINK: &str = ".cutover-link";
 
 impl Engine {
-    /// Gives the container's own socket this process's user and group, and mode 0666.
+    /// Changes the owner of the container's socket to this process's user and group, and its mode
+    /// to 0666.
     pub async fn own_socket(&self, id: &InstanceId) -> Result<()> {
         let operation = format!("take over the socket of container {id}");
         let Some(AppAddress::Socket(socket)) =
-            self.inlet(&self.existing(id.as_str()).await?.labels, None)
+            self.app_address(&self.existing(id.as_str()).await?.labels, None)
         else {
             return Err(Error::new(operation, "it has none"));
         };
@@ -32,20 +35,23 @@ impl Engine {
             .path(PRIVATE_MOUNT)
             .build();
         let body = bollard::body_full(archive.into());
-        let upload = self.call(operation, QUESTION, |docker| {
+        let upload = self.call(operation, READ_TIMEOUT, |docker| {
             docker.upload_to_container(id.as_str(), Some(options), body)
         });
         let outcome = upload.await;
-        // These two fail only if the application has taken the folder for itself, and then the
-        // link goes with the container. The sticky bit would keep it from replacing its socket.
+        // Both steps below fail only if the application has made itself the directory's owner. The
+        // extra link is then deleted together with the container.
         let _ = fs::remove_file(socket.with_file_name(EXTRA_LINK));
-        let _ = socket
-            .parent()
-            .map(|folder| fs::set_permissions(folder, Permissions::from_mode(0o777)));
+        if let Some(folder) = socket.parent() {
+            // Clear the sticky bit, which would stop the application from replacing a socket that
+            // it no longer owns.
+            let _ = fs::set_permissions(folder, Permissions::from_mode(0o777));
+        }
         outcome
     }
 }
 
+/// Builds a tar archive with one hard link to `socket`, owned by this process's user.
 fn archive(socket: &Path) -> io::Result<Vec<u8>> {
     let is_socket = fs::symlink_metadata(socket)?.file_type().is_socket();
     let name = socket

@@ -1,4 +1,4 @@
-//! Image references, split the way Docker splits them.
+//! Parses image references such as `registry/name:tag@digest`, by the same rules as Docker.
 
 use std::fmt;
 
@@ -11,12 +11,14 @@ pub(super) const DOCKER_HUB: &str = "docker.io";
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Reference<'a> {
     pub repository: &'a str,
-    /// A digest if there is one, else the tag. Never empty, which would pull every tag.
-    pub pin: &'a str,
+    /// The digest if there is one, or else the tag. It is never empty, because Docker would then
+    /// pull every tag.
+    pub tag_or_digest: &'a str,
 }
 
 impl<'a> Reference<'a> {
-    /// Refuses what would change the meaning of a request's path; Docker checks the rest.
+    /// Splits a reference. It goes into the path of a request to Docker, so text that would change
+    /// the meaning of that path is rejected. All other validation is left to Docker.
     pub(super) fn parse(text: &'a str) -> Result<Self> {
         let (name, digest) = text
             .split_once('@')
@@ -25,20 +27,27 @@ impl<'a> Reference<'a> {
             Some((repository, tag)) if !tag.contains('/') => (repository, tag),
             _ => (name, "latest"),
         };
-        let pin = digest.unwrap_or(tag);
-        let is_plain = text
+        let tag_or_digest = digest.unwrap_or(tag);
+        let has_valid_chars = text
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "._-:/@[]".contains(c));
-        let has_odd_part = repository
+        let has_invalid_segment = repository
             .split('/')
             .any(|part| part.is_empty() || part.starts_with('.'));
-        if !is_plain || has_odd_part || pin.is_empty() || pin.contains('/') {
+        if !has_valid_chars
+            || has_invalid_segment
+            || tag_or_digest.is_empty()
+            || tag_or_digest.contains('/')
+        {
             return Err(Error::new(
                 format!("use image `{}`", printable(text)),
                 "it is not an image reference",
             ));
         }
-        Ok(Self { repository, pin })
+        Ok(Self {
+            repository,
+            tag_or_digest,
+        })
     }
 
     pub(super) fn registry(&self) -> &'a str {
@@ -53,12 +62,16 @@ impl<'a> Reference<'a> {
 
 impl fmt::Display for Reference<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = if self.pin.contains(':') { '@' } else { ':' };
-        write!(f, "{}{mark}{}", self.repository, self.pin)
+        let separator = if self.tag_or_digest.contains(':') {
+            '@'
+        } else {
+            ':'
+        };
+        write!(f, "{}{separator}{}", self.repository, self.tag_or_digest)
     }
 }
 
-/// The registry that a host or a URL names, with all of Docker Hub's names made one.
+/// The registry that a host name or a URL refers to. All aliases of Docker Hub give [`DOCKER_HUB`].
 pub(super) fn registry_of(address: &str) -> &str {
     let address = address.split_once("://").map_or(address, |(_, rest)| rest);
     match address.split_once('/').map_or(address, |(host, _)| host) {
@@ -73,7 +86,7 @@ mod tests {
 
     #[test]
     fn a_reference_always_names_one_image_and_its_registry() {
-        for (text, whole, registry) in [
+        for (text, canonical, registry) in [
             ("web", "web:latest", DOCKER_HUB),
             ("team/web:1.10", "team/web:1.10", DOCKER_HUB),
             (
@@ -95,7 +108,7 @@ mod tests {
             let reference = Reference::parse(text).unwrap();
             assert_eq!(
                 (reference.to_string().as_str(), reference.registry()),
-                (whole, registry)
+                (canonical, registry)
             );
         }
     }

@@ -1,7 +1,9 @@
-//! `DIR/run/<name>`: what is mounted into one container.
+//! A container's run directory, `DIR/run/<name>`, which holds what is mounted into it: the
+//! directory for its socket, and its secrets.
 //!
-//! Whoever fills or deletes such a folder holds a lock on it. The lock is the kernel's, since
-//! `exec --new` runs in another process than the controller that sweeps.
+//! Whoever fills or deletes a run directory holds a lock on it. It is a file lock and not a mutex,
+//! because `cutover exec --new` creates containers in one process while the controller sweeps in
+//! another.
 
 use std::{
     collections::BTreeMap,
@@ -15,34 +17,36 @@ use std::{
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 use cutover_core::base::Secret;
 
-use super::{Error, Result, engine::EFFECT, labels::is_file_name};
+use super::{Error, Result, engine::WRITE_TIMEOUT, labels::is_file_name};
 use crate::adapters::os::files::{create_private_dir, if_present};
 
-/// The folder that the application can write. It is a mount point, so it cannot be swapped.
+/// The subdirectory that the application can write to. It is a mount point in the container, so the
+/// application cannot replace it, for instance with a symlink.
 pub(super) const PRIVATE: &str = "private";
 pub(super) const SECRETS: &str = "secrets";
-const LOCK_POLL: Duration = Duration::from_millis(5);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
+/// A locked run directory. Dropping it releases the lock and leaves the directory in place.
 pub(super) struct RunDir {
     path: PathBuf,
     _lock: File,
 }
 
 impl RunDir {
-    /// Creates the folder if it is missing, and waits for whoever holds it.
-    pub(super) async fn hold(path: PathBuf) -> Result<Self> {
+    /// Creates the directory if it is missing, and waits for its lock.
+    pub(super) async fn lock(path: PathBuf) -> Result<Self> {
         let operation = || format!("prepare {}", path.display());
         let wait = async {
             loop {
                 create_private_dir(&path)?;
-                if let Some(held) = Self::try_hold(&path)? {
-                    return io::Result::Ok(held);
+                if let Some(locked) = Self::try_lock(&path)? {
+                    return io::Result::Ok(locked);
                 }
-                tokio::time::sleep(LOCK_POLL).await;
+                tokio::time::sleep(LOCK_POLL_INTERVAL).await;
             }
         };
-        match tokio::time::timeout(EFFECT, wait).await {
-            Ok(held) => held.map_err(|error| Error::new(operation(), error)),
+        match tokio::time::timeout(WRITE_TIMEOUT, wait).await {
+            Ok(locked) => locked.map_err(|error| Error::new(operation(), error)),
             Err(_) => Err(Error::new(
                 operation(),
                 "another start or removal still holds it",
@@ -50,8 +54,8 @@ impl RunDir {
         }
     }
 
-    /// `None` if somebody holds the folder, or has just deleted it.
-    pub(super) fn try_hold(path: &Path) -> io::Result<Option<Self>> {
+    /// Returns `None` if somebody else holds the lock, or has just deleted the directory.
+    pub(super) fn try_lock(path: &Path) -> io::Result<Option<Self>> {
         let Some(lock) = if_present(File::open(path))? else {
             return Ok(None);
         };
@@ -60,8 +64,8 @@ impl RunDir {
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(error)) => return Err(error),
         }
-        let is_in_place =
-            if_present(fs::metadata(path))?.map(|now| now.ino()) == Some(lock.metadata()?.ino());
+        let is_in_place = if_present(fs::metadata(path))?.map(|metadata| metadata.ino())
+            == Some(lock.metadata()?.ino());
         Ok(is_in_place.then(|| Self {
             path: path.to_owned(),
             _lock: lock,
@@ -72,15 +76,17 @@ impl RunDir {
         &self.path
     }
 
+    /// Whether [`Self::fill`] has run on this directory, in this process or an earlier one.
     pub(super) fn was_filled(&self) -> bool {
         self.path.join(PRIVATE).exists()
     }
 
-    /// Starts from nothing, since a socket that an earlier container left would fail a `bind`.
+    /// Creates the private directory and writes the secrets. It deletes the old content first,
+    /// because a socket that an earlier container left would make the application's `bind` fail.
     pub(super) fn fill(&self, secrets: &BTreeMap<String, Secret>) -> Result<()> {
         let fill = || {
             self.clear()?;
-            make_folder(&self.path.join(PRIVATE), 0o1777)?;
+            create_dir_with_mode(&self.path.join(PRIVATE), 0o1777)?;
             self.write_secrets(secrets)
         };
         fill().map_err(|error| Error::new(format!("prepare {}", self.path.display()), error))
@@ -88,7 +94,7 @@ impl RunDir {
 
     fn write_secrets(&self, secrets: &BTreeMap<String, Secret>) -> io::Result<()> {
         let folder = self.path.join(SECRETS);
-        make_folder(&folder, 0o755)?;
+        create_dir_with_mode(&folder, 0o755)?;
         for (name, content) in secrets {
             let content = STANDARD
                 .decode(content.expose())
@@ -105,7 +111,8 @@ impl RunDir {
     fn clear(&self) -> io::Result<()> {
         if_present(fs::remove_dir_all(self.path.join(SECRETS)))?;
         let private = self.path.join(PRIVATE);
-        // An application can leave files that only root may delete. They must not block its slot.
+        // An application can leave files that only root may delete. Move them aside, so that the
+        // next container of this name can still start.
         if if_present(fs::remove_dir_all(&private)).is_err() {
             fs::rename(
                 private,
@@ -115,7 +122,7 @@ impl RunDir {
         Ok(())
     }
 
-    /// What cannot be deleted now is left for the next sweep.
+    /// Deletes the directory. Whatever cannot be deleted now is left for the next sweep.
     pub(super) fn delete(self) {
         if let Err(error) = self.clear().and_then(|()| fs::remove_dir_all(&self.path)) {
             tracing::debug!("cannot delete {}: {error}", self.path.display());
@@ -123,8 +130,8 @@ impl RunDir {
     }
 }
 
-/// The mode is set apart, so that the umask has no say.
-fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
+/// Creates a directory, and sets its mode in a second step so that the umask does not affect it.
+fn create_dir_with_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
@@ -134,32 +141,32 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_folder_that_is_held_cannot_be_taken_by_a_sweep() {
+    async fn a_sweep_cannot_take_a_locked_directory() {
         let root = tempfile::tempdir().unwrap();
         let path = root.path().join("run/a");
-        let held = RunDir::hold(path.clone()).await.unwrap();
-        assert!(RunDir::try_hold(&path).unwrap().is_none());
-        drop(held);
-        RunDir::hold(path.clone()).await.unwrap().delete();
+        let locked = RunDir::lock(path.clone()).await.unwrap();
+        assert!(RunDir::try_lock(&path).unwrap().is_none());
+        drop(locked);
+        RunDir::lock(path.clone()).await.unwrap().delete();
         assert!(!path.exists());
     }
 
     #[tokio::test]
     async fn filling_drops_what_an_earlier_container_left() {
         let root = tempfile::tempdir().unwrap();
-        let held = RunDir::hold(root.path().join("a")).await.unwrap();
+        let locked = RunDir::lock(root.path().join("a")).await.unwrap();
         let secrets =
             BTreeMap::from([("key".to_owned(), STANDARD.encode("value").as_str().into())]);
-        held.fill(&secrets).unwrap();
-        let socket = held.path().join("private/app.sock");
+        locked.fill(&secrets).unwrap();
+        let socket = locked.path().join("private/app.sock");
         fs::write(&socket, "").unwrap();
-        held.fill(&secrets).unwrap();
+        locked.fill(&secrets).unwrap();
         assert!(!socket.exists());
         assert_eq!(
-            fs::read_to_string(held.path().join("secrets/key")).unwrap(),
+            fs::read_to_string(locked.path().join("secrets/key")).unwrap(),
             "value"
         );
-        let mode = |name| fs::metadata(held.path().join(name)).unwrap().mode() & 0o7777;
+        let mode = |name| fs::metadata(locked.path().join(name)).unwrap().mode() & 0o7777;
         assert_eq!(
             [".", PRIVATE, "secrets/key"].map(mode),
             [0o700, 0o1777, 0o444]

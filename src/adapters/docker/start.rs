@@ -9,13 +9,13 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Engine, Launch, Result,
-    engine::{EFFECT, GLANCE, POLL, short_id},
-    inspect::Owned,
+    engine::{POLL_INTERVAL, QUICK_TIMEOUT, WRITE_TIMEOUT, short_id},
+    inspect::OwnedContainer,
     labels::{
         Purpose, {self},
     },
-    launch::Placement,
-    network::Membership,
+    launch::HostContext,
+    network::NetworkAttachment,
     run_dir::RunDir,
 };
 use crate::adapters::os::errors::causes;
@@ -23,16 +23,19 @@ use crate::adapters::os::errors::causes;
 /// A container that has not started, and the networks that it has yet to join.
 pub(super) struct Created {
     pub id: InstanceId,
-    pub to_join: Vec<Membership>,
+    pub to_join: Vec<NetworkAttachment>,
 }
 
 impl Engine {
-    /// Safe to repeat after a crash at any point. If the container has been started before, its
-    /// id is returned and it is left as it is, even if it has exited.
+    /// Creates and starts a container, and returns its id.
+    ///
+    /// This is safe to repeat after a crash at any point. If the container has been started before,
+    /// it is left as it is, even if it has exited since.
     pub async fn start(&self, launch: Launch) -> Result<InstanceId> {
-        let name = labels::container_name(&self.owner, &launch.identity, Purpose::Job);
-        let run_dir = RunDir::hold(self.layout.mounts().join(&name)).await?;
-        // An empty folder means that there has been no earlier try, which saves the question.
+        let name = labels::container_name(&self.owner, &launch.identity, Purpose::Workload);
+        let run_dir = RunDir::lock(self.layout.mounts().join(&name)).await?;
+        // An empty run directory means that there was no earlier attempt, which saves an
+        // inspection.
         let earlier = if run_dir.was_filled() {
             self.owned(&name).await?
         } else {
@@ -40,19 +43,25 @@ impl Engine {
         };
         let earlier = match earlier {
             Some(earlier) => earlier,
-            None => match self.create(&launch, &name, &run_dir, Purpose::Job).await {
-                Ok(created) => return self.finish(created, &name, run_dir).await,
-                Err(error) if error.is_conflict() => self.namesake(&name).await?.ok_or(error)?,
+            None => match self
+                .create(&launch, &name, &run_dir, Purpose::Workload)
+                .await
+            {
+                Ok(created) => return self.start_or_remove(created, &name, run_dir).await,
+                Err(error) if error.is_conflict() => {
+                    self.wait_for_named(&name).await?.ok_or(error)?
+                }
                 Err(error) => {
-                    // With no answer, the container may yet appear and need its folder.
-                    if error.is_refusal() {
+                    // Delete the run directory only if Docker rejected the request. If there was no
+                    // response, the container may still be created and need it.
+                    if error.is_rejection() {
                         run_dir.delete();
                     }
                     return Err(error);
                 }
             },
         };
-        let Owned {
+        let OwnedContainer {
             id,
             state,
             networks,
@@ -61,23 +70,26 @@ impl Engine {
         if state != ContainerState::Created {
             return Ok(id);
         }
-        let mut to_join = self.memberships(&launch, Purpose::Job).await?;
+        let mut to_join = self.attachments(&launch, Purpose::Workload).await?;
         to_join.retain(|(network, _)| !networks.contains_key(network));
-        self.finish(Created { id, to_join }, &name, run_dir).await
+        self.start_or_remove(Created { id, to_join }, &name, run_dir)
+            .await
     }
 
-    /// Docker reserves a name before the container can be inspected, so a creation that a crashed
-    /// controller asked for may still be under way.
-    async fn namesake(&self, name: &str) -> Result<Option<Owned>> {
-        let deadline = Instant::now() + GLANCE;
+    /// Waits briefly for the container that has this name, after a create failed with a conflict.
+    /// Docker reserves a name before the container can be inspected, so a create that a crashed
+    /// controller requested may still be in progress.
+    async fn wait_for_named(&self, name: &str) -> Result<Option<OwnedContainer>> {
+        let deadline = Instant::now() + QUICK_TIMEOUT;
         loop {
             match self.owned(name).await? {
-                None if Instant::now() < deadline => sleep(POLL).await,
+                None if Instant::now() < deadline => sleep(POLL_INTERVAL).await,
                 found => return Ok(found),
             }
         }
     }
 
+    /// Fills the run directory and creates the container, without starting it.
     pub(super) async fn create(
         &self,
         launch: &Launch,
@@ -85,23 +97,24 @@ impl Engine {
         run_dir: &RunDir,
         purpose: Purpose<'_>,
     ) -> Result<Created> {
-        let (default_log_driver, memberships) =
-            tokio::join!(self.log_driver(), self.memberships(launch, purpose));
-        let placement = Placement {
+        let (default_log_driver, attachments) =
+            tokio::join!(self.log_driver(), self.attachments(launch, purpose));
+        let context = HostContext {
             owner: &self.owner,
             name,
             run_dir: run_dir.path(),
             default_log_driver: default_log_driver?,
         };
-        let mut body = launch.body(&placement, purpose);
+        let mut body = launch.body(&context, purpose);
         if body.entrypoint.is_none() && body.cmd.as_ref().is_some_and(Vec::is_empty) {
             // Docker fills an empty command from the image, unless it is also given an entrypoint.
             let image = self.image_details(launch.image_id.as_str()).await?;
             body.entrypoint = image.and_then(|image| image.config?.entrypoint);
         }
-        // Older engines take only one network at creation.
-        let mut memberships = memberships?.into_iter();
-        if let Some((network, endpoint)) = memberships.next() {
+        // Older engines accept only one network at creation. The others are joined before the
+        // start.
+        let mut attachments = attachments?.into_iter();
+        if let Some((network, endpoint)) = attachments.next() {
             body.host_config.get_or_insert_default().network_mode = Some(network.clone());
             body.networking_config = Some(NetworkingConfig {
                 endpoints_config: Some([(network, endpoint)].into()),
@@ -111,26 +124,33 @@ impl Engine {
         let options = CreateContainerOptionsBuilder::new().name(name).build();
         let operation = format!("create container {name}");
         let created = self
-            .call(operation, EFFECT, |docker| {
+            .call(operation, WRITE_TIMEOUT, |docker| {
                 docker.create_container(Some(options), body)
             })
             .await?;
         Ok(Created {
             id: short_id(&created.id),
-            to_join: memberships.collect(),
+            to_join: attachments.collect(),
         })
     }
 
-    async fn finish(&self, created: Created, name: &str, run_dir: RunDir) -> Result<InstanceId> {
+    /// Starts a created container. If that fails, removes the container and its run directory.
+    async fn start_or_remove(
+        &self,
+        created: Created,
+        name: &str,
+        run_dir: RunDir,
+    ) -> Result<InstanceId> {
         let id = created.id.clone();
         let Err(error) = self.join_and_start(created, name).await else {
             return Ok(id);
         };
-        // Not forced: if only the answer was lost, the container runs and may be serving by now.
+        // Do not force the removal. If only the response to the start was lost, the container is
+        // running and may be serving by now.
         let options = RemoveContainerOptionsBuilder::new().v(true).build();
         let operation = format!("remove container {name}");
         match self
-            .call(operation, EFFECT, |docker| {
+            .call(operation, WRITE_TIMEOUT, |docker| {
                 docker.remove_container(id.as_str(), Some(options))
             })
             .await
@@ -152,24 +172,24 @@ impl Engine {
                 endpoint_config: Some(endpoint),
             };
             let operation = format!("connect container {name} to network {network}");
-            self.call(operation, EFFECT, |docker| {
+            self.call(operation, WRITE_TIMEOUT, |docker| {
                 docker.connect_network(&network, request)
             })
             .await?;
         }
-        self.call(format!("start container {name}"), EFFECT, |docker| {
+        self.call(format!("start container {name}"), WRITE_TIMEOUT, |docker| {
             docker.start_container(id.as_str(), None)
         })
         .await
     }
 
-    /// Succeeds if the container is not paused, or is gone.
+    /// Unpauses a container. It also succeeds if the container is not paused, or is gone.
     pub async fn unpause(&self, id: &InstanceId) -> Result<()> {
         let is_paused = || async {
             Result::Ok(
                 self.owned(id.as_str())
                     .await?
-                    .is_some_and(|now| now.state == ContainerState::Paused),
+                    .is_some_and(|container| container.state == ContainerState::Paused),
             )
         };
         if !is_paused().await? {
@@ -177,12 +197,12 @@ impl Engine {
         }
         let operation = format!("unpause container {id}");
         match self
-            .call(operation, EFFECT, |docker| {
+            .call(operation, WRITE_TIMEOUT, |docker| {
                 docker.unpause_container(id.as_str())
             })
             .await
         {
-            Err(error) if !error.is_refusal() || is_paused().await? => Err(error),
+            Err(error) if !error.is_rejection() || is_paused().await? => Err(error),
             _ => Ok(()),
         }
     }

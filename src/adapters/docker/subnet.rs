@@ -1,7 +1,8 @@
-//! Addresses on the network of `port:` containers.
+//! Chooses IP addresses on the network of the containers that have a `port:`.
 //!
-//! Docker hands out a freed address again at once, while Envoy may still hold it. So Docker's own
-//! choice is confined to a small range, and ours is made at random outside it.
+//! Docker gives a freed address to the next container at once, while Envoy may still send the old
+//! container's traffic to it. So the range that Docker assigns from is kept small, and cutover
+//! picks each address at random from the rest of the subnet.
 
 use std::net::Ipv4Addr;
 
@@ -21,7 +22,7 @@ impl Subnet {
             .map(Self)
     }
 
-    /// The first eight addresses, which include the gateway.
+    /// The range that Docker may assign from: the first eight addresses, which include the gateway.
     fn dynamic_range(self) -> Ipv4Net {
         Ipv4Net::new(self.0.network(), self.0.prefix_len().max(29)).unwrap_or(self.0)
     }
@@ -39,7 +40,7 @@ impl Subnet {
         }
     }
 
-    /// `None` if all are taken.
+    /// Picks a random free address outside the dynamic range. Returns `None` if all are taken.
     pub(super) fn pick(self, is_taken: impl Fn(Ipv4Addr) -> bool) -> Option<Ipv4Addr> {
         let first = self.dynamic_range().broadcast().to_bits().checked_add(1)?;
         let end = Some(self.0.broadcast().to_bits()).filter(|end| first < *end)?;

@@ -1,4 +1,4 @@
-//! Wires this process's standard streams to a process in a container.
+//! Connects this process's standard streams to a process in a container, for `cutover exec`.
 
 use std::{
     future::pending,
@@ -20,8 +20,9 @@ pub(super) fn is_interactive() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
-/// Returns when the output ends. `resize` is given rows and columns, first and on each change.
-pub(super) async fn relay<F: Future>(
+/// Copies input to the container and output from it, until the output ends. On a terminal, `resize`
+/// is called with the rows and columns at the start and after each change of size.
+pub(super) async fn attach_stdio<F: Future>(
     AttachContainerResults { mut output, input }: AttachContainerResults,
     terminal: bool,
     resize: impl Fn(u16, u16) -> F,
@@ -36,7 +37,7 @@ pub(super) async fn relay<F: Future>(
         }
         Ok(())
     };
-    let follow_size = async {
+    let track_window_size = async {
         let Some(Ok(mut changes)) = terminal.then(|| signal(SignalKind::window_change())) else {
             return;
         };
@@ -45,14 +46,15 @@ pub(super) async fn relay<F: Future>(
             changes.recv().await;
         }
     };
-    let feed = async {
-        // The command is free to close its input early.
-        let _ = tokio::join!(forward_input(input), follow_size);
+    let send_input = async {
+        // An error here is ignored, because the command may close its input early. Only the end of
+        // the output ends the session.
+        let _ = tokio::join!(forward_input(input), track_window_size);
         pending().await
     };
     tokio::select! {
         outcome = print => outcome,
-        outcome = feed => outcome,
+        outcome = send_input => outcome,
     }
 }
 
@@ -61,7 +63,8 @@ async fn write(mut sink: impl AsyncWrite + Unpin, bytes: &[u8]) -> io::Result<()
     sink.flush().await
 }
 
-/// Reads on a thread of its own: a read on the runtime's would hold up the exit until a key is hit.
+/// Copies stdin to the container. It reads on a dedicated thread, because a blocked read on one of
+/// tokio's threads would keep this process from exiting until a key is pressed.
 async fn forward_input(mut input: impl AsyncWrite + Unpin) -> io::Result<()> {
     let (sender, mut chunks) = mpsc::channel(4);
     std::thread::Builder::new()
@@ -85,7 +88,8 @@ async fn forward_input(mut input: impl AsyncWrite + Unpin) -> io::Result<()> {
     input.shutdown().await
 }
 
-/// Passes every key to the container, Ctrl-C included, until it is dropped.
+/// Keeps the terminal in raw mode until it is dropped, so that every key goes to the container,
+/// including Ctrl-C.
 struct RawMode(Termios);
 
 impl RawMode {
@@ -100,12 +104,13 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // It fails only if the terminal is gone.
+        // This fails only if the terminal is gone.
         let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
     }
 }
 
-/// Catches the signals that end a process from now on, and yields a shell's exit code for the first.
+/// Starts catching SIGINT, SIGTERM and SIGHUP. The future completes on the first of them, with the
+/// exit code that a shell would report: 128 plus the signal's number.
 pub(super) fn interruption() -> io::Result<impl Future<Output = i64>> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

@@ -3,7 +3,7 @@ use std::time::Duration;
 use cutover_core::manifest::{Listens, Protocol};
 
 use super::*;
-use crate::adapters::docker::labels::Entrance;
+use crate::adapters::docker::labels::ListenAddress;
 
 fn launch(spec: ContainerSpec) -> Launch {
     Launch {
@@ -23,13 +23,13 @@ fn launch(spec: ContainerSpec) -> Launch {
 }
 
 fn body(launch: &Launch, purpose: Purpose) -> ContainerCreateBody {
-    let placement = Placement {
+    let context = HostContext {
         owner: &"owner".into(),
         name: "name",
         run_dir: Path::new("/run"),
         default_log_driver: "local",
     };
-    launch.body(&placement, purpose)
+    launch.body(&context, purpose)
 }
 
 fn words(text: &str) -> Option<Vec<String>> {
@@ -37,25 +37,28 @@ fn words(text: &str) -> Option<Vec<String>> {
 }
 
 #[test]
-fn labels_give_back_the_identity_whatever_the_manifest_adds_and_hold_no_secret() {
+fn labels_round_trip_the_identity_override_the_manifest_and_hold_no_secret() {
     let launch = launch(ContainerSpec {
         labels: [(labels::OWNER.to_owned(), "other".to_owned())].into(),
         env: [("KEY".to_owned(), "hunter2".into())].into(),
         listens: Listens::Socket("/run/app/x.sock".into()),
         ..Default::default()
     });
-    let written = body(&launch, Purpose::Job).labels.unwrap();
-    assert!(labels::is_owned_by(&written, &"owner".into()));
-    assert_eq!(labels::identity(&written), Some(launch.identity));
-    assert_eq!(labels::entrance(&written), Some(Entrance::Socket("x.sock")));
-    assert!(!format!("{written:?}").contains("hunter2"));
+    let container_labels = body(&launch, Purpose::Workload).labels.unwrap();
+    assert!(labels::is_owned_by(&container_labels, &"owner".into()));
+    assert_eq!(labels::identity(&container_labels), Some(launch.identity));
+    assert_eq!(
+        labels::listen_address(&container_labels),
+        Some(ListenAddress::Socket("x.sock"))
+    );
+    assert!(!format!("{container_labels:?}").contains("hunter2"));
 }
 
 #[test]
 fn the_labels_that_released_versions_wrote_are_still_understood() {
     let released = "owner=0a service=web version=1.10 revision=1-10-3f9a2c1b07 protocol=tcp job=2 inlet=port:80 folder=f";
     let pairs = released.split(' ').filter_map(|pair| pair.split_once('='));
-    let written: labels::Labels = pairs
+    let container_labels: labels::Labels = pairs
         .map(|(key, value)| (format!("cutover.{key}"), value.into()))
         .collect();
     let identity = Identity {
@@ -65,11 +68,14 @@ fn the_labels_that_released_versions_wrote_are_still_understood() {
         protocol: Protocol::Tcp,
         role: ContainerRole::Instance { slot: 2 },
     };
-    assert!(labels::is_owned_by(&written, &"0a".into()));
-    assert_eq!(labels::identity(&written), Some(identity));
+    assert!(labels::is_owned_by(&container_labels, &"0a".into()));
+    assert_eq!(labels::identity(&container_labels), Some(identity));
     assert_eq!(
-        (labels::entrance(&written), labels::folder(&written)),
-        (Some(Entrance::Port(80)), Some("f"))
+        (
+            labels::listen_address(&container_labels),
+            labels::folder(&container_labels)
+        ),
+        (Some(ListenAddress::Port(80)), Some("f"))
     );
 }
 
@@ -79,12 +85,15 @@ fn a_one_off_is_never_taken_for_an_instance() {
         command: &[],
         terminal: false,
     };
-    let written = body(&launch(ContainerSpec::default()), purpose)
+    let container_labels = body(&launch(ContainerSpec::default()), purpose)
         .labels
         .unwrap();
-    assert!(labels::is_one_off(&written));
+    assert!(labels::is_one_off(&container_labels));
     assert_eq!(
-        (labels::identity(&written), labels::entrance(&written)),
+        (
+            labels::identity(&container_labels),
+            labels::listen_address(&container_labels)
+        ),
         (None, None)
     );
 }
@@ -103,7 +112,7 @@ fn a_hook_keeps_the_entrypoint_but_its_own_entrypoint_drops_the_command() {
         timeout: Duration::ZERO,
     });
     assert_eq!(
-        launch.program(Purpose::Job),
+        launch.program(Purpose::Workload),
         (words("app"), words("migrate"))
     );
     launch.hook = Some(Hook {
@@ -112,7 +121,10 @@ fn a_hook_keeps_the_entrypoint_but_its_own_entrypoint_drops_the_command() {
         command: None,
         timeout: Duration::ZERO,
     });
-    assert_eq!(launch.program(Purpose::Job), (words("migrate up"), None));
+    assert_eq!(
+        launch.program(Purpose::Workload),
+        (words("migrate up"), None)
+    );
 }
 
 #[test]

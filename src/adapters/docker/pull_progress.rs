@@ -1,11 +1,11 @@
-//! Sums up the messages of a pull in a few words.
+//! Summarizes the progress messages of an image pull, as in `1/2 layers, 1.0 of 4.0 MiB`.
 
 use std::collections::BTreeMap;
 
 use bollard::models::CreateImageInfo;
 
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct PullProgress {
     layers: BTreeMap<String, Layer>,
 }
 
@@ -16,8 +16,8 @@ struct Layer {
     is_done: bool,
 }
 
-impl Progress {
-    /// The new summary, if the message concerns a layer.
+impl PullProgress {
+    /// Records a message. Returns the new summary if the message is about a layer.
     pub(super) fn advance(&mut self, message: CreateImageInfo) -> Option<String> {
         let status = message
             .status
@@ -31,7 +31,8 @@ impl Progress {
             }
             "Download complete" => layer.received = layer.size,
             "Pull complete" | "Already exists" => {
-                (layer.received, layer.is_done) = (layer.size, true)
+                layer.received = layer.size;
+                layer.is_done = true;
             }
             _ => {}
         }
@@ -47,10 +48,8 @@ impl Progress {
                 .sum::<f64>()
                 / f64::from(1 << 20)
         };
-        let (received, size) = (
-            mebibytes(|layer| layer.received),
-            mebibytes(|layer| layer.size),
-        );
+        let received = mebibytes(|layer| layer.received);
+        let size = mebibytes(|layer| layer.size);
         let layers = format!("{done}/{} layers", self.layers.len());
         if size > 0.0 {
             format!("{layers}, {received:.1} of {size:.1} MiB")
@@ -68,7 +67,7 @@ mod tests {
 
     #[test]
     fn layers_and_bytes_are_summed() {
-        let mut progress = Progress::default();
+        let mut progress = PullProgress::default();
         let summaries = [
             json!({"id": "latest", "status": "Pulling from team/web"}),
             json!({"id": "a", "status": "Already exists"}),
