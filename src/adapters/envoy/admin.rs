@@ -1,7 +1,11 @@
-//! Questions to Envoy's admin interface. They run on the thread that applies updates, so each is narrow.
+//! The client for Envoy's admin interface, which is HTTP on a Unix socket.
+//!
+//! Envoy serves admin requests on its main thread, which also applies configuration updates. So
+//! every query here is filtered as narrowly as possible, in order not to delay an update.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    error::Error as _,
     io,
     path::PathBuf,
     time::Duration,
@@ -16,14 +20,19 @@ use cutover_core::{
 };
 use http_body_util::{BodyExt, Empty};
 use hyper::{Method, Request, StatusCode, header::HOST};
-use hyper_util::rt::TokioIo;
+use hyper_util::{
+    client::legacy::{self, Client},
+    rt::TokioExecutor,
+};
+use hyperlocal::UnixConnector;
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::net::UnixStream;
 
-use super::counters;
+use super::request_stats;
+use crate::adapters::os::errors::causes;
 
-const PATIENCE: Duration = Duration::from_secs(3);
-const TEXTS: &str = "type=TextReadouts";
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+const TEXT_READOUTS: &str = "type=TextReadouts";
 const GAUGES: &str = "type=Gauges&usedonly";
 const COUNTERS: &str = "type=Counters&usedonly";
 
@@ -31,10 +40,10 @@ const COUNTERS: &str = "type=Counters&usedonly";
 pub enum Error {
     #[error("cannot connect to {}", path.display())]
     Connect { path: PathBuf, source: io::Error },
-    #[error("its admin interface did not answer within {PATIENCE:?}")]
-    Silent,
+    #[error("its admin interface did not answer within {REQUEST_TIMEOUT:?}")]
+    Timeout,
     #[error("its admin interface broke off")]
-    Broken(#[from] hyper::Error),
+    Broken(#[source] Box<dyn std::error::Error + Send + Sync>),
     #[error("cannot ask its admin interface")]
     Request(#[from] hyper::http::Error),
     #[error("its admin interface answered {0}")]
@@ -42,33 +51,35 @@ pub enum Error {
     #[error("its admin interface gave an answer that is not understood")]
     Json(#[from] serde_json::Error),
     #[error(transparent)]
-    Counters(#[from] counters::Error),
+    Counters(#[from] request_stats::Error),
 }
 
 impl Error {
-    /// No Envoy is there.
+    /// Whether the error means that no Envoy is listening on the socket.
     pub fn is_absent(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         matches!(self, Self::Connect { source, .. } if matches!(source.kind(), NotFound | ConnectionRefused))
     }
 }
 
+/// A client for the admin socket at one path. It holds no connection.
 #[derive(Clone)]
 pub struct Admin {
     socket: PathBuf,
 }
 
+/// The parts of Envoy's `/server_info` that cutover uses.
 pub struct Server {
     pub version: String,
-    /// It has loaded its files and accepts connections.
+    /// Whether Envoy has loaded its configuration and accepts connections.
     pub is_live: bool,
 }
 
-/// How often Envoy has tried to load a file, and how often it refused it.
+/// How many times Envoy has tried to load a file, and how many of those attempts it rejected.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Updates {
-    pub tried: u64,
-    pub refused: u64,
+pub struct UpdateCounts {
+    pub attempts: u64,
+    pub rejections: u64,
 }
 
 impl Admin {
@@ -76,33 +87,30 @@ impl Admin {
         Self { socket }
     }
 
-    /// For the failures that a real Envoy cannot be made to show. `None` is answered with a 503.
+    /// Starts a fake admin interface, for failures that a real Envoy cannot be made to produce.
+    /// `body_for` maps a request's path and query to the response body, or to `None` for a 503.
     #[cfg(test)]
-    pub fn stub(answer: fn(&str) -> Option<&'static str>) -> (Self, tempfile::TempDir) {
+    pub fn stub(body_for: fn(&str) -> Option<&'static str>) -> (Self, tempfile::TempDir) {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("admin.sock");
         let respond = async move |uri: hyper::Uri| {
-            answer(&uri.to_string()).ok_or(StatusCode::SERVICE_UNAVAILABLE)
+            body_for(&uri.to_string()).ok_or(StatusCode::SERVICE_UNAVAILABLE)
         };
         let listener = tokio::net::UnixListener::bind(&socket).unwrap();
         tokio::spawn(crate::adapters::os::serve::serve(
             listener,
             axum::Router::new().fallback(respond),
-            PATIENCE,
+            REQUEST_TIMEOUT,
         ));
         (Self::new(socket), folder)
     }
 
-    /// The process that listens on the socket.
+    /// The id of the process that listens on the socket.
     pub async fn pid(&self) -> Option<u32> {
-        self.connect()
-            .await
-            .ok()?
-            .peer_cred()
-            .ok()?
-            .pid()?
-            .try_into()
-            .ok()
+        // This sends no HTTP. It needs tokio's stream, because hyperlocal's does not expose the
+        // peer's credentials.
+        let stream = UnixStream::connect(&self.socket).await.ok()?;
+        stream.peer_cred().ok()?.pid()?.try_into().ok()
     }
 
     pub async fn server(&self) -> Result<Server, Error> {
@@ -113,7 +121,7 @@ impl Admin {
             state: String,
         }
         let Info { version, state } = self.json("/server_info").await?;
-        // `COMMIT/1.39.3/Clean/RELEASE/BoringSSL`
+        // The full version reads `COMMIT/1.39.3/Clean/RELEASE/BoringSSL`.
         let version = version.split('/').nth(1).unwrap_or(&version).to_owned();
         Ok(Server {
             version,
@@ -121,23 +129,27 @@ impl Admin {
         })
     }
 
-    /// `before` spares a question while the clusters are the same, and stands while new ones warm up.
+    /// Returns the config version of each file that Envoy has loaded, and its active listeners.
+    ///
+    /// `before` is the previous result. Envoy reports a new version of the clusters while they are
+    /// still warming and cannot take traffic, so the previous version is returned until the warming
+    /// is over. If the version has not changed, the query for warming clusters is skipped.
     pub async fn loaded(&self, before: Option<&Loaded>) -> Result<Loaded, Error> {
-        let versions = self.stats(TEXTS, "version_text$").await?;
-        let serial = |text: &str| ConfigVersion(text.trim_matches('"').parse().unwrap_or(0));
+        let versions = self.stats(TEXT_READOUTS, "version_text$").await?;
+        let parse_version = |text: &str| ConfigVersion(text.trim_matches('"').parse().unwrap_or(0));
         let mut files: BTreeMap<_, _> = stat_lines(&versions)
-            .filter_map(|(name, value)| Some((file_of(name)?.0, serial(value))))
+            .filter_map(|(name, value)| Some((file_of(name)?.0, parse_version(value))))
             .collect();
 
-        let warm = before
+        let warmed_version = before
             .and_then(|before| before.files.get(&FileId::Clusters))
             .copied();
-        if files.get(&FileId::Clusters) != warm.as_ref() {
+        if files.get(&FileId::Clusters) != warmed_version.as_ref() {
             let warming = self
                 .stats(GAUGES, "^cluster_manager.warming_clusters$")
                 .await?;
             if stat_lines(&warming).any(|(_, count)| count != "0") {
-                files.insert(FileId::Clusters, warm.unwrap_or_default());
+                files.insert(FileId::Clusters, warmed_version.unwrap_or_default());
             }
         }
         Ok(Loaded {
@@ -146,6 +158,7 @@ impl Admin {
         })
     }
 
+    /// The names of Envoy's active listeners.
     async fn listening(&self) -> Result<BTreeSet<String>, Error> {
         #[derive(Deserialize)]
         struct Listeners {
@@ -164,24 +177,26 @@ impl Admin {
             .collect())
     }
 
-    /// For each instance, the requests in every cluster that it is or was a member of.
+    /// For each instance, the number of active and pending requests in all the clusters that it is
+    /// or was an endpoint of. An instance with none is left out.
     pub async fn in_flight(&self) -> Result<HashMap<InstanceId, u64>, Error> {
         let gauges = self
             .stats(GAUGES, "^cluster.pool_.*upstream_rq_(pending_)?active$")
             .await?;
         let mut counts = HashMap::new();
         for (name, value) in stat_lines(&gauges) {
-            let (Some(pool), Ok(count @ 1..)) = (name.split('.').nth(1), value.parse::<u64>())
+            let (Some(cluster), Ok(count @ 1..)) = (name.split('.').nth(1), value.parse::<u64>())
             else {
                 continue;
             };
-            endpoints_in_stat_name(pool)
-                .for_each(|member| *counts.entry(member).or_default() += count);
+            for instance in endpoints_in_stat_name(cluster) {
+                *counts.entry(instance).or_default() += count;
+            }
         }
         Ok(counts)
     }
 
-    /// Whether any client is still sending a request or receiving an answer.
+    /// Whether any client is still sending a request or receiving a response.
     async fn has_requests(&self) -> Result<bool, Error> {
         let gauges = self
             .stats(
@@ -197,9 +212,10 @@ impl Admin {
         Ok(self.has_requests().await? || !self.in_flight().await?.is_empty())
     }
 
-    /// A number that grows with each request and TCP connection from outside the host.
+    /// A counter that grows with each request and TCP connection from outside the host.
     pub async fn arrivals(&self) -> Result<u64, Error> {
-        // A listener on a Unix socket is the host's own.
+        // The pattern matches only listeners with an IP address. One on a Unix socket carries the
+        // host's own traffic.
         let counters = self
             .stats(
                 COUNTERS,
@@ -211,49 +227,56 @@ impl Admin {
             .sum())
     }
 
-    pub async fn updates(&self) -> Result<BTreeMap<FileId, Updates>, Error> {
+    /// For each file, Envoy's counts of load attempts and rejections since it started.
+    pub async fn updates(&self) -> Result<BTreeMap<FileId, UpdateCounts>, Error> {
         let counters = self
             .stats(
                 COUNTERS,
                 r"(ds|discovery)\..*update_(attempt|rejected|failure)$",
             )
             .await?;
-        let mut updates = BTreeMap::<_, Updates>::new();
+        let mut updates = BTreeMap::<_, UpdateCounts>::new();
         for ((file, counter), count) in stat_lines(&counters)
             .filter_map(|(name, value)| file_of(name).zip(value.parse::<u64>().ok()))
         {
             let updates = updates.entry(file).or_default();
-            *if counter == "update_attempt" {
-                &mut updates.tried
+            if counter == "update_attempt" {
+                updates.attempts += count;
             } else {
-                &mut updates.refused
-            } += count;
+                updates.rejections += count;
+            }
         }
         Ok(updates)
     }
 
+    /// Reads the request, error and latency statistics of each revision, for canary analysis.
     pub async fn counts(
         &self,
         revisions: &[RevisionId],
     ) -> Result<BTreeMap<RevisionId, Reading>, Error> {
         let mut bodies = Vec::new();
-        for path in counters::queries(&revisions.iter().map(RevisionId::key).collect::<Vec<_>>()) {
+        for path in
+            request_stats::queries(&revisions.iter().map(RevisionId::key).collect::<Vec<_>>())
+        {
             bodies.push(self.call(Method::GET, &path).await?);
         }
-        let mut by_key = counters::parse(&bodies)?;
+        let mut by_key = request_stats::parse(&bodies)?;
         Ok(revisions
             .iter()
             .map(|id| (id.clone(), by_key.remove(id.key()).unwrap_or_default()))
             .collect())
     }
 
-    /// How often each outcome of a pipeline has come about, since Envoy started.
+    /// How many times each outcome of a pipeline step has occurred since Envoy started.
     pub async fn outcomes(&self) -> Result<BTreeMap<String, u64>, Error> {
-        Ok(counters::parse_pipelines(
-            &self.call(Method::GET, counters::PIPELINES_QUERY).await?,
+        Ok(request_stats::parse_pipelines(
+            &self
+                .call(Method::GET, request_stats::PIPELINES_QUERY)
+                .await?,
         )?)
     }
 
+    /// Makes Envoy reopen its access log, after that was rotated.
     pub async fn reopen_logs(&self) -> Result<(), Error> {
         self.call(Method::POST, "/reopen_logs").await.map(drop)
     }
@@ -272,37 +295,46 @@ impl Admin {
         )?)
     }
 
-    async fn connect(&self) -> Result<UnixStream, Error> {
-        UnixStream::connect(&self.socket)
+    /// Sends one request, and returns the body of a 200 response.
+    async fn call(&self, method: Method, path: &str) -> Result<Bytes, Error> {
+        // Connections are not pooled. After a hot restart, a pooled connection would still lead to
+        // the old Envoy, and not to the one that has the socket now.
+        let client = Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(0)
+            .build(UnixConnector);
+        let request = Request::builder()
+            .method(method)
+            .uri(hyper::Uri::from(hyperlocal::Uri::new(&self.socket, path)))
+            .header(HOST, "admin")
+            .body(Empty::<Bytes>::new())?;
+        let exchange = async {
+            let response = client.request(request).await;
+            let response = response.map_err(|error| self.client_error(&error))?;
+            if response.status() != StatusCode::OK {
+                return Err(Error::Status(response.status()));
+            }
+            let body = response.collect().await;
+            Ok(body
+                .map_err(|error| Error::Broken(error.into()))?
+                .to_bytes())
+        };
+        tokio::time::timeout(REQUEST_TIMEOUT, exchange)
             .await
-            .map_err(|source| Error::Connect {
-                path: self.socket.clone(),
-                source,
-            })
+            .unwrap_or(Err(Error::Timeout))
     }
 
-    /// Each call connects anew, and so reaches the Envoy that has the socket now.
-    async fn call(&self, method: Method, path: &str) -> Result<Bytes, Error> {
-        let call = async {
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
-            let request = Request::builder()
-                .method(method)
-                .uri(path)
-                .header(HOST, "admin")
-                .body(Empty::<Bytes>::new())?;
-            let exchange = async move {
-                let response = sender.send_request(request).await?;
-                match response.status() {
-                    StatusCode::OK => Ok(response.collect().await?.to_bytes()),
-                    status => Err(Error::Status(status)),
-                }
-            };
-            tokio::join!(exchange, connection).0
-        };
-        tokio::time::timeout(PATIENCE, call)
-            .await
-            .unwrap_or(Err(Error::Silent))
+    /// Converts an error of the HTTP client. Only its cause is kept, because its own message, such
+    /// as "client error (Connect)", tells a user nothing. The cause is copied, since the client
+    /// only lends it.
+    fn client_error(&self, error: &legacy::Error) -> Error {
+        let cause = error.source().unwrap_or(error);
+        match cause.downcast_ref::<io::Error>() {
+            Some(cause) if error.is_connect() => Error::Connect {
+                path: self.socket.clone(),
+                source: io::Error::new(cause.kind(), cause.to_string()),
+            },
+            _ => Error::Broken(causes(cause).into()),
+        }
     }
 }
 
@@ -310,7 +342,8 @@ fn stat_lines(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.lines().filter_map(|line| line.split_once(": "))
 }
 
-/// The file that a subscription's stat is about, and the stat's last word.
+/// Maps the name of an xDS subscription's statistic to the file that it is about, and to the last
+/// segment of the name, such as `update_attempt`.
 fn file_of(stat: &str) -> Option<(FileId, &str)> {
     match stat.split('.').collect::<Vec<_>>()[..] {
         ["cluster_manager", "cds", last] => Some((FileId::Clusters, last)),
@@ -322,5 +355,68 @@ fn file_of(stat: &str) -> Option<(FileId, &str)> {
             last,
         )),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::UnixListener,
+    };
+
+    use super::*;
+
+    /// Accepts a connection and reads the head of one request from it.
+    async fn accept_request(listener: &UnixListener) -> (UnixStream, String) {
+        let mut stream = BufReader::new(listener.accept().await.unwrap().0);
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            assert_ne!(stream.read_line(&mut head).await.unwrap(), 0);
+        }
+        (stream.into_inner(), head)
+    }
+
+    #[tokio::test]
+    async fn a_missing_or_closed_socket_means_that_envoy_is_absent() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("admin.sock");
+        let admin = Admin::new(socket.clone());
+        let error = admin.reopen_logs().await.unwrap_err();
+        assert!(error.is_absent());
+        let reason = io::Error::from_raw_os_error(libc::ENOENT);
+        let expected = format!("cannot connect to {}: {reason}", socket.display());
+        assert_eq!(causes(&error), expected);
+
+        // Connecting to a file that no process listens on is refused.
+        std::fs::write(&socket, "").unwrap();
+        assert!(admin.reopen_logs().await.unwrap_err().is_absent());
+    }
+
+    #[tokio::test]
+    async fn each_request_has_its_own_connection_and_a_hang_up_is_reported_plainly() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("admin.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let server = tokio::spawn(async move {
+            let (mut kept_open, head) = accept_request(&listener).await;
+            let response = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
+            kept_open.write_all(response).await.unwrap();
+            let (second, _) = accept_request(&listener).await;
+            drop(second);
+            head
+        });
+        let admin = Admin::new(socket);
+        admin.reopen_logs().await.unwrap();
+        let error = admin.reopen_logs().await.unwrap_err();
+        assert!(!error.is_absent());
+        assert_eq!(
+            causes(&error),
+            "its admin interface broke off: connection closed before message completed"
+        );
+        assert_eq!(
+            server.await.unwrap(),
+            "POST /reopen_logs HTTP/1.1\r\nhost: admin\r\n\r\n"
+        );
     }
 }

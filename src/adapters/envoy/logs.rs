@@ -1,4 +1,4 @@
-//! Envoy's own log and its access log, as files that are kept within bounds.
+//! Opens, reads and rotates Envoy's own log and its access log.
 
 use std::{
     fs::{self, File},
@@ -10,17 +10,19 @@ use std::{
 use cutover_core::state::layout::Layout;
 
 const MIB: u64 = 1024 * 1024;
-const ACCESS_LOG_LIMIT: u64 = 10 * MIB;
-const OLDER_ACCESS_LOGS: u32 = 3;
-const ENVOY_LOG_LIMIT: u64 = 2 * MIB;
-/// One entry can hold a whole rejected file.
-const TAIL: u64 = 4 * MIB;
+const MAX_ACCESS_LOG_BYTES: u64 = 10 * MIB;
+const ROTATED_ACCESS_LOGS: u32 = 3;
+const MAX_ENVOY_LOG_BYTES: u64 = 2 * MIB;
+/// The most that is read from the end of a log. It is large, because one entry can quote a whole
+/// rejected file.
+const MAX_READ_BYTES: u64 = 4 * MIB;
 
 pub fn envoy_log(layout: &Layout) -> PathBuf {
     layout.logs().join("envoy.log")
 }
 
-/// Opens a log for appending, so that a writer follows when it is emptied.
+/// Opens a log in append mode, so that the writer continues at the start after the log is
+/// truncated.
 pub fn open(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     File::options()
@@ -30,25 +32,30 @@ pub fn open(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-/// What was written after `offset`, or the end of that if it is long.
+/// Reads what was written after `offset`, or only the end of that if it is very long. If the log
+/// has been truncated to less than `offset`, reads from the start.
 pub fn since(path: &Path, offset: u64) -> io::Result<String> {
     let mut file = File::open(path)?;
     let size = file.metadata()?.len();
     let offset = if offset > size { 0 } else { offset };
-    file.seek(SeekFrom::Start(offset.max(size.saturating_sub(TAIL))))?;
+    file.seek(SeekFrom::Start(
+        offset.max(size.saturating_sub(MAX_READ_BYTES)),
+    ))?;
     let mut bytes = Vec::new();
-    file.take(TAIL).read_to_end(&mut bytes)?;
+    file.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Bounds both logs. True if Envoy must be told to reopen the access log, which stays so until
-/// it has.
+/// Rotates each of the two logs if it has grown past its limit.
+///
+/// Returns true if Envoy must be told to reopen the access log. Every call returns true until Envoy
+/// has done so, so a failed request is retried.
 pub fn rotate(layout: &Layout) -> io::Result<bool> {
     let size = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
     let access = layout.access_log();
     let older = |age: u32| access.with_added_extension(age.to_string());
-    if size(&access) > ACCESS_LOG_LIMIT {
-        for age in (1..OLDER_ACCESS_LOGS)
+    if size(&access) > MAX_ACCESS_LOG_BYTES {
+        for age in (1..ROTATED_ACCESS_LOGS)
             .rev()
             .filter(|age| older(*age).exists())
         {
@@ -57,12 +64,14 @@ pub fn rotate(layout: &Layout) -> io::Result<bool> {
         fs::rename(&access, older(1))?;
     }
 
-    // This one is Envoy's standard error, which it cannot reopen.
-    let own = envoy_log(layout);
-    if size(&own) > ENVOY_LOG_LIMIT {
-        // On a full disk the copy fails, and emptying the log matters all the more.
-        let copied = fs::copy(&own, own.with_added_extension("1"));
-        open(&own)?.set_len(0)?;
+    // Envoy's own log is its standard error, which it cannot reopen. So that log is copied and
+    // truncated, and not renamed.
+    let own_log = envoy_log(layout);
+    if size(&own_log) > MAX_ENVOY_LOG_BYTES {
+        // Truncate even if the copy fails. It fails on a full disk, where freeing the space matters
+        // most.
+        let copied = fs::copy(&own_log, own_log.with_added_extension("1"));
+        open(&own_log)?.set_len(0)?;
         copied?;
     }
     Ok(!access.exists() && older(1).exists())
@@ -82,11 +91,12 @@ mod tests {
         for round in 1..=5 {
             let log = open(&access).unwrap();
             assert!(!rotate(&layout).unwrap());
-            log.set_len(ACCESS_LOG_LIMIT + round).unwrap();
+            log.set_len(MAX_ACCESS_LOG_BYTES + round).unwrap();
             assert!(rotate(&layout).unwrap() && rotate(&layout).unwrap());
         }
-        let round =
-            |age| Some(access.with_added_extension(age).metadata().ok()?.len() - ACCESS_LOG_LIMIT);
+        let round = |age| {
+            Some(access.with_added_extension(age).metadata().ok()?.len() - MAX_ACCESS_LOG_BYTES)
+        };
         assert_eq!(
             ["1", "2", "3", "4"].map(round),
             [Some(5), Some(4), Some(3), None]
@@ -99,14 +109,14 @@ mod tests {
         let layout = Layout::new(dir.path().to_owned());
         let path = envoy_log(&layout);
         let mut log = open(&path).unwrap();
-        log.write_all(&vec![b'x'; ENVOY_LOG_LIMIT as usize + 1])
+        log.write_all(&vec![b'x'; MAX_ENVOY_LOG_BYTES as usize + 1])
             .unwrap();
         assert!(!rotate(&layout).unwrap());
         log.write_all(b"later").unwrap();
         assert_eq!(fs::read_to_string(&path).unwrap(), "later");
         assert_eq!(
             path.with_added_extension("1").metadata().unwrap().len(),
-            ENVOY_LOG_LIMIT + 1
+            MAX_ENVOY_LOG_BYTES + 1
         );
     }
 }

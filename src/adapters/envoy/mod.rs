@@ -1,12 +1,20 @@
-//! Envoy: its process, its logs and its admin interface.
+//! The Envoy adapter: Envoy's process, its logs and its admin interface.
+//!
+//! - [`process`] starts, hot-restarts and stops Envoy.
+//! - [`Admin`] reads statistics and state from the admin socket.
+//! - [`Monitor`] polls both in the background, and gives the controller an [`EnvoySnapshot`].
+//! - [`logs`] rotates Envoy's log files.
+//!
+//! Envoy's configuration is not written here. The core renders it, and the controller writes the
+//! files.
 
 mod admin;
-mod counters;
-mod lag;
+mod config_lag;
+mod log_parser;
 pub mod logs;
 mod monitor;
 pub mod process;
-mod reasons;
+mod request_stats;
 
 pub use admin::{Admin, Error as AdminError};
 pub use monitor::{EnvoySnapshot, Interest, Monitor};

@@ -1,5 +1,7 @@
-//! Keeps what is known of Envoy fresh: within milliseconds while something waits on it, and every
-//! second otherwise.
+//! Polls Envoy in the background, so that a pass of the planner needs no request to it.
+//!
+//! While the controller waits for Envoy to load a file or to drain an instance, the monitor polls
+//! within milliseconds. Otherwise it polls once a second.
 
 use std::{
     collections::BTreeMap,
@@ -21,51 +23,61 @@ use super::{
     admin::{
         Admin, {self},
     },
-    lag::Lag,
+    config_lag::ConfigLag,
     logs,
     process::{ProcessState, Supervisor, too_old},
 };
 use crate::adapters::os::{errors::causes, system};
 
-const AT_REST: Duration = Duration::from_secs(1);
-/// Envoy needs about this long to load a small file, and asking sooner would only slow it.
-const FIRST_ASK: Duration = Duration::from_millis(2);
-const SLOWEST_ASK: Duration = Duration::from_millis(100);
-/// How long Envoy may be out of reach before only a new one can help.
-const SOCKET_IS_LOST: Duration = Duration::from_secs(2);
+/// The polling interval while the controller waits for nothing.
+const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The delay before the first poll after a write. Envoy needs about this long to load a small file,
+/// and polling sooner would only slow it down.
+const MIN_POLL_DELAY: Duration = Duration::from_millis(2);
+/// While the controller waits, the delay between polls grows up to this.
+const MAX_POLL_DELAY: Duration = Duration::from_millis(100);
+/// If the admin socket refuses connections for this long, it is taken to be lost. Only a new Envoy
+/// process fixes that.
+const SOCKET_LOST_AFTER: Duration = Duration::from_secs(2);
 
-/// What the controller waits for.
+/// What the controller is waiting for. It decides what the monitor reads, and how often.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interest {
+    /// The digest of the bootstrap that Envoy should be running.
     pub bootstrap_digest: String,
     /// The writes that Envoy has yet to confirm.
     pub unconfirmed: BTreeMap<FileId, ConfigVersion>,
+    /// Whether something waits for Envoy to load a file.
     pub awaits_confirmation: bool,
+    /// Whether something waits for the requests in flight to finish.
     pub awaits_drain: bool,
-    /// A start or a hot restart is under way.
+    /// Whether a start or a hot restart is in progress.
     pub is_changing: bool,
 }
 
+/// What is known about Envoy at one time.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EnvoySnapshot {
     pub observed: ObservedEnvoy,
     pub pid: Option<u32>,
     pub version: Option<String>,
-    /// The bootstrap that the process was last compared with.
+    /// The digest of the bootstrap that the process was last compared with, to decide whether it is
+    /// outdated.
     pub bootstrap_digest: String,
-    /// Why it has refused files that it has yet to confirm.
+    /// Envoy's reasons for rejecting any of the unconfirmed files.
     pub rejections: Vec<String>,
 }
 
+/// A handle to the polling task, which ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Monitor {
     interest: watch::Sender<Interest>,
-    sight: watch::Receiver<EnvoySnapshot>,
+    snapshot: watch::Receiver<EnvoySnapshot>,
     refreshes: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
 
 impl Monitor {
-    /// `wake` is notified whenever [`Self::sight`] has changed.
+    /// Starts the polling task. `wake` is notified whenever [`Self::snapshot`] has changed.
     pub fn start(
         supervisor: Supervisor,
         admin: Admin,
@@ -73,41 +85,41 @@ impl Monitor {
         interest: Interest,
         wake: Arc<Notify>,
     ) -> Self {
-        let (interest, asked) = watch::channel(interest);
-        let (report, sight) = watch::channel(EnvoySnapshot::default());
+        let (interest, interest_updates) = watch::channel(interest);
+        let (report, snapshot) = watch::channel(EnvoySnapshot::default());
         let (refreshes, queue) = mpsc::unbounded_channel();
-        let watch = Watch {
+        let poller = Poller {
             supervisor,
             admin,
             log: logs::envoy_log(layout),
-            sight: EnvoySnapshot::default(),
+            snapshot: EnvoySnapshot::default(),
             is_live: false,
-            looked: None,
-            unreachable: None,
-            lag: Lag::default(),
+            process_observed_at: None,
+            unreachable_since: None,
+            lag: ConfigLag::default(),
         };
-        tokio::spawn(watch.run(asked, queue, report, wake));
+        tokio::spawn(poller.run(interest_updates, queue, report, wake));
         Self {
             interest,
-            sight,
+            snapshot,
             refreshes,
         }
     }
 
     pub fn snapshot(&self) -> EnvoySnapshot {
-        self.sight.borrow().clone()
+        self.snapshot.borrow().clone()
     }
 
     pub fn is_changing(&self) -> bool {
         self.interest.borrow().is_changing
     }
 
+    /// Tells the monitor what the controller is waiting for. A change triggers a poll.
     pub fn set_interest(&self, interest: Interest) {
-        self.interest
-            .send_if_modified(|current| std::mem::replace(current, interest) != *current);
+        send_if_changed(&self.interest, interest);
     }
 
-    /// Returns once [`Self::sight`] shows Envoy as it is now.
+    /// Polls at once. On return, [`Self::snapshot`] has the current state of Envoy.
     pub async fn refresh(&self) {
         let (done, refreshed) = oneshot::channel();
         if self.refreshes.send(done).is_ok() {
@@ -116,18 +128,32 @@ impl Monitor {
     }
 }
 
-struct Watch {
+/// Stores `value` in the channel, and returns whether it differs from the previous one. Receivers
+/// are notified only if it does.
+fn send_if_changed<T: PartialEq>(sender: &watch::Sender<T>, value: T) -> bool {
+    sender.send_if_modified(|current| {
+        let changed = *current != value;
+        *current = value;
+        changed
+    })
+}
+
+/// The state of the polling task.
+struct Poller {
     supervisor: Supervisor,
     admin: Admin,
     log: PathBuf,
-    sight: EnvoySnapshot,
+    snapshot: EnvoySnapshot,
+    /// Whether this Envoy is known to have started, and to be of a supported version.
     is_live: bool,
-    looked: Option<Instant>,
-    unreachable: Option<Instant>,
-    lag: Lag,
+    /// When the process was last observed. `None` forces the next poll to observe it.
+    process_observed_at: Option<Instant>,
+    /// Since when every connection to the admin socket has failed.
+    unreachable_since: Option<Instant>,
+    lag: ConfigLag,
 }
 
-impl Watch {
+impl Poller {
     async fn run(
         mut self,
         mut interest: watch::Receiver<Interest>,
@@ -135,87 +161,100 @@ impl Watch {
         report: watch::Sender<EnvoySnapshot>,
         wake: Arc<Notify>,
     ) {
-        let (mut pause, mut refreshed) = (FIRST_ASK, None::<oneshot::Sender<()>>);
+        let mut delay = MIN_POLL_DELAY;
+        let mut refresh_reply: Option<oneshot::Sender<()>> = None;
         loop {
-            let asked = interest.borrow_and_update().clone();
-            let began = Instant::now();
-            self.sample(&asked).await;
-            if report
-                .send_if_modified(|sight| std::mem::replace(sight, self.sight.clone()) != *sight)
-            {
+            let current = interest.borrow_and_update().clone();
+            let started = Instant::now();
+            self.poll(&current).await;
+            if send_if_changed(&report, self.snapshot.clone()) {
                 wake.notify_one();
             }
-            refreshed.take().map(|done| done.send(()));
+            if let Some(done) = refresh_reply.take() {
+                let _ = done.send(());
+            }
 
-            // Never more than half of the time of Envoy's main thread.
-            pause = (pause * 3 / 2)
-                .min(SLOWEST_ASK)
-                .max(began.elapsed().min(AT_REST));
-            let is_eager = asked.awaits_confirmation
-                || asked.awaits_drain
-                || (self.sight.pid.is_some() && !self.is_live);
+            // Back off, and wait at least as long as the poll took. Polling then never uses more
+            // than half of the time of Envoy's main thread.
+            delay = (delay * 3 / 2)
+                .min(MAX_POLL_DELAY)
+                .max(started.elapsed().min(IDLE_POLL_INTERVAL));
+            let is_awaited = current.awaits_confirmation
+                || current.awaits_drain
+                || (self.snapshot.pid.is_some() && !self.is_live);
             tokio::select! {
-                () = tokio::time::sleep(if is_eager { pause } else { AT_REST }) => {}
-                () = self.supervisor.exited() => self.looked = None,
-                Some(done) = refreshes.recv() => (refreshed, self.looked, pause) = (Some(done), None, FIRST_ASK),
+                () = tokio::time::sleep(if is_awaited { delay } else { IDLE_POLL_INTERVAL }) => {}
+                () = self.supervisor.exited() => self.process_observed_at = None,
+                Some(done) = refreshes.recv() => {
+                    refresh_reply = Some(done);
+                    self.process_observed_at = None;
+                    delay = MIN_POLL_DELAY;
+                }
                 changed = interest.changed() => {
                     if changed.is_err() {
                         return;
                     }
-                    pause = FIRST_ASK;
-                    tokio::time::sleep(FIRST_ASK).await;
+                    delay = MIN_POLL_DELAY;
+                    tokio::time::sleep(MIN_POLL_DELAY).await;
                 }
             }
         }
     }
 
-    async fn sample(&mut self, interest: &Interest) {
+    /// Updates the snapshot: observes the process if that is due, and then queries the admin
+    /// interface.
+    async fn poll(&mut self, interest: &Interest) {
         let is_due = self
-            .looked
-            .is_none_or(|looked| looked.elapsed() >= AT_REST - SLOWEST_ASK);
+            .process_observed_at
+            .is_none_or(|at| at.elapsed() >= IDLE_POLL_INTERVAL - MAX_POLL_DELAY);
         if is_due
-            || self.sight.observed.admin_error.is_some()
-            || self.sight.bootstrap_digest != interest.bootstrap_digest
+            || self.snapshot.observed.admin_error.is_some()
+            || self.snapshot.bootstrap_digest != interest.bootstrap_digest
         {
-            self.look(interest).await;
+            self.observe_process(interest).await;
         }
-        (
-            self.sight.observed.in_flight,
-            self.sight.observed.admin_error,
-        ) = (None, None);
-        if self.sight.observed.process == EnvoyProcess::Absent {
-            return self.sight.rejections.clear();
+        self.snapshot.observed.in_flight = None;
+        self.snapshot.observed.admin_error = None;
+        if self.snapshot.observed.process == EnvoyProcess::Absent {
+            self.snapshot.rejections.clear();
+            return;
         }
-        match self.ask(interest).await {
-            Ok(()) => self.unreachable = None,
-            // One that is starting has no socket yet.
-            Err(admin::Error::Connect { .. }) if interest.is_changing => self.unreachable = None,
+        match self.query_admin(interest).await {
+            Ok(()) => self.unreachable_since = None,
+            // An Envoy that is starting has no admin socket yet, which is not an error.
+            Err(admin::Error::Connect { .. }) if interest.is_changing => {
+                self.unreachable_since = None
+            }
             Err(error) => {
-                let is_gone = matches!(error, admin::Error::Connect { .. });
-                self.unreachable = is_gone.then(|| self.unreachable.unwrap_or_else(Instant::now));
-                self.sight.observed.admin_error = Some(causes(&error));
+                let cannot_connect = matches!(error, admin::Error::Connect { .. });
+                self.unreachable_since =
+                    cannot_connect.then(|| self.unreachable_since.unwrap_or_else(Instant::now));
+                self.snapshot.observed.admin_error = Some(causes(&error));
                 self.is_live = false;
             }
         }
-        let is_deaf = self.lag.is_deaf();
-        if is_deaf && self.sight.observed.admin_error.is_none() {
-            self.sight.observed.admin_error =
+        let has_lost_file_watch = self.lag.has_lost_file_watch();
+        if has_lost_file_watch && self.snapshot.observed.admin_error.is_none() {
+            self.snapshot.observed.admin_error =
                 Some("it no longer notices changes to its files".to_owned());
         }
-        if let EnvoyProcess::Running { outdated, .. } = &mut self.sight.observed.process {
-            *outdated |= is_deaf
+        // An Envoy that has lost its file watch or its admin socket is reported as outdated, so
+        // that the planner replaces it.
+        if let EnvoyProcess::Running { outdated, .. } = &mut self.snapshot.observed.process {
+            *outdated |= has_lost_file_watch
                 || self
-                    .unreachable
-                    .is_some_and(|since| since.elapsed() > SOCKET_IS_LOST);
+                    .unreachable_since
+                    .is_some_and(|since| since.elapsed() > SOCKET_LOST_AFTER);
         }
     }
 
-    async fn look(&mut self, interest: &Interest) {
-        self.looked = Some(Instant::now());
-        self.sight
+    /// Finds out which Envoy process is running, and whether it is outdated.
+    async fn observe_process(&mut self, interest: &Interest) {
+        self.process_observed_at = Some(Instant::now());
+        self.snapshot
             .bootstrap_digest
             .clone_from(&interest.bootstrap_digest);
-        let earlier = match self.sight.observed.process {
+        let earlier = match self.snapshot.observed.process {
             EnvoyProcess::Running { predecessor, .. } => predecessor,
             _ => None,
         };
@@ -241,24 +280,31 @@ impl Watch {
                     Some(pid),
                 )
             }
-            Err(error) => return tracing::warn!("cannot look for Envoy: {}", causes(&error)),
+            Err(error) => {
+                tracing::warn!("cannot look for Envoy: {}", causes(&error));
+                return;
+            }
         };
-        if pid != self.sight.pid {
-            (self.sight.version, self.is_live, self.unreachable) = (None, false, None);
-            self.lag = Lag::default();
+        if pid != self.snapshot.pid {
+            self.snapshot.version = None;
+            self.is_live = false;
+            self.unreachable_since = None;
+            self.lag = ConfigLag::default();
         }
-        (self.sight.observed.process, self.sight.pid) = (process, pid);
+        self.snapshot.observed.process = process;
+        self.snapshot.pid = pid;
     }
 
-    async fn ask(&mut self, interest: &Interest) -> Result<(), admin::Error> {
+    /// Reads the loaded files, the requests in flight and any rejections from the admin interface.
+    async fn query_admin(&mut self, interest: &Interest) -> Result<(), admin::Error> {
         if !self.is_live {
             let server = self.admin.server().await?;
-            self.sight.observed.admin_error =
+            self.snapshot.observed.admin_error =
                 too_old(&server.version).map(|error| error.to_string());
-            self.is_live = server.is_live && self.sight.observed.admin_error.is_none();
-            self.sight.version = Some(server.version);
+            self.is_live = server.is_live && self.snapshot.observed.admin_error.is_none();
+            self.snapshot.version = Some(server.version);
             if !self.is_live {
-                self.sight
+                self.snapshot
                     .observed
                     .admin_error
                     .get_or_insert_with(|| "it is still starting".to_owned());
@@ -267,23 +313,24 @@ impl Watch {
         }
         let loaded = Arc::new(
             self.admin
-                .loaded(self.sight.observed.loaded.as_deref())
+                .loaded(self.snapshot.observed.loaded.as_deref())
                 .await?,
         );
-        // The requests of an Envoy that has handed over are in nobody's statistics.
+        // After a hot restart, the requests that the old Envoy is still serving appear in no
+        // statistics. So the requests in flight stay unknown until it has exited.
         let has_predecessor = matches!(
-            self.sight.observed.process,
+            self.snapshot.observed.process,
             EnvoyProcess::Running {
                 predecessor: Some(_),
                 ..
             }
         );
         if interest.awaits_drain && !has_predecessor && !interest.is_changing {
-            self.sight.observed.in_flight = Some(Arc::new(self.admin.in_flight().await?));
+            self.snapshot.observed.in_flight = Some(Arc::new(self.admin.in_flight().await?));
         }
         let behind = self.lag.compare(&interest.unconfirmed, &loaded.files);
-        self.sight.observed.loaded = Some(loaded);
-        self.sight.rejections = self.lag.explain(&self.admin, &self.log, &behind).await?;
+        self.snapshot.observed.loaded = Some(loaded);
+        self.snapshot.rejections = self.lag.rejections(&self.admin, &self.log, &behind).await?;
         Ok(())
     }
 }

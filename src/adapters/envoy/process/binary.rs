@@ -1,4 +1,4 @@
-//! Envoy as a program on the host.
+//! Runs Envoy from a binary on the host.
 
 use std::{
     ffi::OsString,
@@ -12,65 +12,72 @@ use std::{
 use cutover_core::base::digest;
 use tokio::process::Command;
 
-use super::{Error, Result, detach, program::Answer};
+use super::{Error, Result, detach, program::RunOutput};
 
-const SAMPLE: u64 = 16 * 1024;
+/// How much of each end of the binary goes into its fingerprint.
+const SAMPLE_BYTES: u64 = 16 * 1024;
 
+/// Finds an executable file of this name on PATH.
 pub fn on_path(name: &Path) -> Option<PathBuf> {
-    let runs = |path: &PathBuf| {
+    let is_executable = |path: &PathBuf| {
         fs::metadata(path)
             .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
     };
     std::env::split_paths(&std::env::var_os("PATH")?)
         .map(|folder| folder.join(name))
-        .find(runs)
+        .find(is_executable)
 }
 
-/// Makes `path` independent of the working directory. A bare name may be one on PATH.
+/// Makes `path` absolute. A bare name that is not in the working directory is looked up on PATH.
 pub fn locate(path: PathBuf) -> PathBuf {
     let bare = path.components().count() == 1 && !path.exists();
     let path = bare.then(|| on_path(&path)).flatten().unwrap_or(path);
     std::path::absolute(&path).unwrap_or(path)
 }
 
-/// Stands for the content. Hashing 100 MB would delay every start, so it covers the size and
-/// both ends; the first holds the build id, which the linker derives from the whole.
+/// A digest that changes when the binary does. Hashing all 100 MB would delay every start, so it
+/// covers only the size and both ends. The start of the file holds the build id, which the linker
+/// derives from the whole content.
 pub fn fingerprint(path: &Path) -> Result<String> {
     let sample = || {
         let mut file = File::open(path)?;
         let size = file.metadata()?.len();
         let mut bytes = size.to_le_bytes().to_vec();
-        for offset in [0, size.saturating_sub(SAMPLE)] {
+        for offset in [0, size.saturating_sub(SAMPLE_BYTES)] {
             file.seek(SeekFrom::Start(offset))?;
-            (&file).take(SAMPLE).read_to_end(&mut bytes)?;
+            (&file).take(SAMPLE_BYTES).read_to_end(&mut bytes)?;
         }
         Ok(bytes)
     };
-    Ok(digest(sample().map_err(unusable(path))?, 16))
+    Ok(digest(sample().map_err(binary_error(path))?, 16))
 }
 
-pub async fn ask(path: &Path, arguments: &[OsString]) -> Result<Answer> {
+/// Runs the binary to completion, and returns its output.
+pub async fn run(path: &Path, arguments: &[OsString]) -> Result<RunOutput> {
     let mut command = Command::new(path);
     command
         .args(arguments)
         .current_dir("/")
         .stdin(Stdio::null())
         .kill_on_drop(true);
-    let output = command.output().await.map_err(unusable(path))?;
+    let output = command.output().await.map_err(binary_error(path))?;
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    Ok(Answer {
+    Ok(RunOutput {
         success: output.status.success(),
         text,
     })
 }
 
+/// Starts the binary as a detached process, and returns its pid.
 pub async fn launch(path: &Path, arguments: &[OsString], log: File) -> Result<u32> {
     let mut command = Command::new(path);
     command.args(arguments);
-    detach::spawn(command, log).await.map_err(unusable(path))
+    detach::spawn(command, log)
+        .await
+        .map_err(binary_error(path))
 }
 
-fn unusable(path: &Path) -> impl FnOnce(io::Error) -> Error {
+fn binary_error(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |source| Error::Binary {
         path: path.to_owned(),
         source,

@@ -1,13 +1,15 @@
-//! Whether a process still has clients. A predecessor has no admin interface to ask.
+//! Finds out from /proc whether an Envoy still has clients. After a hot restart the old Envoy has
+//! no admin interface, so it cannot be asked.
 
 use std::{collections::BTreeSet, fs, io, ops::RangeInclusive};
 
+/// Socket states, as the tables in /proc/net spell them.
 const TCP_LISTEN: &str = "0A";
 const UNIX_CONNECTED: &str = "03";
-/// Only the controller connects to these.
+/// Only the controller connects to these sockets, so their connections do not count as clients.
 const PRIVATE_SOCKETS: [&str; 2] = ["admin.sock", "probe.sock"];
 
-/// True if unknown.
+/// Whether the process has client connections. Returns true if that cannot be determined.
 pub fn has_clients(pid: u32) -> bool {
     read(pid).unwrap_or(true)
 }
@@ -40,8 +42,9 @@ fn ephemeral_ports() -> RangeInclusive<u16> {
     ports.next().unwrap_or(32768)..=ports.next().unwrap_or(60999)
 }
 
-/// A connection is a client's unless its local port is one that the kernel picked for Envoy.
-/// A listening socket counts too: until Envoy has closed it, it may accept one more client.
+/// A connection counts as a client's unless its local port is an ephemeral one, which marks a
+/// connection that Envoy opened to an upstream. A listening socket counts too, because Envoy may
+/// accept another client until it has closed that socket.
 fn has_tcp_clients(
     table: &str,
     inodes: &BTreeSet<String>,
@@ -68,7 +71,8 @@ fn has_tcp_clients(
         .any(|port| listening.contains(port) || !ephemeral.contains(port))
 }
 
-/// Only the accepting end of a connection has a path.
+/// In /proc/net/unix only the accepting end of a connection has a path, so a connected socket with
+/// a path has a client.
 fn has_unix_clients(table: &str, inodes: &BTreeSet<String>) -> bool {
     const STREAM: &str = "0001";
     table.lines().any(|line| {

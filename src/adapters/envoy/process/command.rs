@@ -1,38 +1,42 @@
-//! Envoy's command line. It holds all that cutover must know of a running Envoy, so adopting
-//! one takes no stored state.
+//! Builds and parses Envoy's command line. It holds everything that cutover must know about a
+//! running Envoy, so adopting one needs no stored state.
 
 use std::{collections::BTreeSet, ffi::OsString, path::Path};
 
 use super::handover::Handover;
 
-/// Past this, more workers mostly split the connection pools.
+/// Each worker has its own connection pools, so more workers than this mostly just split the pools.
 const MAX_WORKERS: usize = 8;
-const MARK: &str = "cutover";
+/// The prefix of the `--service-zone` value by which cutover recognizes an Envoy that it launched.
+const MARKER_PREFIX: &str = "cutover";
 
-const FIXED: [(&str, &str); 6] = [
+const FIXED_OPTIONS: [(&str, &str); 6] = [
     ("--log-level", "warn"),
     ("--file-flush-interval-msec", "250"),
     // A draining listener asks every client to reconnect, and gives open streams a day.
     ("--drain-strategy", "immediate"),
     ("--drain-time-s", "86400"),
-    // Ten years: the controller ends a predecessor, once it has seen it idle.
+    // Ten years, so in effect never. The controller stops the old Envoy itself, once that is idle.
     ("--parent-shutdown-time-s", "315360000"),
     ("--socket-mode", "600"),
 ];
 
-/// One launch of Envoy.
+/// The parameters with which one Envoy process was launched.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
+    /// Envoy's `--base-id`, which is shared by the processes in one chain of hot restarts.
     pub base_id: u32,
     /// 0 for a cold start, and one more with each hot restart.
     pub epoch: u32,
-    /// Random. Ties the process to its container, if it has one.
+    /// A random id that ties the process to its container, if it has one.
     pub token: String,
-    pub contained: bool,
+    /// Whether it runs in a container.
+    pub in_container: bool,
     /// The fingerprint of the binary or image.
     pub program: String,
+    /// The fingerprint of the bootstrap.
     pub bootstrap: String,
-    /// The fingerprints of the folders that a container can see.
+    /// The fingerprints of the directories that are mounted into its container.
     pub folders: BTreeSet<String>,
 }
 
@@ -44,22 +48,24 @@ impl Launch {
             ("--config-path", bootstrap.into()),
             ("--base-id", self.base_id.to_string().into()),
             ("--restart-epoch", self.epoch.to_string().into()),
-            // Envoy accepts no free text, but the zone has no effect on a single host.
-            ("--service-zone", self.mark().into()),
+            // Envoy has no option for free text. The zone has no effect on a single host, so it
+            // carries cutover's own fields.
+            ("--service-zone", self.marker().into()),
             ("--concurrency", workers.to_string().into()),
             ("--socket-path", handover.socket_prefix().into()),
-            ("--base-id-path", handover.began(self.epoch).into()),
+            ("--base-id-path", handover.start_marker(self.epoch).into()),
         ];
         let options = options
             .into_iter()
-            .chain(FIXED.map(|(name, value)| (name, value.into())));
+            .chain(FIXED_OPTIONS.map(|(name, value)| (name, value.into())));
         let options = options.flat_map(|(name, value)| [name.into(), value]);
         options
             .chain(["--skip-hot-restart-parent-stats".into()])
             .collect()
     }
 
-    /// Reads a `/proc/PID/cmdline` back, if it is of an Envoy that cutover launched on `bootstrap`.
+    /// Parses a `/proc/PID/cmdline`. Returns `None` unless it belongs to an Envoy that cutover
+    /// launched with `bootstrap`.
     pub fn parse(command_line: &[u8], bootstrap: &Path) -> Option<Self> {
         let value = |name: &str| {
             command_line
@@ -71,35 +77,37 @@ impl Launch {
         if value("--config-path")? != bootstrap.as_os_str().as_encoded_bytes() {
             return None;
         }
-        let mut mark = text("--service-zone")?
-            .strip_prefix(MARK)?
+        let mut marker = text("--service-zone")?
+            .strip_prefix(MARKER_PREFIX)?
             .strip_prefix('.')?
             .split('.');
         Some(Self {
             base_id: text("--base-id")?.parse().ok()?,
             epoch: text("--restart-epoch")?.parse().ok()?,
-            token: mark.next()?.to_owned(),
-            contained: mark.next()? == "image",
-            program: mark.next()?.to_owned(),
-            bootstrap: mark.next()?.to_owned(),
-            folders: mark.map(str::to_owned).collect(),
+            token: marker.next()?.to_owned(),
+            in_container: marker.next()? == "image",
+            program: marker.next()?.to_owned(),
+            bootstrap: marker.next()?.to_owned(),
+            folders: marker.map(str::to_owned).collect(),
         })
     }
 
-    fn mark(&self) -> String {
+    /// Encodes the fields that Envoy has no option for. Running Envoys outlive an upgrade of
+    /// cutover, so this format must stay readable.
+    fn marker(&self) -> String {
         let Self {
             base_id: _,
             epoch: _,
             token,
-            contained,
+            in_container,
             program,
             bootstrap,
             folders,
         } = self;
         let fields = [
-            MARK,
+            MARKER_PREFIX,
             token,
-            if *contained { "image" } else { "binary" },
+            if *in_container { "image" } else { "binary" },
             program,
             bootstrap,
         ];
@@ -120,7 +128,7 @@ pub mod tests {
             base_id: 7,
             epoch,
             token: "70".into(),
-            contained: true,
+            in_container: true,
             program: "aa".into(),
             bootstrap: "bb".into(),
             folders: ["cc".into(), "dd".into()].into(),

@@ -1,4 +1,4 @@
-//! Envoy as a container.
+//! Runs Envoy in a Docker container.
 
 use std::{collections::HashMap, ffi::OsString, path::PathBuf, time::Duration};
 
@@ -14,12 +14,12 @@ use cutover_core::{base::Owner, state::layout::Layout};
 use futures_util::TryStreamExt;
 use rustix::process::{getegid, geteuid};
 
-use super::{Error, Result, program::Answer};
+use super::{Error, Result, program::RunOutput};
 use crate::adapters::docker::{Engine, OWNER_LABEL};
 
-/// Its value is the token of the launch.
+/// Marks a container as an Envoy. Its value is the token of the launch.
 const ENVOY_LABEL: &str = "cutover.envoy";
-const DEADLINE: Duration = Duration::from_secs(30);
+const DOCKER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -28,13 +28,15 @@ pub struct Image {
     has_entrypoint: bool,
 }
 
+/// Creates and removes the Envoy containers of one state directory.
 pub struct Containers {
     owner: Owner,
     engine: Engine,
 }
 
 impl Containers {
-    /// Connects on first use, so that a host without Docker pays nothing.
+    /// Does no I/O. Docker is contacted only on first use, so that a host without Docker still
+    /// works.
     pub fn new(layout: &Layout) -> Self {
         Self {
             owner: layout.owner(),
@@ -56,7 +58,7 @@ impl Containers {
         })
     }
 
-    /// Starts a container that sees `folders`, and returns its pid, or 0 if it has ended already.
+    /// Starts a container with `folders` mounted. Returns its pid, or 0 if it has already exited.
     pub async fn launch(
         &self,
         token: &str,
@@ -77,25 +79,26 @@ impl Containers {
                     .collect(),
             ),
             user: Some(format!("{}:{}", geteuid().as_raw(), getegid().as_raw())),
-            // Or the official entrypoint would switch to a user who cannot read the state directory.
+            // Without this, the official entrypoint would switch to a user who cannot read the
+            // state directory.
             env: Some(vec!["ENVOY_UID=0".to_owned()]),
             labels: Some(strings(labels)),
             host_config: Some(host_config(folders)),
             ..Default::default()
         };
         self.engine
-            .call("create Envoy's container", DEADLINE, |docker| {
+            .call("create Envoy's container", DOCKER_TIMEOUT, |docker| {
                 docker.create_container(Some(options), body)
             })
             .await?;
         self.engine
-            .call("start Envoy's container", DEADLINE, |docker| {
+            .call("start Envoy's container", DOCKER_TIMEOUT, |docker| {
                 docker.start_container(&name, None)
             })
             .await?;
         let found = self
             .engine
-            .call("inspect Envoy's container", DEADLINE, |docker| {
+            .call("inspect Envoy's container", DOCKER_TIMEOUT, |docker| {
                 docker.inspect_container(&name, None)
             })
             .await?;
@@ -105,8 +108,8 @@ impl Containers {
             .unwrap_or(0))
     }
 
-    /// Waits for the container to end.
-    pub async fn answer(&self, token: &str) -> Result<Answer> {
+    /// Waits for the container to exit, and returns its output.
+    pub async fn wait_for_output(&self, token: &str) -> Result<RunOutput> {
         let name = self.name(token);
         let wait = async |docker: &Docker| match docker
             .wait_container(&name, None)
@@ -114,32 +117,34 @@ impl Containers {
             .await
         {
             Err(DockerError::DockerContainerWaitError { .. }) => Ok(false),
-            ended => ended.map(|_| true),
+            exited => exited.map(|_| true),
         };
         let success = self
             .engine
-            .call("wait for Envoy's container", DEADLINE, wait)
+            .call("wait for Envoy's container", DOCKER_TIMEOUT, wait)
             .await?;
         let options = LogsOptionsBuilder::new()
             .stdout(true)
             .stderr(true)
             .tail("1000")
             .build();
-        let text = self
-            .engine
-            .call("read the output of Envoy's container", DEADLINE, |docker| {
+        let text = self.engine.call(
+            "read the output of Envoy's container",
+            DOCKER_TIMEOUT,
+            |docker| {
                 docker
                     .logs(&name, Some(options))
                     .map_ok(|line| line.to_string())
                     .try_collect()
-            });
-        Ok(Answer {
+            },
+        );
+        Ok(RunOutput {
             success,
             text: text.await?,
         })
     }
 
-    /// Removes every Envoy container of ours but those with the tokens to `keep`.
+    /// Removes all our Envoy containers, except those whose token is in `keep`.
     pub async fn sweep(&self, keep: &[&str]) -> Result<()> {
         let labels = vec![
             format!("{OWNER_LABEL}={}", self.owner),
@@ -150,7 +155,7 @@ impl Containers {
             .filters(&[("label", labels)].into());
         let found = self
             .engine
-            .call("list Envoy's containers", DEADLINE, |docker| {
+            .call("list Envoy's containers", DOCKER_TIMEOUT, |docker| {
                 docker.list_containers(Some(options.build()))
             })
             .await?;
@@ -186,7 +191,7 @@ fn host_config(folders: &[PathBuf]) -> HostConfig {
     };
     HostConfig {
         network_mode: host(),
-        // This shares /dev/shm, through which a hot restart goes.
+        // This shares the host's /dev/shm, which the old and the new Envoy use in a hot restart.
         ipc_mode: host(),
         userns_mode: host(),
         mounts: Some(folders.iter().map(mount).collect()),

@@ -1,13 +1,16 @@
-//! Starting a process that owes nothing to this one.
+//! Starts a process that is fully detached from this one, so that Envoy keeps serving when the
+//! controller exits.
 
 use std::{fs::File, io, process::Stdio};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, setsid};
 use tokio::process::Command;
 
-/// Runs `command` as an orphan in a session of its own, writing to `log`, and returns its pid.
+/// Runs `command` as an orphan in a session of its own, with its output in `log`, and returns its
+/// pid.
 ///
-/// Envoy asks the kernel for SIGTERM when its parent dies, so it cannot be our child.
+/// Envoy asks the kernel to send it SIGTERM when its parent dies, so it cannot be our child. This
+/// forks twice: the intermediate process reports the pid through its stdout, and exits.
 #[allow(unsafe_code)]
 pub async fn spawn(mut command: Command, log: File) -> io::Result<u32> {
     command
@@ -19,7 +22,7 @@ pub async fn spawn(mut command: Command, log: File) -> io::Result<u32> {
     let last_signal = libc::SIGRTMAX();
     let detach = move || {
         setsid()?;
-        // Envoy runs with the lower limit if this is refused.
+        // Raise the limit on open files. If that is refused, Envoy runs with the lower limit.
         let _ = setrlimit(
             Resource::Nofile,
             Rlimit {
@@ -30,7 +33,7 @@ pub async fn spawn(mut command: Command, log: File) -> io::Result<u32> {
         // SAFETY: this is a freshly forked child with one thread. These are plain system calls
         // that allocate nothing, and the only pointer is to a live local of the given size.
         unsafe {
-            let middle = libc::getpid();
+            let intermediate = libc::getpid();
             match libc::fork() {
                 -1 => return Err(io::Error::last_os_error()),
                 0 => {}
@@ -43,14 +46,15 @@ pub async fn spawn(mut command: Command, log: File) -> io::Result<u32> {
                     libc::_exit(0);
                 }
             }
-            while libc::getppid() == middle {
+            while libc::getppid() == intermediate {
                 libc::poll(std::ptr::null_mut(), 0, 1);
             }
             libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
             for signal in 1..=last_signal {
                 libc::signal(signal, libc::SIG_DFL);
             }
-            // Marked rather than closed, since a failed exec is reported through one of them.
+            // Inherited descriptors are marked close-on-exec and not closed now, because one of
+            // them is the pipe through which a failed exec is reported.
             if libc::syscall(
                 libc::SYS_close_range,
                 3,
@@ -94,7 +98,7 @@ mod tests {
 
         let pid = spawn(command, log.reopen().unwrap()).await.unwrap();
         if let Some(handle) = Handle::open(pid).unwrap() {
-            tokio::time::timeout(std::time::Duration::from_secs(30), handle.ended())
+            tokio::time::timeout(std::time::Duration::from_secs(30), handle.exited())
                 .await
                 .unwrap();
         }

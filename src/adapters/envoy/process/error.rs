@@ -1,4 +1,4 @@
-//! What can go wrong in running Envoy.
+//! The errors of starting, hot-restarting and stopping Envoy.
 
 use std::{
     io,
@@ -14,13 +14,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("cannot run Envoy from {}; name a working binary with --envoy, or use --envoy-image", path.display())]
     Binary { path: PathBuf, source: io::Error },
-    /// The caller pulls this reference and tries again.
+    /// The caller should pull this reference and try again.
     #[error("the Envoy image {0} is not on this host")]
     ImageMissing(String),
     #[error("Envoy {found} is too old; install {MINIMUM} or later, or use --envoy-image")]
     TooOld { found: String },
-    #[error("{program} does not seem to be Envoy: asked for its version, it said {answer:?}")]
-    NotEnvoy { program: String, answer: String },
+    #[error("{program} does not seem to be Envoy: asked for its version, it said {output:?}")]
+    NotEnvoy { program: String, output: String },
     #[error("the new Envoy refuses the bootstrap, so the old one stays: {reason}")]
     Invalid { reason: String },
     #[error("Envoy exited while starting: {reason}")]
@@ -59,7 +59,8 @@ impl Error {
     }
 }
 
-pub(super) async fn within<T>(
+/// Runs `work` with a timeout. `what` completes the message "waiting for ...".
+pub(super) async fn with_timeout<T>(
     after: Duration,
     what: &'static str,
     work: impl Future<Output = Result<T>>,

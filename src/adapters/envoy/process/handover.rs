@@ -1,13 +1,15 @@
-//! The files through which one Envoy hands over to the next.
+//! The sockets and the shared memory through which an old Envoy hands over to a new one in a hot
+//! restart.
 //!
-//! Envoy expects its predecessor to live until a fixed timer ends it: until then it asks the
-//! predecessor for the socket of each new listener, and hangs, then aborts, if nobody is there.
-//! cutover ends a predecessor when it is idle instead. So once the handover is done, the
-//! predecessor's socket is replaced by a link to the successor's own. The successor then reads its
-//! own question as a "no", and binds the listener itself.
+//! Envoy expects its predecessor to live until a fixed timer stops it. Until then it asks the
+//! predecessor for the socket of each new listener, and if nobody responds it hangs and then
+//! aborts. But cutover stops a predecessor as soon as it is idle. So once the handover is done, the
+//! predecessor's socket is replaced by a symlink to the successor's own. The successor then
+//! receives its own request, reads it as a negative reply, and binds the listener itself.
 //!
-//! The sockets are in a private folder, because any local user can reach Envoy's default, abstract
-//! ones. The folder is beside Envoy's shared memory, which has the same lifetime and a short path.
+//! The sockets are in a private directory, because any local user can reach the abstract sockets
+//! that Envoy uses by default. The directory is next to Envoy's shared memory in /dev/shm, where it
+//! has the same lifetime and a short path.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -22,21 +24,25 @@ use super::{Error, Result, command::Launch};
 use crate::adapters::os::files::if_present;
 
 /// Envoy reuses its socket names after this many epochs.
-const SLOTS: u32 = 3;
-/// Envoy multiplies the base id by ten, in a signed 32-bit number. Small ids are left to people.
+const SOCKET_NAME_SLOTS: u32 = 3;
+/// The range of base ids that cutover uses. Envoy multiplies the id by ten, and the result must fit
+/// a signed 32-bit number. Small ids are left for Envoys that people start themselves.
 const BASE_IDS: std::ops::Range<u32> = 1_000_000..200_000_000;
-/// The last word of the shared memory holds its flags. The only one says "still initializing".
+/// The last 8 bytes of the shared memory hold its flags. The only flag means "still initializing".
 const FLAGS_SIZE: u64 = 8;
 
+/// Where an Envoy is in the handover, according to the files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum HandoverState {
     /// No successor has taken over its listeners.
-    InCharge,
+    Active,
+    /// A successor has taken over its listeners.
     Superseded,
     /// Its socket is gone, so it cannot hand over.
     Unreachable,
 }
 
+/// The hot restart files of one state directory.
 #[derive(Debug)]
 pub struct Handover {
     shared: PathBuf,
@@ -57,8 +63,9 @@ impl Handover {
         self.folder.join("envoy")
     }
 
-    /// Where the Envoy of `epoch` writes its base id, just after it has raised the flag.
-    pub fn began(&self, epoch: u32) -> PathBuf {
+    /// The file to which the Envoy of `epoch` writes its base id, just after it has set the
+    /// "initializing" flag. So the file shows that this Envoy has begun to start.
+    pub fn start_marker(&self, epoch: u32) -> PathBuf {
         self.folder.join(format!("began-{epoch}"))
     }
 
@@ -78,7 +85,7 @@ impl Handover {
     /// Removes the folder and the shared memory. No Envoy of ours may be running.
     pub fn remove(&self) -> Result<()> {
         if self.is_private()
-            && let Ok(text) = fs::read_to_string(self.began(0))
+            && let Ok(text) = fs::read_to_string(self.start_marker(0))
             && let Ok(base_id) = text.trim().parse()
         {
             self.remove_segment(base_id)?;
@@ -92,40 +99,46 @@ impl Handover {
         remove_file(&self.segment(base_id))
     }
 
-    /// Whether all that a hot restart of `current` needs is still there.
+    /// Whether all the files that a hot restart of `current` needs are still there.
     pub fn is_possible(&self, current: &Launch) -> bool {
         self.is_private()
             && self.segment(current.base_id).exists()
-            && self.standing(current.base_id, current.epoch) == Standing::InCharge
+            && self.state(current.base_id, current.epoch) == HandoverState::Active
     }
 
-    /// Clears what a failed successor of `current` left. Envoy never lowers the flag of one that
-    /// died, and would refuse every later one.
+    /// Prepares a hot restart, by clearing what a failed successor of `current` left. Envoy never
+    /// clears the "initializing" flag of a process that died, and every later successor would
+    /// refuse to start.
     pub fn prepare(&self, current: &Launch) -> Result<()> {
         let next = current.epoch.saturating_add(1);
-        remove_file(&self.began(next))?;
+        remove_file(&self.start_marker(next))?;
         remove_file(&self.socket("parent", current.base_id, next))?;
         let path = self.segment(current.base_id);
-        let lower = |file: File| file.write_all_at(&[0; FLAGS_SIZE as usize], flags_offset(&file)?);
+        let clear_flags =
+            |file: File| file.write_all_at(&[0; FLAGS_SIZE as usize], flags_offset(&file)?);
         File::options()
             .write(true)
             .open(&path)
-            .and_then(lower)
+            .and_then(clear_flags)
             .map_err(Error::file("write", &path))
     }
 
-    pub fn standing(&self, base_id: u32, epoch: u32) -> Standing {
-        // The marker is read again, since `prepare` may have run in between.
-        let began = || self.began(epoch.saturating_add(1)).exists();
+    pub fn state(&self, base_id: u32, epoch: u32) -> HandoverState {
+        // The marker file is checked a second time, because `prepare` may have removed it and
+        // cleared the flag in between.
+        let successor_started = || self.start_marker(epoch.saturating_add(1)).exists();
         match fs::symlink_metadata(self.socket("parent", base_id, epoch)) {
-            Err(_) => Standing::Unreachable,
-            Ok(socket) if socket.is_symlink() => Standing::Superseded,
-            Ok(_) if began() && self.is_initialized(base_id) && began() => Standing::Superseded,
-            Ok(_) => Standing::InCharge,
+            Err(_) => HandoverState::Unreachable,
+            Ok(socket) if socket.is_symlink() => HandoverState::Superseded,
+            Ok(_) if successor_started() && self.is_initialized(base_id) && successor_started() => {
+                HandoverState::Superseded
+            }
+            Ok(_) => HandoverState::Active,
         }
     }
 
-    /// Lets `current`, which has taken over, outlive its predecessor.
+    /// Lets `current`, which has taken over, outlive its predecessor, by replacing the
+    /// predecessor's socket as the module's documentation describes.
     pub fn release(&self, current: &Launch) -> Result<()> {
         let Some(previous) = current.epoch.checked_sub(1) else {
             return Ok(());
@@ -148,7 +161,8 @@ impl Handover {
             && u64::from_ne_bytes(flags) & 1 == 0
     }
 
-    /// Anyone can create a folder of this name, so one that is not ours is never used.
+    /// Whether the directory exists and belongs to this user. Anyone can create a directory of this
+    /// name in /dev/shm, so one that is not ours is never used.
     fn is_private(&self) -> bool {
         fs::symlink_metadata(&self.folder).is_ok_and(|folder| {
             folder.is_dir() && folder.uid() == rustix::process::geteuid().as_raw()
@@ -156,8 +170,10 @@ impl Handover {
     }
 
     fn socket(&self, role: &str, base_id: u32, epoch: u32) -> PathBuf {
-        self.folder
-            .join(format!("envoy_{role}_{base_id}{}", epoch % SLOTS))
+        self.folder.join(format!(
+            "envoy_{role}_{base_id}{}",
+            epoch % SOCKET_NAME_SLOTS
+        ))
     }
 
     fn segment(&self, base_id: u32) -> PathBuf {
@@ -183,7 +199,7 @@ fn remove_file(path: &Path) -> Result<()> {
 mod tests {
     use super::{super::command::tests::launch, *};
 
-    /// Leaves the files of an Envoy that has begun to start, or has finished.
+    /// Writes the files of an Envoy that is still initializing, or has finished.
     fn envoy(handover: &Handover, base_id: u32, epoch: u32, initializing: bool) {
         fs::write(
             handover.segment(base_id),
@@ -191,7 +207,7 @@ mod tests {
         )
         .unwrap();
         fs::write(handover.socket("parent", base_id, epoch), "").unwrap();
-        fs::write(handover.began(epoch), base_id.to_string()).unwrap();
+        fs::write(handover.start_marker(epoch), base_id.to_string()).unwrap();
     }
 
     fn serving() -> (tempfile::TempDir, Handover) {
@@ -203,15 +219,15 @@ mod tests {
     }
 
     #[test]
-    fn an_envoy_is_in_charge_until_its_successor_has_initialized() {
+    fn an_envoy_is_active_until_its_successor_has_initialized() {
         let (_shared, handover) = serving();
         envoy(&handover, 7, 1, true);
-        assert_eq!(handover.standing(7, 0), Standing::InCharge);
+        assert_eq!(handover.state(7, 0), HandoverState::Active);
         envoy(&handover, 7, 1, false);
-        assert_eq!(handover.standing(7, 0), Standing::Superseded);
+        assert_eq!(handover.state(7, 0), HandoverState::Superseded);
         handover.release(&launch(1)).unwrap();
         envoy(&handover, 7, 2, true);
-        assert_eq!(handover.standing(7, 0), Standing::Superseded);
+        assert_eq!(handover.state(7, 0), HandoverState::Superseded);
     }
 
     #[test]
@@ -222,7 +238,7 @@ mod tests {
                 .reset()
                 .unwrap();
             assert!(
-                i32::try_from(u64::from(base_id) * 10 + u64::from(SLOTS)).is_ok(),
+                i32::try_from(u64::from(base_id) * 10 + u64::from(SOCKET_NAME_SLOTS)).is_ok(),
                 "{owner}"
             );
         }
@@ -237,7 +253,7 @@ mod tests {
             fs::read(handover.segment(7)).unwrap(),
             [[9; 8], [0; 8]].concat()
         );
-        assert_eq!(handover.standing(7, 0), Standing::InCharge);
+        assert_eq!(handover.state(7, 0), HandoverState::Active);
     }
 
     #[test]

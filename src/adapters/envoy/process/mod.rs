@@ -1,7 +1,9 @@
-//! Envoy's own life: starting it detached, adopting it again, hot-restarting and ending it.
+//! Supervises the Envoy process: starts it detached, adopts it again after a restart of the
+//! controller, hot-restarts it and stops it.
 //!
-//! Nothing here is stored, and every method is safe to repeat after the controller was killed at
-//! any point. Methods that change something take turns; `look` never waits for them.
+//! Nothing here is stored on disk: a running Envoy is found in /proc, and described by its command
+//! line. Every method is safe to repeat after the controller was killed at any point. The methods
+//! that change something run one at a time, and [`Supervisor::observe`] never waits for them.
 
 mod binary;
 mod clients;
@@ -35,11 +37,12 @@ pub use self::{
 };
 
 const OFFICIAL_IMAGE: &str = "envoyproxy/envoy:v1.39.3";
-/// SIGTERM lets Envoy flush its logs.
-const GENTLY: &[Signal] = &[Signal::TERM, Signal::KILL];
-/// How long a change waits for Docker to remove containers that have ended.
-const TIDY_PATIENCE: Duration = Duration::from_secs(3);
+/// The signals for a graceful stop, in order. SIGTERM lets Envoy flush its logs.
+const GRACEFUL_SIGNALS: &[Signal] = &[Signal::TERM, Signal::KILL];
+/// How long a change waits for Docker to remove the containers of Envoys that have exited.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// How Envoy is run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Launcher {
     Binary(PathBuf),
@@ -49,33 +52,37 @@ pub enum Launcher {
 }
 
 impl Launcher {
-    /// `envoy` on PATH, or else the official image.
+    /// The default: the `envoy` on PATH if there is one, or else the official image.
     pub fn found() -> Self {
         binary::on_path(Path::new("envoy"))
             .map_or_else(|| Self::Image(OFFICIAL_IMAGE.into()), Self::Binary)
     }
 }
 
+/// Whether an Envoy is running for this state directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProcessState {
     /// No Envoy of ours accepts connections, though one may be draining.
     Absent,
+    /// Someone else runs Envoy, so its process is not observed.
     External,
     Running {
         pid: u32,
-        /// The binary, image, bootstrap or mounted folders are not the wanted ones.
+        /// Whether its binary, image, bootstrap or mounted directories differ from the desired
+        /// ones.
         outdated: bool,
         predecessor: Option<Predecessor>,
     },
 }
 
-/// An Envoy that has handed over and is draining.
+/// An old Envoy that has handed its listeners over in a hot restart, and is draining.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Predecessor {
-    /// Clients are still connected, if only idly.
+    /// Whether clients are still connected to it, even if their connections are idle.
     pub busy: bool,
 }
 
+/// Starts, observes and stops the Envoy of one state directory. Clones share their state.
 #[derive(Clone)]
 pub struct Supervisor(Arc<Shared>);
 
@@ -85,22 +92,26 @@ struct Shared {
     bootstrap: PathBuf,
     handover: Handover,
     containers: Containers,
-    turn: tokio::sync::Mutex<()>,
-    memory: Mutex<Memory>,
+    /// Held by each method that starts or stops an Envoy, so that they run one at a time.
+    change_lock: tokio::sync::Mutex<()>,
+    cache: Mutex<Cache>,
     current: watch::Sender<Option<Envoy>>,
 }
 
+/// What the supervisor keeps between calls. All of it can be found out again.
 #[derive(Default)]
-struct Memory {
+struct Cache {
     /// The last scan of /proc.
     envoys: Vec<Envoy>,
-    /// Whether an earlier launcher left containers to remove.
+    /// Whether an Envoy in a container was seen. Its container must be removed later, even if the
+    /// launcher is now a binary.
     saw_container: bool,
-    /// The fingerprint of the program whose version has passed.
+    /// The fingerprint of the program that has passed the version check.
     checked: Option<String>,
-    /// The fingerprint of the wanted image, and when Docker was last asked for it.
+    /// The fingerprint of the desired image.
     image: Option<String>,
-    image_asked: Option<Instant>,
+    /// When Docker was last asked for that image.
+    image_checked_at: Option<Instant>,
     socket_dirs: BTreeSet<PathBuf>,
 }
 
@@ -116,24 +127,26 @@ impl Supervisor {
             handover: Handover::new(Path::new("/dev/shm"), &owner),
             containers: Containers::new(&layout),
             layout,
-            turn: Default::default(),
-            memory: Default::default(),
+            change_lock: Default::default(),
+            cache: Default::default(),
             current: Default::default(),
         }))
     }
 
-    /// The host folders, beside the state directory, that an Envoy in a container must see.
+    /// Sets the host directories that an Envoy in a container must have mounted, besides the state
+    /// directory.
     pub fn set_socket_dirs(&self, folders: BTreeSet<PathBuf>) {
-        self.0.memory.lock().socket_dirs = folders;
+        self.0.cache.lock().socket_dirs = folders;
     }
 
-    /// During a hot restart this is the old Envoy, until the new one has taken over.
+    /// Returns the state of the Envoy that accepts connections. During a hot restart that is the
+    /// old Envoy, until the new one has taken over.
     pub async fn observe(&self, bootstrap_digest: &str) -> Result<ProcessState> {
         if self.0.launcher == Launcher::External {
             return Ok(ProcessState::External);
         }
-        let idle = self.0.turn.try_lock();
-        let known = self.0.memory.lock().envoys.clone();
+        let idle = self.0.change_lock.try_lock();
+        let known = self.0.cache.lock().envoys.clone();
         let unchanged = known
             .iter()
             .all(|envoy| envoy.is_alive(&self.0.bootstrap).unwrap_or(false));
@@ -144,8 +157,8 @@ impl Supervisor {
         let Some(current) = roles.current else {
             return Ok(ProcessState::Absent);
         };
-        // The controller may have been killed just before it could do this.
-        if let Ok(_turn) = idle
+        // Finish the last step of a hot restart, in case the controller was killed just before it.
+        if let Ok(_guard) = idle
             && let Err(error) = self.0.handover.release(&current.launch)
         {
             tracing::warn!(%error, "Envoy still depends on its predecessor");
@@ -168,7 +181,7 @@ impl Supervisor {
             .await
     }
 
-    /// Ends every Envoy that has handed over, cutting the connections that it still has.
+    /// Stops every old Envoy that has handed over, and so closes the connections that it still has.
     pub async fn stop_predecessor(&self) -> Result<()> {
         self.change(async {
             let roles = self.rescan()?;
@@ -176,64 +189,66 @@ impl Supervisor {
                 self.0.handover.release(&current.launch)?;
             }
             for old in &roles.predecessors {
-                old.end(&self.0.bootstrap, GENTLY).await?;
+                old.terminate(&self.0.bootstrap, GRACEFUL_SIGNALS).await?;
             }
             Ok(())
         })
         .await
     }
 
-    /// Ends every Envoy of ours, however it was launched, and removes what it leaves behind.
+    /// Stops every Envoy of ours, however it was launched, and removes its files and containers.
     pub async fn stop(&self) -> Result<()> {
-        let _turn = self.0.turn.lock().await;
-        self.end_all(GENTLY).await?;
+        let _guard = self.0.change_lock.lock().await;
+        self.terminate_all(GRACEFUL_SIGNALS).await?;
         self.0.handover.remove()?;
         self.rescan()?;
         if self.uses_docker() {
             return self.0.containers.sweep(&[]).await;
         }
-        // An earlier run may have left a container that has ended, but Docker may not be there.
-        let _ = tokio::time::timeout(TIDY_PATIENCE, self.0.containers.sweep(&[])).await;
+        // An earlier run may have left a stopped container. Errors are ignored, because this host
+        // may not have Docker.
+        let _ = tokio::time::timeout(CLEANUP_TIMEOUT, self.0.containers.sweep(&[])).await;
         Ok(())
     }
 
-    /// Completes when the current Envoy ends, once for each. It follows hot restarts, and stays
-    /// pending while there is no Envoy. Cancel-safe.
+    /// Completes when the current Envoy exits, once for each exit. It follows hot restarts, and
+    /// stays pending while there is no Envoy. It is safe to cancel.
     pub async fn exited(&self) {
         let mut current = self.0.current.subscribe();
         loop {
             let envoy = current.borrow_and_update().clone();
-            let ended = async {
+            let exited = async {
                 match envoy.map(|envoy| envoy.handle(&self.0.bootstrap)) {
-                    Some(Ok(Some(handle))) => handle.ended().await,
+                    Some(Ok(Some(handle))) => handle.exited().await,
                     Some(Ok(None)) => {}
-                    // One that cannot be watched is left to the next look.
+                    // If the process cannot be watched, the next `observe` notices its exit.
                     Some(Err(_)) | None => std::future::pending().await,
                 }
             };
             tokio::select! {
-                () = ended => break,
+                () = exited => break,
                 _ = current.changed() => {}
             }
         }
-        // Each end is reported once, so that a caller's loop cannot spin.
+        // Report each exit only once, so that a caller's loop cannot spin.
         self.0.current.send_replace(None);
     }
 
-    /// Runs `work` in its turn, and then takes stock.
+    /// Runs `work` while holding the change lock. Then rescans /proc, and removes the containers of
+    /// Envoys that have exited.
     async fn change(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        let _turn = self.0.turn.lock().await;
+        let _guard = self.0.change_lock.lock().await;
         let outcome = work.await;
         self.rescan()?;
         if self.uses_docker() {
-            let envoys = self.0.memory.lock().envoys.clone();
+            let envoys = self.0.cache.lock().envoys.clone();
             let keep: Vec<_> = envoys
                 .iter()
                 .map(|envoy| envoy.launch.token.as_str())
                 .collect();
-            // What is left now goes with the next change.
+            // Containers that cannot be removed now are removed after the next change.
             if let Err(error) =
-                error::within(TIDY_PATIENCE, "Docker", self.0.containers.sweep(&keep)).await
+                error::with_timeout(CLEANUP_TIMEOUT, "Docker", self.0.containers.sweep(&keep)).await
             {
                 tracing::debug!(%error, "containers of ended Envoys are left");
             }
@@ -241,11 +256,11 @@ impl Supervisor {
         outcome
     }
 
-    async fn end_all(&self, signals: &[Signal]) -> Result<()> {
+    async fn terminate_all(&self, signals: &[Signal]) -> Result<()> {
         self.rescan()?;
-        let envoys = self.0.memory.lock().envoys.clone();
+        let envoys = self.0.cache.lock().envoys.clone();
         for envoy in &envoys {
-            envoy.end(&self.0.bootstrap, signals).await?;
+            envoy.terminate(&self.0.bootstrap, signals).await?;
         }
         envoys
             .iter()
@@ -253,19 +268,20 @@ impl Supervisor {
     }
 
     fn rescan(&self) -> Result<Roles> {
-        // Held throughout, so that an older scan never overwrites a newer one.
-        let mut memory = self.0.memory.lock();
-        memory.envoys = running::scan(&self.0.bootstrap)?;
-        memory.saw_container |= memory.envoys.iter().any(|envoy| envoy.launch.contained);
-        Ok(self.assign(memory.envoys.clone()))
+        // The lock is held during the scan, so that an older scan never overwrites a newer one.
+        let mut cache = self.0.cache.lock();
+        cache.envoys = running::scan(&self.0.bootstrap)?;
+        cache.saw_container |= cache.envoys.iter().any(|envoy| envoy.launch.in_container);
+        Ok(self.assign(cache.envoys.clone()))
     }
 
     fn assign(&self, envoys: Vec<Envoy>) -> Roles {
         let roles = Roles::assign(envoys, |base_id, epoch| {
-            self.0.handover.standing(base_id, epoch)
+            self.0.handover.state(base_id, epoch)
         });
         self.0.current.send_if_modified(|current| {
-            // A death is left for `exited` to report.
+            // If there is no current Envoy, keep the previous value, so that `exited` reports its
+            // exit.
             let changed = roles.current.is_some() && *current != roles.current;
             if changed {
                 current.clone_from(&roles.current);
@@ -276,6 +292,6 @@ impl Supervisor {
     }
 
     fn uses_docker(&self) -> bool {
-        matches!(self.0.launcher, Launcher::Image(_)) || self.0.memory.lock().saw_container
+        matches!(self.0.launcher, Launcher::Image(_)) || self.0.cache.lock().saw_container
     }
 }

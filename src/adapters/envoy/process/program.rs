@@ -1,4 +1,5 @@
-//! The binary or image that should be running, and what it says before it is trusted with traffic.
+//! The binary or image that Envoy should run from, and the checks that it must pass before it gets
+//! traffic: its version, and its validation of the bootstrap.
 
 use std::{
     collections::BTreeSet,
@@ -11,113 +12,121 @@ use std::{
 use cutover_core::base::digest;
 
 use super::{
-    Error, Launcher, Result, Supervisor, binary, command::Launch, container::Image, error::within,
-    version,
+    Error, Launcher, Result, Supervisor, binary, command::Launch, container::Image,
+    error::with_timeout, version,
 };
-use crate::adapters::envoy::reasons;
+use crate::adapters::envoy::log_parser;
 
-const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
-/// How often a look asks Docker which image the reference names, and how long it waits.
-const IMAGE_INTERVAL: Duration = Duration::from_secs(5);
-const IMAGE_PATIENCE: Duration = Duration::from_millis(250);
+const RUN_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often `observe` asks Docker which image the reference names.
+const IMAGE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// How long `observe` waits for Docker's response to that.
+const IMAGE_CHECK_TIMEOUT: Duration = Duration::from_millis(250);
 
+/// An Envoy binary or image, with a fingerprint that changes when its content does.
 pub struct Program {
-    pub form: Form,
+    pub kind: ProgramKind,
     pub fingerprint: String,
 }
 
-pub enum Form {
+pub enum ProgramKind {
     Binary(PathBuf),
     Image(Image),
 }
 
-/// The outcome of a run that does not serve.
-pub struct Answer {
+/// The result of a short run of Envoy, such as `--version` or `--mode validate`.
+pub struct RunOutput {
     pub success: bool,
     pub text: String,
 }
 
 impl Supervisor {
-    /// `None` for an external Envoy.
+    /// Resolves the launcher to a binary or an image. Returns `None` for an external Envoy.
     pub(super) async fn program(&self) -> Result<Option<Program>> {
         Ok(Some(match &self.0.launcher {
             Launcher::External => return Ok(None),
             Launcher::Binary(path) => Program {
                 fingerprint: binary::fingerprint(path)?,
-                form: Form::Binary(path.clone()),
+                kind: ProgramKind::Binary(path.clone()),
             },
             Launcher::Image(reference) => {
                 let image = self.0.containers.image(reference).await;
                 let fingerprint = match &image {
                     Ok(image) => Some(digest(&image.id, 16)),
-                    // Unless it is the tag of what runs that was removed, this is a new image.
+                    // If the image was found earlier, only its tag has been removed, so keep its
+                    // fingerprint. Otherwise it is a new image that has yet to be pulled, and the
+                    // empty fingerprint makes the running Envoy outdated.
                     Err(Error::ImageMissing(_)) => {
-                        Some(self.0.memory.lock().image.clone().unwrap_or_default())
+                        Some(self.0.cache.lock().image.clone().unwrap_or_default())
                     }
-                    Err(_) => self.0.memory.lock().image.clone(),
+                    Err(_) => self.0.cache.lock().image.clone(),
                 };
-                self.0.memory.lock().image.clone_from(&fingerprint);
+                self.0.cache.lock().image.clone_from(&fingerprint);
                 Program {
-                    form: Form::Image(image?),
+                    kind: ProgramKind::Image(image?),
                     fingerprint: fingerprint.unwrap_or_default(),
                 }
             }
         }))
     }
 
-    /// What cannot be found out just now counts as unchanged.
+    /// Whether the running Envoy differs from the desired program, bootstrap or mounts. Whatever
+    /// cannot be determined right now counts as unchanged.
     pub(super) async fn is_outdated(&self, running: &Launch, bootstrap_digest: &str) -> bool {
-        let wanted = match &self.0.launcher {
+        let desired = match &self.0.launcher {
             Launcher::Binary(path) => binary::fingerprint(path).ok(),
             Launcher::Image(_) => self.recent_image().await,
             Launcher::External => None,
         };
-        if wanted.as_ref() == Some(&running.program) {
-            // It passed when it was launched.
-            self.0.memory.lock().checked.clone_from(&wanted);
+        if desired.as_ref() == Some(&running.program) {
+            // This program passed the version check when it was launched.
+            self.0.cache.lock().checked.clone_from(&desired);
         }
-        wanted.is_some_and(|wanted| wanted != running.program)
+        desired.is_some_and(|desired| desired != running.program)
             || running.bootstrap != bootstrap_fingerprint(bootstrap_digest)
-            || (running.contained
+            || (running.in_container
                 && !folder_fingerprints(&self.folders()).is_subset(&running.folders))
     }
 
+    /// The fingerprint of the desired image, refreshed from Docker at most every
+    /// [`IMAGE_CHECK_INTERVAL`].
     async fn recent_image(&self) -> Option<String> {
         if self
             .0
-            .memory
+            .cache
             .lock()
-            .image_asked
-            .is_none_or(|asked| asked.elapsed() >= IMAGE_INTERVAL)
+            .image_checked_at
+            .is_none_or(|checked_at| checked_at.elapsed() >= IMAGE_CHECK_INTERVAL)
         {
-            self.0.memory.lock().image_asked = Some(Instant::now());
+            self.0.cache.lock().image_checked_at = Some(Instant::now());
             let this = self.clone();
-            // A slow answer is remembered for a later look.
-            let asking = tokio::spawn(async move { this.program().await });
-            let _ = tokio::time::timeout(IMAGE_PATIENCE, asking).await;
+            // The task outlives the timeout, so that a slow response is cached for a later call.
+            let lookup = tokio::spawn(async move { this.program().await });
+            let _ = tokio::time::timeout(IMAGE_CHECK_TIMEOUT, lookup).await;
         }
-        self.0.memory.lock().image.clone()
+        self.0.cache.lock().image.clone()
     }
 
-    /// The program, once it is known to be an Envoy that is new enough.
+    /// Returns the program, after checking that it is an Envoy of a supported version.
     pub(super) async fn checked_program(&self) -> Result<Option<Program>> {
         let Some(program) = self.program().await? else {
             return Ok(None);
         };
-        if self.0.memory.lock().checked.as_ref() != Some(&program.fingerprint) {
-            let name = match &program.form {
-                Form::Binary(path) => path.display().to_string(),
-                Form::Image(image) => image.reference.clone(),
+        if self.0.cache.lock().checked.as_ref() != Some(&program.fingerprint) {
+            let name = match &program.kind {
+                ProgramKind::Binary(path) => path.display().to_string(),
+                ProgramKind::Image(image) => image.reference.clone(),
             };
             version::accept(
                 &name,
-                &self.ask(&program, &["--version".into()]).await?.text,
+                &self.run(&program, &["--version".into()]).await?.text,
             )?;
-            self.0.memory.lock().checked = Some(program.fingerprint.clone());
+            self.0.cache.lock().checked = Some(program.fingerprint.clone());
         }
         Ok(Some(program))
     }
 
+    /// Checks that `program` accepts the bootstrap.
     pub(super) async fn validate(&self, program: &Program) -> Result<()> {
         let options = [
             "--mode",
@@ -127,47 +136,44 @@ impl Supervisor {
             "--config-path",
         ]
         .map(OsString::from);
-        let answer = self
-            .ask(
+        let output = self
+            .run(
                 program,
                 &[&options[..], &[self.0.bootstrap.clone().into()]].concat(),
             )
             .await?;
-        if answer.success {
+        if output.success {
             Ok(())
         } else {
             Err(Error::Invalid {
-                reason: reasons::exit_reason(&answer.text),
+                reason: log_parser::exit_reason(&output.text),
             })
         }
     }
 
-    async fn ask(&self, program: &Program, arguments: &[OsString]) -> Result<Answer> {
-        match &program.form {
-            Form::Binary(path) => {
-                within(
-                    ANSWER_DEADLINE,
-                    "Envoy to answer",
-                    binary::ask(path, arguments),
-                )
-                .await
+    /// Runs `program` to completion, and returns its output.
+    async fn run(&self, program: &Program, arguments: &[OsString]) -> Result<RunOutput> {
+        match &program.kind {
+            ProgramKind::Binary(path) => {
+                with_timeout(RUN_TIMEOUT, "Envoy to answer", binary::run(path, arguments)).await
             }
-            Form::Image(image) => {
+            ProgramKind::Image(image) => {
                 let token = token();
                 self.0
                     .containers
                     .launch(&token, image, arguments, &self.folders())
                     .await?;
-                self.0.containers.answer(&token).await
+                self.0.containers.wait_for_output(&token).await
             }
         }
     }
 
-    /// What a container must see. A folder that does not exist yet is mounted once it does.
+    /// The directories to mount into an Envoy container. One that does not exist yet is left out
+    /// until it does.
     pub(super) fn folders(&self) -> Vec<PathBuf> {
         let state_dir = self.0.layout.root();
-        let mut folders = self.0.memory.lock().socket_dirs.clone();
-        // Docker would refuse the whole container over a mount of the root.
+        let mut folders = self.0.cache.lock().socket_dirs.clone();
+        // The root directory is left out, because Docker would refuse to create the container.
         folders.retain(|folder| {
             folder.parent().is_some() && !folder.starts_with(state_dir) && folder.is_dir()
         });
@@ -175,6 +181,7 @@ impl Supervisor {
     }
 }
 
+/// A random id for one launch.
 pub fn token() -> String {
     format!("{:08x}", fastrand::u32(..))
 }
@@ -183,7 +190,8 @@ pub fn bootstrap_fingerprint(bootstrap_digest: &str) -> String {
     digest(bootstrap_digest, 16)
 }
 
-/// These cover the inode, because a mount keeps showing a folder that was deleted and made again.
+/// Fingerprints of mounted directories. They include the inode, because after a directory is
+/// deleted and created again, an existing mount still shows the old one.
 pub fn folder_fingerprints(folders: &[PathBuf]) -> BTreeSet<String> {
     let of = |folder: &Path| {
         Some(digest(

@@ -1,33 +1,35 @@
-//! Which of our Envoys does what.
+//! Sorts our Envoy processes into the draining ones, the one that serves, and those that are still
+//! starting.
 
-use super::{handover::Standing, running::Envoy};
+use super::{handover::HandoverState, running::Envoy};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Roles {
-    /// Draining, oldest first.
+    /// The Envoys that have handed over and are draining, oldest first.
     pub predecessors: Vec<Envoy>,
-    /// The one that accepts connections.
+    /// The Envoy that accepts connections.
     pub current: Option<Envoy>,
-    /// Started, but has not taken over.
+    /// The Envoys that have started, but have not taken over.
     pub successors: Vec<Envoy>,
 }
 
 impl Roles {
-    /// `envoys` are in order of epoch, and `standing` takes a base id and an epoch.
-    pub fn assign(envoys: Vec<Envoy>, standing: impl Fn(u32, u32) -> Standing) -> Self {
+    /// `envoys` must be sorted by epoch. `handover_state` is given a base id and an epoch.
+    pub fn assign(envoys: Vec<Envoy>, handover_state: impl Fn(u32, u32) -> HandoverState) -> Self {
         let mut roles = Self::default();
         let mut envoys = envoys.into_iter().peekable();
         while let Some(envoy) = envoys.next() {
             let (base_id, epoch) = (envoy.launch.base_id, envoy.launch.epoch);
-            let superseded = match standing(base_id, epoch) {
-                Standing::InCharge => false,
-                Standing::Superseded => true,
-                Standing::Unreachable => envoys.peek().is_some(),
+            let superseded = match handover_state(base_id, epoch) {
+                HandoverState::Active => false,
+                HandoverState::Superseded => true,
+                HandoverState::Unreachable => envoys.peek().is_some(),
             };
-            // It stays so for ever if the previous one died before handing over.
+            // This Envoy is waiting for the previous one to hand over. It waits for ever if that
+            // one died first.
             let waiting = epoch
                 .checked_sub(1)
-                .is_some_and(|last| standing(base_id, last) == Standing::InCharge);
+                .is_some_and(|last| handover_state(base_id, last) == HandoverState::Active);
             if roles.current.is_some() || (waiting && !superseded) {
                 roles.successors.push(envoy);
             } else if superseded {
@@ -42,10 +44,10 @@ impl Roles {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::command::tests::launch, Standing::*, *};
+    use super::{super::command::tests::launch, HandoverState::*, *};
 
     /// The epoch of the current Envoy and the number of predecessors.
-    fn assign(alive: &[u32], standings: &[Standing]) -> (Option<u32>, usize) {
+    fn assign(alive: &[u32], states: &[HandoverState]) -> (Option<u32>, usize) {
         let envoys = alive
             .iter()
             .map(|epoch| Envoy {
@@ -53,7 +55,7 @@ mod tests {
                 launch: launch(*epoch),
             })
             .collect();
-        let roles = Roles::assign(envoys, |_, epoch| standings[epoch as usize]);
+        let roles = Roles::assign(envoys, |_, epoch| states[epoch as usize]);
         (
             roles.current.map(|envoy| envoy.launch.epoch),
             roles.predecessors.len(),
@@ -62,15 +64,15 @@ mod tests {
 
     #[test]
     fn a_successor_is_current_only_once_it_has_taken_over() {
-        assert_eq!(assign(&[0, 1], &[InCharge, Unreachable]), (Some(0), 0));
-        assert_eq!(assign(&[0, 1], &[InCharge, InCharge]), (Some(0), 0));
-        assert_eq!(assign(&[0, 1], &[Superseded, InCharge]), (Some(1), 1));
+        assert_eq!(assign(&[0, 1], &[Active, Unreachable]), (Some(0), 0));
+        assert_eq!(assign(&[0, 1], &[Active, Active]), (Some(0), 0));
+        assert_eq!(assign(&[0, 1], &[Superseded, Active]), (Some(1), 1));
     }
 
     #[test]
     fn nothing_is_current_when_the_one_that_accepts_connections_has_died() {
-        assert_eq!(assign(&[0], &[Superseded, InCharge]), (None, 1));
-        assert_eq!(assign(&[1], &[InCharge, InCharge]), (None, 0));
+        assert_eq!(assign(&[0], &[Superseded, Active]), (None, 1));
+        assert_eq!(assign(&[1], &[Active, Active]), (None, 0));
     }
 
     #[test]

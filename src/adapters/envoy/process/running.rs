@@ -1,5 +1,5 @@
-//! Our Envoys as /proc shows them. Those in containers are there too, so finding, watching and
-//! ending one never depends on Docker.
+//! Finds our Envoy processes in /proc, and watches and stops them. An Envoy in a container appears
+//! there too, so none of this depends on Docker.
 
 use std::{
     fs, io,
@@ -14,18 +14,19 @@ use rustix::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::{Error, Result, command::Launch, error::within};
+use super::{Error, Result, command::Launch, error::with_timeout};
 
-/// How long a process gets to obey each signal.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a process has to exit after each signal.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// An Envoy process that cutover launched.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Envoy {
     pub pid: u32,
     pub launch: Launch,
 }
 
-/// Every Envoy launched on `bootstrap`, oldest first.
+/// Finds every Envoy that was launched with `bootstrap`, oldest first.
 pub fn scan(bootstrap: &Path) -> Result<Vec<Envoy>> {
     let proc = Path::new("/proc");
     let mut found = Vec::new();
@@ -35,7 +36,8 @@ pub fn scan(bootstrap: &Path) -> Result<Vec<Envoy>> {
             found.extend(Envoy::at(pid, bootstrap)?);
         }
     }
-    // A wrapper script that does not `exec` has the same arguments as the Envoy below it.
+    // Leave out wrapper scripts. One that does not `exec` has the same arguments as its child, the
+    // real Envoy.
     let wrappers: Vec<_> = found.iter().filter_map(|envoy| parent(envoy.pid)).collect();
     found.retain(|envoy| !wrappers.contains(&envoy.pid));
     found.sort_by_key(|envoy| envoy.launch.epoch);
@@ -63,7 +65,8 @@ impl Envoy {
             Ok(line) => Ok(Launch::parse(&line, bootstrap).map(|launch| Self { pid, launch })),
             Err(error) => match Errno::from_io_error(&error) {
                 Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM) => Ok(None),
-                // Running out of descriptors must not make Envoy look absent.
+                // Any other error, such as running out of descriptors, must not make Envoy look
+                // absent.
                 _ => Err(Error::file("read", &folder)(error)),
             },
         }
@@ -73,7 +76,8 @@ impl Envoy {
         Ok(Self::at(self.pid, bootstrap)?.as_ref() == Some(self))
     }
 
-    /// `None` if it has ended. Checking after opening rules out a reused pid.
+    /// Opens a handle to the process, or returns `None` if it has exited. The command line is
+    /// checked after opening, which rules out another process that has reused the pid.
     pub fn handle(&self, bootstrap: &Path) -> Result<Option<Handle>> {
         let handle = Handle::open(self.pid)?;
         Ok(if self.is_alive(bootstrap)? {
@@ -83,8 +87,8 @@ impl Envoy {
         })
     }
 
-    /// Sends each signal in turn until the process has ended.
-    pub async fn end(&self, bootstrap: &Path, signals: &[Signal]) -> Result<()> {
+    /// Sends each signal in turn, until the process has exited.
+    pub async fn terminate(&self, bootstrap: &Path, signals: &[Signal]) -> Result<()> {
         let Some(handle) = self.handle(bootstrap)? else {
             return Ok(());
         };
@@ -100,11 +104,11 @@ impl Envoy {
                     });
                 }
             }
-            let ended = async {
-                handle.ended().await;
+            let exited = async {
+                handle.exited().await;
                 Ok(())
             };
-            outcome = within(PATIENCE, "Envoy to exit", ended).await;
+            outcome = with_timeout(EXIT_TIMEOUT, "Envoy to exit", exited).await;
             if outcome.is_ok() {
                 break;
             }
@@ -113,7 +117,7 @@ impl Envoy {
     }
 }
 
-/// Refers to one process for good, whatever becomes of its pid.
+/// A pidfd. It keeps referring to the same process, even if the pid is reused.
 pub struct Handle(AsyncFd<OwnedFd>);
 
 impl Handle {
@@ -139,7 +143,7 @@ impl Handle {
         }
     }
 
-    pub async fn ended(&self) {
+    pub async fn exited(&self) {
         // This fails only when the runtime is shutting down.
         let _ = self.0.readable().await;
     }

@@ -1,4 +1,4 @@
-//! Bringing an Envoy up: from nothing, or in place of another.
+//! Starts Envoy, either cold or by a hot restart of the running one.
 
 use std::time::Duration;
 
@@ -6,21 +6,22 @@ use rustix::process::Signal;
 use tokio::time::sleep;
 
 use super::{
-    Error, GENTLY, Result, Supervisor, binary,
+    Error, GRACEFUL_SIGNALS, Result, Supervisor, binary,
     command::Launch,
-    error::within,
-    handover::Standing,
-    program::{Form, Program, bootstrap_fingerprint, folder_fingerprints, token},
+    error::with_timeout,
+    handover::HandoverState,
+    program::{Program, ProgramKind, bootstrap_fingerprint, folder_fingerprints, token},
     running::{Envoy, Handle},
 };
-use crate::adapters::envoy::{Admin, logs, reasons};
+use crate::adapters::envoy::{Admin, log_parser, logs};
 
-/// Covers a first round of health checks, which Envoy waits for before it takes over.
-const START_DEADLINE: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(5);
+/// How long Envoy has to start. It allows for a first round of health checks, which Envoy waits for
+/// before it takes over.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 impl Supervisor {
-    /// Starts Envoy unless one is serving, and returns once its admin interface answers.
+    /// Starts Envoy unless one is already serving, and returns once its admin interface responds.
     pub async fn start(&self, bootstrap_digest: &str) -> Result<()> {
         self.change(async {
             if self.rescan()?.current.is_some() {
@@ -35,10 +36,10 @@ impl Supervisor {
     }
 
     /// Hot-restarts Envoy, and returns once the new one has taken over. On failure the old one
-    /// goes on serving, though it may have closed its admin socket.
+    /// keeps serving, though it may have closed its admin socket.
     ///
-    /// The new Envoy serves what it can load from the files, so they should be ones that the old
-    /// one has accepted.
+    /// The new Envoy serves only what it can load from the configuration files, so call this when
+    /// the old one has accepted those files.
     pub async fn replace(&self, bootstrap_digest: &str) -> Result<()> {
         self.change(async {
             let Some(program) = self.checked_program().await? else {
@@ -59,99 +60,104 @@ impl Supervisor {
                 return self.start_cold(&program, bootstrap_digest).await;
             }
             self.0.handover.release(&current.launch)?;
-            // Envoy's socket names allow three generations at a time.
+            // Envoy's socket names allow only three generations at a time, so stop the older ones.
             for old in &roles.predecessors {
                 if old.launch.epoch.saturating_add(1) < current.launch.epoch {
-                    old.end(&self.0.bootstrap, GENTLY).await?;
+                    old.terminate(&self.0.bootstrap, GRACEFUL_SIGNALS).await?;
                 }
             }
             self.0.handover.prepare(&current.launch)?;
             let Launch { base_id, epoch, .. } = current.launch;
             let launch =
-                self.describe(&program, bootstrap_digest, base_id, epoch.saturating_add(1));
+                self.new_launch(&program, bootstrap_digest, base_id, epoch.saturating_add(1));
             let outcome = self
-                .launch(&program, &launch, self.taken_over(&current))
+                .launch(&program, &launch, self.wait_for_takeover(&current))
                 .await;
-            self.conclude().await?;
+            self.conclude_hot_restart().await?;
             outcome
         })
         .await
     }
 
     async fn start_cold(&self, program: &Program, bootstrap_digest: &str) -> Result<()> {
-        // Nothing serves meanwhile, so nothing is waited for.
-        self.end_all(&[Signal::KILL]).await?;
-        let launch = self.describe(program, bootstrap_digest, self.0.handover.reset()?, 0);
+        // Kill any remaining Envoy at once. Nothing is served until the new one is up, so a
+        // graceful stop would only lengthen the outage.
+        self.terminate_all(&[Signal::KILL]).await?;
+        let launch = self.new_launch(program, bootstrap_digest, self.0.handover.reset()?, 0);
         let admin = Admin::new(self.0.layout.admin_socket());
-        // Envoy binds that socket early, but answers only once it has loaded its bootstrap.
-        let answering = async {
+        // Envoy binds its admin socket early, but responds only once it has loaded its bootstrap.
+        let responding = async {
             while admin.server().await.is_err() {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
             Ok(())
         };
-        let outcome = self.launch(program, &launch, answering).await;
+        let outcome = self.launch(program, &launch, responding).await;
         if outcome.is_err() {
-            self.end_all(&[Signal::KILL]).await?;
+            self.terminate_all(&[Signal::KILL]).await?;
         }
         outcome
     }
 
-    /// Sees through a hot restart that a killed controller began, and tells whether it succeeded.
-    /// Killing the successor outright could catch the old Envoy answering it, which is fatal.
+    /// Completes a hot restart that a killed controller began. Returns true if there was one and it
+    /// succeeded.
+    ///
+    /// The successor is not simply killed, because the old Envoy crashes if that happens while it
+    /// is responding to the successor.
     async fn finish_interrupted(&self) -> Result<bool> {
         let roles = self.rescan()?;
         let (Some(current), Some(successor)) = (roles.current, roles.successors.first()) else {
             return Ok(false);
         };
         let handle = successor.handle(&self.0.bootstrap)?;
-        let outcome = unless_it_ends(handle, self.taken_over(&current)).await;
-        self.conclude().await?;
+        let outcome = unless_it_exits(handle, self.wait_for_takeover(&current)).await;
+        self.conclude_hot_restart().await?;
         Ok(matches!(outcome, Ok(true)))
     }
 
-    async fn taken_over(&self, old: &Envoy) -> Result<()> {
-        while self
-            .0
-            .handover
-            .standing(old.launch.base_id, old.launch.epoch)
-            != Standing::Superseded
+    /// Waits until a successor has taken over from `old`.
+    async fn wait_for_takeover(&self, old: &Envoy) -> Result<()> {
+        while self.0.handover.state(old.launch.base_id, old.launch.epoch)
+            != HandoverState::Superseded
         {
             if !old.is_alive(&self.0.bootstrap)? {
                 return Err(Error::Abandoned);
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// Frees a successor that has taken over, and ends one that has not.
-    async fn conclude(&self) -> Result<()> {
+    /// Concludes a hot restart: kills a successor that has not taken over, and makes the current
+    /// Envoy independent of its predecessor.
+    async fn conclude_hot_restart(&self) -> Result<()> {
         let roles = self.rescan()?;
         for successor in &roles.successors {
-            successor.end(&self.0.bootstrap, &[Signal::KILL]).await?;
+            successor
+                .terminate(&self.0.bootstrap, &[Signal::KILL])
+                .await?;
         }
         roles
             .current
             .map_or(Ok(()), |current| self.0.handover.release(&current.launch))
     }
 
-    fn describe(
+    fn new_launch(
         &self,
         program: &Program,
         bootstrap_digest: &str,
         base_id: u32,
         epoch: u32,
     ) -> Launch {
-        let contained = matches!(program.form, Form::Image(_));
+        let in_container = matches!(program.kind, ProgramKind::Image(_));
         Launch {
             base_id,
             epoch,
             token: token(),
-            contained,
+            in_container,
             program: program.fingerprint.clone(),
             bootstrap: bootstrap_fingerprint(bootstrap_digest),
-            folders: if contained {
+            folders: if in_container {
                 folder_fingerprints(&self.folders())
             } else {
                 Default::default()
@@ -159,7 +165,8 @@ impl Supervisor {
         }
     }
 
-    /// Launches Envoy and waits until `ready`, or explains why it died.
+    /// Launches Envoy and waits for `ready`. If Envoy exits first, the error gives the reason from
+    /// its log.
     async fn launch(
         &self,
         program: &Program,
@@ -170,9 +177,9 @@ impl Supervisor {
         let log = logs::open(&log_path).map_err(Error::file("open", &log_path))?;
         let log_start = log.metadata().map_or(0, |log| log.len());
         let mut arguments = launch.arguments(&self.0.bootstrap, &self.0.handover);
-        let pid = match &program.form {
-            Form::Binary(path) => binary::launch(path, &arguments, log).await?,
-            Form::Image(image) => {
+        let pid = match &program.kind {
+            ProgramKind::Binary(path) => binary::launch(path, &arguments, log).await?,
+            ProgramKind::Image(image) => {
                 arguments.extend(["--log-path".into(), log_path.clone().into()]);
                 self.0
                     .containers
@@ -181,33 +188,35 @@ impl Supervisor {
             }
         };
         let process = Handle::open(pid)?;
-        let unseen = pid != 0 && process.is_none();
-        if unless_it_ends(process, ready).await? {
-            // In another PID namespace, Docker's pid is that of some other process.
+        let is_invisible = pid != 0 && process.is_none();
+        if unless_it_exits(process, ready).await? {
+            // Check that the new Envoy is visible in /proc. If cutover runs in another PID
+            // namespace than Docker, the pid that Docker reported belongs to some other process.
             let found = self.rescan()?.current.is_some();
-            return if found || !launch.contained {
+            return if found || !launch.in_container {
                 Ok(())
             } else {
                 Err(Error::Invisible)
             };
         }
         let mut output = logs::since(&log_path, log_start).unwrap_or_default();
-        if launch.contained {
-            // What fails before Envoy has opened its log shows only here.
-            match self.0.containers.answer(&launch.token).await {
-                Ok(answer) => output += &answer.text,
-                Err(Error::Deadline { .. }) if unseen => return Err(Error::Invisible),
+        if launch.in_container {
+            // An error from before Envoy opened its log file appears only in the container's
+            // output.
+            match self.0.containers.wait_for_output(&launch.token).await {
+                Ok(container_output) => output += &container_output.text,
+                Err(Error::Deadline { .. }) if is_invisible => return Err(Error::Invisible),
                 Err(_) => {}
             }
         }
         Err(Error::Died {
-            reason: reasons::exit_reason(&output),
+            reason: log_parser::exit_reason(&output),
         })
     }
 }
 
-/// Waits for `ready`. False if the process ends first.
-async fn unless_it_ends(
+/// Waits for `ready`. Returns false if the process exits first.
+async fn unless_it_exits(
     process: Option<Handle>,
     ready: impl Future<Output = Result<()>>,
 ) -> Result<bool> {
@@ -216,7 +225,7 @@ async fn unless_it_ends(
     };
     tokio::select! {
         biased;
-        () = process.ended() => Ok(false),
-        ready = within(START_DEADLINE, "Envoy to start", ready) => ready.map(|()| true),
+        () = process.exited() => Ok(false),
+        ready = with_timeout(START_TIMEOUT, "Envoy to start", ready) => ready.map(|()| true),
     }
 }

@@ -1,4 +1,4 @@
-//! Which versions of Envoy will do.
+//! Parses Envoy's version, and rejects one that is too old.
 
 use std::fmt;
 
@@ -22,8 +22,9 @@ impl fmt::Display for Release {
     }
 }
 
-/// Takes `1.39.3` or Envoy's long form, `<commit>/1.39.3/Clean/RELEASE/BoringSSL`. Text with no
-/// version in it is not known to be too old.
+/// Returns an error if `version` is older than [`MINIMUM`]. It accepts `1.39.3`, or Envoy's long
+/// form `<commit>/1.39.3/Clean/RELEASE/BoringSSL`. Text with no version in it is not considered too
+/// old.
 pub fn too_old(version: &str) -> Option<Error> {
     let (release, found) = find(version)?;
     (release < MINIMUM).then(|| Error::TooOld {
@@ -31,16 +32,16 @@ pub fn too_old(version: &str) -> Option<Error> {
     })
 }
 
-/// Judges what a program printed for `--version`.
-pub(super) fn accept(program: &str, answer: &str) -> Result<(), Error> {
-    match answer
+/// Checks that what a program printed for `--version` is the version of a supported Envoy.
+pub(super) fn accept(program: &str, output: &str) -> Result<(), Error> {
+    match output
         .split_once("version:")
         .filter(|(_, version)| find(version).is_some())
     {
         Some((_, version)) => too_old(version).map_or(Ok(()), Err),
         None => Err(Error::NotEnvoy {
             program: program.to_owned(),
-            answer: crate::adapters::envoy::reasons::one_line(answer),
+            output: crate::adapters::envoy::log_parser::one_line(output),
         }),
     }
 }

@@ -1,16 +1,21 @@
-//! Reads each revision's requests, errors and latencies from Envoy's stats.
+//! Reads each revision's requests, errors and latencies from Envoy's statistics, for canary
+//! analysis.
 //!
-//! A cluster's own stats miss gRPC trailers and answers that break off, and count some requests twice. So
-//! the listeners have stats loggers (`envoy.access_loggers.stats`), which count a request once, when it ends:
+//! A cluster's built-in statistics do not suit: they miss gRPC trailers and responses that are cut
+//! off, and they count some requests twice. So the listeners have stats access loggers
+//! (`envoy.access_loggers.stats`), which count each request once, when it ends. Below, `entry_KEY`
+//! names the failover cluster of the revision with that key.
 //!
-//! - `cutover.requests.entry.entry_KEY.outcome.STATUS_ATTEMPTS_GRPC_FLAGS`, a counter;
-//! - `cutover.latency.entry.entry_KEY`, a histogram of the time to the start of the answer;
-//! - `cutover.pipelines.outcome.PIPELINE/STEP:RESULT`, a counter.
+//! - `cutover.requests.entry.entry_KEY.outcome.STATUS_ATTEMPTS_GRPC_FLAGS` is a counter.
+//! - `cutover.latency.entry.entry_KEY` is a histogram of the time until the response begins.
+//! - `cutover.pipelines.outcome.PIPELINE/STEP:RESULT` is a counter.
 //!
-//! Envoy evicts the first two once they are idle, so those of a revision that has gone do not pile up.
+//! Envoy evicts the first two once they are idle, so the statistics of old revisions do not pile
+//! up.
 //!
-//! Mirrored requests pass no logger. They are the only ones that Envoy calls internal, as long as no listener
-//! has an `internal_address_config`, and come from `cluster.entry_KEY.internal.*`.
+//! Mirrored requests pass through no access logger, so they are read from
+//! `cluster.entry_KEY.internal.*`. They are the only requests that Envoy classifies as internal, as
+//! long as no listener has an `internal_address_config`.
 
 use std::collections::BTreeMap;
 
@@ -21,16 +26,19 @@ use cutover_core::{
 };
 use serde::Deserialize;
 
+/// The admin path that returns the counters of pipeline outcomes.
 pub const PIPELINES_QUERY: &str =
     "/stats?usedonly&format=json&type=Counters&filter=%5Ecutover.pipelines";
 
-/// Keeps a filter well within what Envoy's regex engine accepts.
+/// How many revision keys go into one filter. This keeps its regex well below the size that Envoy
+/// accepts.
 const KEYS_PER_QUERY: usize = 32;
 
 /// Envoy's response flags for an upstream that is missing, full, too slow or cut off.
 const UPSTREAM_FAULTS: &[&str] = &["UH", "UF", "UO", "URX", "UT", "UC", "UR", "UPE", "LR"];
 
-/// UNKNOWN, DEADLINE_EXCEEDED, UNIMPLEMENTED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+/// The gRPC status codes that blame the server: UNKNOWN, DEADLINE_EXCEEDED, UNIMPLEMENTED,
+/// INTERNAL, UNAVAILABLE and DATA_LOSS.
 const GRPC_SERVER_FAULTS: &[&str] = &["2", "4", "12", "13", "14", "15"];
 
 #[derive(Debug, thiserror::Error)]
@@ -41,34 +49,37 @@ pub enum Error {
     Outcome(String),
 }
 
-/// The admin paths to GET for the revisions with these keys, each of which is `[a-z0-9]+`.
+/// The admin paths to GET for the revisions with these keys. A key matches `[a-z0-9]+`, so it needs
+/// no escaping in a regex.
 pub fn queries(keys: &[&str]) -> Vec<String> {
     let mut keys = keys.to_vec();
-    // A key that two queries asked for would be counted twice.
+    // Remove duplicates, because a key that appeared in two queries would be counted twice.
     keys.sort_unstable();
     keys.dedup();
     let paths = keys.chunks(KEYS_PER_QUERY).flat_map(|keys| {
-        let entry = format!("{FAILOVER_STAT_PREFIX}(?:{})", keys.join("|"));
+        let cluster = format!("{FAILOVER_STAT_PREFIX}(?:{})", keys.join("|"));
         let counters = format!(
-            r"^(?:cutover\.requests\.entry|cluster)\.{entry}\.(?:outcome\.|internal\.upstream_rq_(?:completed|5xx)$)"
+            r"^(?:cutover\.requests\.entry|cluster)\.{cluster}\.(?:outcome\.|internal\.upstream_rq_(?:completed|5xx)$)"
         );
-        let histograms = format!(r"^cutover\.latency\.entry\.{entry}$");
+        let histograms = format!(r"^cutover\.latency\.entry\.{cluster}$");
         [("Counters", counters), ("Histograms&histogram_buckets=cumulative", histograms)]
     });
     paths
         .map(|(kind, filter)| {
             let filter = String::from_iter(url::form_urlencoded::byte_serialize(filter.as_bytes()));
-            // Not `usedonly`: that hides a stat which is marked for eviction, though it may yet go on.
+            // Do not add `usedonly`. It hides a statistic that is marked for eviction, although
+            // that statistic may still be used again and keep its count.
             format!("/stats?format=json&type={kind}&filter={filter}")
         })
         .collect()
 }
 
-/// Readings by key, from the answers to [`queries`]. A revision with no requests yet is left out.
+/// Parses the responses to [`queries`] into readings by revision key. A revision that has had no
+/// requests yet is left out.
 pub fn parse(bodies: &[Bytes]) -> Result<BTreeMap<String, Reading>, Error> {
     let mut by_key = BTreeMap::<String, Reading>::new();
-    let mut add = |entry: &str, stat: &str, counts: Counts| {
-        if let Some(key) = entry.strip_prefix(FAILOVER_STAT_PREFIX) {
+    let mut add = |cluster: &str, stat: &str, counts: Counts| {
+        if let Some(key) = cluster.strip_prefix(FAILOVER_STAT_PREFIX) {
             by_key
                 .entry(key.to_owned())
                 .or_default()
@@ -79,16 +90,16 @@ pub fn parse(bodies: &[Bytes]) -> Result<BTreeMap<String, Reading>, Error> {
         for stat in serde_json::from_slice::<Stats>(body)?.stats {
             match stat {
                 Stat::Counter { name, value } => {
-                    if let Some((entry, stat, counts)) = read_counter(&name, value)? {
-                        add(entry, stat, counts);
+                    if let Some((cluster, stat, counts)) = read_counter(&name, value)? {
+                        add(cluster, stat, counts);
                     }
                 }
                 Stat::Histograms { histograms } => {
                     for Latencies { name, buckets } in histograms {
-                        if let Some(entry) = name.strip_prefix("cutover.latency.entry.") {
+                        if let Some(cluster) = name.strip_prefix("cutover.latency.entry.") {
                             let latency = read_buckets(&buckets);
                             add(
-                                entry,
+                                cluster,
                                 "latency",
                                 Counts {
                                     latency,
@@ -104,7 +115,7 @@ pub fn parse(bodies: &[Bytes]) -> Result<BTreeMap<String, Reading>, Error> {
     Ok(by_key)
 }
 
-/// Cumulative counts by a pipeline's outcome, from the answer to [`PIPELINES_QUERY`].
+/// Parses the response to [`PIPELINES_QUERY`] into cumulative counts by pipeline outcome.
 pub fn parse_pipelines(body: &[u8]) -> Result<BTreeMap<String, u64>, Error> {
     let count = |stat| match stat {
         Stat::Counter { name, value } => Some((
@@ -144,26 +155,32 @@ struct Latencies {
 #[derive(Deserialize)]
 struct Bucket {
     upper_bound: f64,
-    /// Since the histogram was made, and with all lower buckets.
+    /// The count since the histogram was created, including all lower buckets.
     cumulative: u64,
 }
 
-/// The entry cluster that a counter is about, the end of its name, and what it adds to that cluster's counts.
+/// Interprets one counter. Returns the failover cluster that it is about, the last segment of its
+/// name, and what it adds to that cluster's counts.
 fn read_counter(name: &str, value: u64) -> Result<Option<(&str, &str, Counts)>, Error> {
-    let (entry, stat, requests, errors) = match name.split('.').collect::<Vec<_>>()[..] {
-        ["cutover", "requests", "entry", entry, "outcome", outcome] => {
+    let (cluster, stat, requests, errors) = match name.split('.').collect::<Vec<_>>()[..] {
+        ["cutover", "requests", "entry", cluster, "outcome", outcome] => {
             match Outcome::read(outcome).ok_or_else(|| Error::Outcome(name.to_owned()))? {
                 Outcome::NeverSent => return Ok(None),
-                Outcome::Answered => (entry, outcome, value, 0),
-                Outcome::Failed => (entry, outcome, value, value),
+                Outcome::Succeeded => (cluster, outcome, value, 0),
+                Outcome::Failed => (cluster, outcome, value, value),
             }
         }
-        ["cluster", entry, "internal", stat @ "upstream_rq_completed"] => (entry, stat, value, 0),
-        ["cluster", entry, "internal", stat @ "upstream_rq_5xx"] => (entry, stat, 0, value),
+        [
+            "cluster",
+            cluster,
+            "internal",
+            stat @ "upstream_rq_completed",
+        ] => (cluster, stat, value, 0),
+        ["cluster", cluster, "internal", stat @ "upstream_rq_5xx"] => (cluster, stat, 0, value),
         _ => return Ok(None),
     };
     Ok(Some((
-        entry,
+        cluster,
         stat,
         Counts {
             requests,
@@ -183,15 +200,17 @@ fn read_buckets(buckets: &[Bucket]) -> Histogram {
     histogram
 }
 
+/// How a request counts for the revision that it was routed to.
 #[derive(Debug, PartialEq)]
 enum Outcome {
-    /// Envoy turned the request down before it tried the revision.
+    /// Envoy rejected the request before sending it to the revision, so it does not count.
     NeverSent,
-    Answered,
+    Succeeded,
     Failed,
 }
 
 impl Outcome {
+    /// Parses the `STATUS_ATTEMPTS_GRPC_FLAGS` segment of a counter's name.
     fn read(text: &str) -> Option<Self> {
         let mut fields = text.splitn(4, '_');
         let status: u16 = fields.next()?.parse().ok()?;
@@ -200,14 +219,16 @@ impl Outcome {
         if attempts == 0 {
             return Some(Self::NeverSent);
         }
-        // A server's closing of a WebSocket is flagged like a reset.
+        // Status 101 is exempt, because Envoy flags a WebSocket that the server closed like a
+        // reset.
         let cut_off = status != 101 && flags.split(',').any(|flag| UPSTREAM_FAULTS.contains(&flag));
-        // Envoy makes up a gRPC status for a call that the client cancelled, but flags that call.
+        // When a client cancels a call, Envoy makes up a gRPC status but also sets a flag. So a
+        // gRPC status counts only if there is no flag.
         let grpc_fault = flags == "-" && GRPC_SERVER_FAULTS.contains(&grpc_status);
         Some(if status >= 500 || attempts > 1 || cut_off || grpc_fault {
             Self::Failed
         } else {
-            Self::Answered
+            Self::Succeeded
         })
     }
 }
@@ -226,16 +247,16 @@ mod tests {
     #[test]
     fn only_the_revisions_own_faults_are_errors() {
         for (what, text, outcome) in [
-            ("success", "200_1__-", Outcome::Answered),
-            ("not found", "404_1__-", Outcome::Answered),
-            ("client hangs up", "200_1__DC", Outcome::Answered),
-            ("server closes a WebSocket", "101_1__UC", Outcome::Answered),
-            ("gRPC NOT_FOUND", "200_1_5_-", Outcome::Answered),
-            ("gRPC client cancels", "200_1_2_DR", Outcome::Answered),
+            ("success", "200_1__-", Outcome::Succeeded),
+            ("not found", "404_1__-", Outcome::Succeeded),
+            ("client hangs up", "200_1__DC", Outcome::Succeeded),
+            ("server closes a WebSocket", "101_1__UC", Outcome::Succeeded),
+            ("gRPC NOT_FOUND", "200_1_5_-", Outcome::Succeeded),
+            ("gRPC client cancels", "200_1_2_DR", Outcome::Succeeded),
             ("server error", "500_1__-", Outcome::Failed),
             ("rescued", "200_3__-", Outcome::Failed),
-            ("answer breaks off", "200_1__UPE", Outcome::Failed),
-            ("answer times out", "200_1__UT", Outcome::Failed),
+            ("response breaks off", "200_1__UPE", Outcome::Failed),
+            ("response times out", "200_1__UT", Outcome::Failed),
             ("gRPC INTERNAL in trailers", "200_1_13_-", Outcome::Failed),
             ("gRPC reset", "200_1_2_UR", Outcome::Failed),
             (
@@ -286,17 +307,18 @@ mod tests {
     }
 
     #[test]
-    fn an_answer_that_cannot_be_read_is_an_error_and_not_zero_requests() {
+    fn an_unreadable_response_is_an_error_and_not_zero_requests() {
         assert!(matches!(
             parse(&["Invalid re2 regex".into()]),
             Err(Error::Json(_))
         ));
-        let odd = body(json!([{"name": "cutover.requests.entry.entry_a.outcome.200", "value": 1}]));
-        assert!(matches!(parse(&[odd]), Err(Error::Outcome(_))));
+        let malformed =
+            body(json!([{"name": "cutover.requests.entry.entry_a.outcome.200", "value": 1}]));
+        assert!(matches!(parse(&[malformed]), Err(Error::Outcome(_))));
     }
 
     #[test]
-    fn each_key_is_asked_for_once() {
+    fn each_key_is_queried_once() {
         assert!(queries(&[]).is_empty());
         let expected = "/stats?format=json&type=Histograms&histogram_buckets=cumulative\
                         &filter=%5Ecutover%5C.latency%5C.entry%5C.entry_%28%3F%3Aa%7Cb%29%24";

@@ -1,8 +1,10 @@
-//! Reads out of Envoy's log why it rejected a file, or gave up.
+//! Parses Envoy's log to find out why it rejected a file, or why it exited.
 
-const LINE_LIMIT: usize = 400;
+/// The maximum length of a reason, in bytes.
+const MAX_LINE_BYTES: usize = 400;
 
-/// What a rejection says of the kind of resource, and how the names of that kind's files begin.
+/// Pairs of a phrase that shows which kind of resource a rejection is about, and the prefix of the
+/// files that hold that kind.
 const KINDS: [(&str, &str); 5] = [
     ("Error adding/updating cluster", "clusters"),
     ("Error adding/updating listener", "listeners"),
@@ -11,10 +13,12 @@ const KINDS: [(&str, &str); 5] = [
     ("(RouteConfigurationValidationError", "routes"),
 ];
 
-/// Why Envoy last rejected `file_name`, such as `clusters.json`, as one bounded line.
+/// Returns why Envoy last rejected `file_name`, such as `clusters.json`, as one line of bounded
+/// length.
 ///
-/// Envoy names the file only when it cannot parse it, so this is the latest rejection that is not
-/// plainly of another file. Ask only once its counters show that this one was rejected.
+/// Envoy names the file only when it cannot parse it. In other cases this returns the latest
+/// rejection that is not clearly about another file. So call it only after Envoy's counters have
+/// shown that this file was rejected.
 pub fn rejection(log: &str, file_name: &str) -> Option<String> {
     entries(log).find_map(|entry| {
         let (_, message) = entry.split_once("Filesystem config update ")?;
@@ -22,20 +26,21 @@ pub fn rejection(log: &str, file_name: &str) -> Option<String> {
             return Some(summary(failure.split_once(&format!("/{file_name}, "))?.1));
         }
         let reason = summary(message.split_once(": ")?.1);
-        let kind = KINDS.iter().find(|(sign, _)| reason.contains(sign));
+        let kind = KINDS.iter().find(|(phrase, _)| reason.contains(phrase));
         kind.is_none_or(|(_, prefix)| file_name.starts_with(prefix))
             .then_some(reason)
     })
 }
 
-/// Why the Envoy that wrote `output` gave up.
+/// Returns why the Envoy that wrote `output` exited: its first critical entry, or else its plain
+/// output.
 pub fn exit_reason(output: &str) -> String {
     let critical = entries(output)
         .filter(|entry| entry.contains("][critical]["))
         .last();
     let reason = match critical {
         Some(entry) => summary(entry.splitn(3, "] ").last().unwrap_or(entry)),
-        // The loader and the parser of options write plain lines.
+        // The dynamic loader and the command-line parser write plain lines, not log entries.
         None => summary(
             &output
                 .lines()
@@ -51,7 +56,7 @@ pub fn exit_reason(output: &str) -> String {
     }
 }
 
-/// The entries, newest first. One can span many lines.
+/// Splits a log into its entries, newest first. An entry can span many lines.
 fn entries(log: &str) -> impl Iterator<Item = &str> {
     let starts = log
         .rmatch_indices('\n')
@@ -65,11 +70,13 @@ fn entries(log: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// Whether a line starts with a timestamp, such as `[2026-`.
 fn is_entry(line: &str) -> bool {
     matches!(line.as_bytes(), [b'[', b'0'..=b'9', _, _, _, b'-', ..])
 }
 
-/// Leaves out the configuration that Envoy quotes, which is long and may hold secrets.
+/// Shortens a message to one line, without the configuration that Envoy quotes in it. That is long,
+/// and may hold secrets.
 fn summary(message: &str) -> String {
     const CONSTRAINT: &str = "Proto constraint validation failed";
     const DUMP: &str = "goo.gle/debug";
@@ -91,14 +98,14 @@ fn summary(message: &str) -> String {
     one_line(&message.replace("embedded message failed validation | caused by ", ""))
 }
 
-/// `text` on one bounded line that is safe to print.
+/// Puts `text` on one line of bounded length, without control characters.
 pub fn one_line(text: &str) -> String {
     let words = text
         .split(|c: char| c.is_whitespace() || c.is_control())
         .filter(|word| !word.is_empty());
-    let mut line = words.take(LINE_LIMIT).collect::<Vec<_>>().join(" ");
-    if line.len() > LINE_LIMIT {
-        line.truncate(line.floor_char_boundary(LINE_LIMIT));
+    let mut line = words.take(MAX_LINE_BYTES).collect::<Vec<_>>().join(" ");
+    if line.len() > MAX_LINE_BYTES {
+        line.truncate(line.floor_char_boundary(MAX_LINE_BYTES));
         line.push('…');
     }
     line
@@ -166,7 +173,7 @@ mod tests {
         assert_eq!(one_line("a\n\x1b[31m b"), "a [31m b");
         assert_eq!(
             one_line(&"€".repeat(1000)),
-            "€".repeat(LINE_LIMIT / 3) + "…"
+            "€".repeat(MAX_LINE_BYTES / 3) + "…"
         );
     }
 }
