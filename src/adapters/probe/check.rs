@@ -1,4 +1,8 @@
-//! One health check, on a connection of its own.
+//! Runs one health check, on a new connection that is closed afterwards.
+//!
+//! A Unix socket is connected through hyperlocal's connector, but the check drives that connection
+//! itself and does not use hyper-util's client. That client cannot make a check that only connects,
+//! and it spawns a task for each connection, which would add to the cost of every probe.
 
 use std::{error::Error, io, path::Path};
 
@@ -18,34 +22,37 @@ use tower_service::Service;
 use super::{grpc, http};
 use crate::adapters::os::errors::root_cause;
 
-/// Why a check did not pass. The same failure always has the same words.
+/// Why a check failed. The same failure always has the same text, so that repeating it does not
+/// look like a change of state.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Miss {
-    pub answer: String,
-    /// Nothing listens.
+pub(super) struct CheckFailure {
+    pub reason: String,
+    /// Whether the connection was refused or the socket is missing, which means that nothing
+    /// listens.
     pub refused: bool,
 }
 
-impl Miss {
-    pub(super) fn new(answer: impl Into<String>) -> Self {
+impl CheckFailure {
+    pub(super) fn new(reason: impl Into<String>) -> Self {
         Self {
-            answer: answer.into(),
+            reason: reason.into(),
             refused: false,
         }
     }
 
-    pub(super) fn nothing_listens(place: &str) -> Self {
+    pub(super) fn nothing_listens(target: &str) -> Self {
         Self {
-            answer: format!("nothing listens on {place}"),
+            reason: format!("nothing listens on {target}"),
             refused: true,
         }
     }
 
-    pub(super) fn caused(what: &str, error: &(dyn Error + 'static)) -> Self {
+    pub(super) fn from_error(what: &str, error: &(dyn Error + 'static)) -> Self {
         Self::new(format!("{what}: {}", root_cause(error)))
     }
 }
 
+/// A connected Unix or TCP stream that hyper can use.
 pub(super) trait Connection: Read + Write + Unpin + Send + 'static {}
 impl<T: Read + Write + Unpin + Send + 'static> Connection for T {}
 
@@ -53,16 +60,18 @@ impl<T: Read + Write + Unpin + Send + 'static> Connection for T {}
 enum Kind {
     Http,
     Grpc,
+    /// Passes if the connection is accepted.
     Connect,
-    /// Asks Envoy to connect.
+    /// Sends an HTTP CONNECT to Envoy, and passes if Envoy can connect to the cluster.
     Tunnel,
 }
 
+/// The settings of one health check.
 #[derive(Clone, Copy)]
 pub(super) struct Check<'a> {
     kind: Kind,
     pub health: &'a Health,
-    /// Set if the check goes through Envoy.
+    /// The cluster to check, if the check goes through Envoy.
     pub cluster: Option<&'a str>,
 }
 
@@ -90,85 +99,99 @@ impl<'a> Check<'a> {
         self.health.host.as_deref().unwrap_or("localhost")
     }
 
-    /// The probe and its answer.
-    pub(super) fn finding(&self, Miss { answer, .. }: &Miss) -> String {
+    /// Describes a failure for a user: what was sent, and what came of it.
+    pub(super) fn finding(&self, CheckFailure { reason, .. }: &CheckFailure) -> String {
         match (self.kind, self.health.grpc_service.as_str()) {
-            (Kind::Http, _) => format!("GET {}: {answer}", self.path()),
-            (Kind::Grpc, "") => format!("gRPC health check: {answer}"),
-            (Kind::Grpc, service) => format!("gRPC health check of {service}: {answer}"),
-            (Kind::Connect | Kind::Tunnel, _) => format!("connect: {answer}"),
+            (Kind::Http, _) => format!("GET {}: {reason}", self.path()),
+            (Kind::Grpc, "") => format!("gRPC health check: {reason}"),
+            (Kind::Grpc, service) => format!("gRPC health check of {service}: {reason}"),
+            (Kind::Connect | Kind::Tunnel, _) => format!("connect: {reason}"),
         }
     }
 
-    pub(super) async fn run(&self, address: &Address) -> Result<(), Miss> {
-        let deadline = super::pace::after(Instant::now(), self.health.timeout);
+    /// Connects and runs the check. The health check's timeout covers both together.
+    pub(super) async fn run(&self, address: &Address) -> Result<(), CheckFailure> {
+        let deadline = super::schedule::deadline_after(Instant::now(), self.health.timeout);
         match address {
             Address::Unix(path) => {
                 let connecting = UnixConnector.call(hyperlocal::Uri::new(path, "/").into());
-                let connection = self.by(deadline, connecting).await?;
-                self.ask(
-                    connection.map_err(|error| unconnected(&error, "the socket"))?,
+                let connection = self.with_deadline(deadline, connecting).await?;
+                self.exchange(
+                    connection.map_err(|error| connect_failure(&error, "the socket"))?,
                     deadline,
                 )
                 .await
             }
             Address::Tcp(address) => {
-                let connection = self.by(deadline, TcpStream::connect(address)).await?;
+                let connection = self
+                    .with_deadline(deadline, TcpStream::connect(address))
+                    .await?;
                 let connection =
-                    connection.map_err(|error| unconnected(&error, &address.to_string()))?;
-                // Only speed depends on it.
+                    connection.map_err(|error| connect_failure(&error, &address.to_string()))?;
+                // An error is ignored, because this option only affects speed.
                 let _ = connection.set_nodelay(true);
-                self.ask(TokioIo::new(connection), deadline).await
+                self.exchange(TokioIo::new(connection), deadline).await
             }
         }
     }
 
-    async fn ask(&self, connection: impl Connection, deadline: Instant) -> Result<(), Miss> {
+    async fn exchange(
+        &self,
+        connection: impl Connection,
+        deadline: Instant,
+    ) -> Result<(), CheckFailure> {
         match self.kind {
             Kind::Connect => Ok(()),
             Kind::Http => http::get(self, connection, deadline).await,
             Kind::Tunnel => http::tunnel(self, connection, deadline).await,
-            // Boxed, so that the many HTTP targets do not carry its state.
+            // The gRPC future is large. It is boxed so that it does not enlarge the task of every
+            // HTTP target.
             Kind::Grpc => {
-                self.by(deadline, Box::pin(grpc::check(self, connection)))
+                self.with_deadline(deadline, Box::pin(grpc::check(self, connection)))
                     .await?
             }
         }
     }
 
-    pub(super) async fn by<T>(
+    /// Runs `work`, and fails the check if it has not finished by `deadline`.
+    pub(super) async fn with_deadline<T>(
         &self,
         deadline: Instant,
         work: impl Future<Output = T>,
-    ) -> Result<T, Miss> {
-        let late = |_| {
-            Miss::new(format!(
+    ) -> Result<T, CheckFailure> {
+        let timed_out = |_| {
+            CheckFailure::new(format!(
                 "no answer within {}",
                 humantime::format_duration(self.health.timeout)
             ))
         };
-        timeout_at(deadline, work).await.map_err(late)
+        timeout_at(deadline, work).await.map_err(timed_out)
     }
 }
 
-fn unconnected(error: &io::Error, place: &str) -> Miss {
+fn connect_failure(error: &io::Error, target: &str) -> CheckFailure {
     match error.kind() {
-        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => Miss::nothing_listens(place),
-        io::ErrorKind::WouldBlock => Miss::new(format!("too many connections wait on {place}")),
-        _ => Miss::caused(&format!("cannot connect to {place}"), error),
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => {
+            CheckFailure::nothing_listens(target)
+        }
+        io::ErrorKind::WouldBlock => {
+            CheckFailure::new(format!("too many connections wait on {target}"))
+        }
+        _ => CheckFailure::from_error(&format!("cannot connect to {target}"), error),
     }
 }
 
-/// One check, straight to `address`. An error is a finding.
+/// Runs one check directly against `address`. The error is a finding to show to a user.
 pub async fn once(address: &Address, protocol: Protocol, health: &Health) -> Result<(), String> {
     let check = Check::new(protocol, health, None);
     check
         .run(address)
         .await
-        .map_err(|miss| check.finding(&miss))
+        .map_err(|failure| check.finding(&failure))
 }
 
-/// Sends the check to `cluster` through Envoy's private listener. An error is a finding.
+/// Runs one check against `cluster`, through Envoy's private probe listener. The error is a finding
+/// to show to a user.
 pub async fn through_envoy(
     probe_socket: &Path,
     cluster: &str,
@@ -179,5 +202,5 @@ pub async fn through_envoy(
     check
         .run(&Address::Unix(probe_socket.to_owned()))
         .await
-        .map_err(|miss| check.finding(&miss))
+        .map_err(|failure| check.finding(&failure))
 }

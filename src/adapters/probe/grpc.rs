@@ -1,4 +1,5 @@
-//! `grpc.health.v1.Health/Check`, whose two messages are small enough to encode by hand.
+//! The gRPC health check, `grpc.health.v1.Health/Check`. Its two messages are small enough to
+//! encode by hand, which saves a dependency on a gRPC library.
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -10,16 +11,19 @@ use hyper::{
 use hyper_util::rt::TokioExecutor;
 
 use super::{
-    check::{Check, Connection, Miss},
+    check::{Check, CheckFailure, Connection},
     http,
 };
 
-/// Field 1 of the request: the service's name, with its length.
+/// The protobuf tag of the request's field 1: the service's name, preceded by its length.
 const SERVICE_FIELD: u8 = 0x0a;
-/// Field 1 of the answer: the status, as a number.
+/// The protobuf tag of the response's field 1: the serving status, as a number.
 const STATUS_FIELD: u8 = 0x08;
 
-pub(super) async fn check(check: &Check<'_>, connection: impl Connection) -> Result<(), Miss> {
+pub(super) async fn check(
+    check: &Check<'_>,
+    connection: impl Connection,
+) -> Result<(), CheckFailure> {
     let service = &check.health.grpc_service;
     let request = Request::post(format!(
         "http://{}/grpc.health.v1.Health/Check",
@@ -27,31 +31,32 @@ pub(super) async fn check(check: &Check<'_>, connection: impl Connection) -> Res
     ))
     .header(CONTENT_TYPE, "application/grpc")
     .header(TE, "trailers");
-    let mut request = http::complete(check, request, Full::new(question(service)))?;
+    let mut request = http::finish_request(check, request, Full::new(encode_request(service)))?;
     request.headers_mut().remove(HOST);
-    let no_answer = |_| Miss::new("no answer over HTTP/2");
+    let no_response = |_| CheckFailure::new("no answer over HTTP/2");
     let (mut sender, driver) = http2::handshake(TokioExecutor::new(), connection)
         .await
-        .map_err(no_answer)?;
+        .map_err(no_response)?;
     http::drive(driver, async {
-        let response = sender.send_request(request).await.map_err(no_answer)?;
-        http::judge(check, &response, response.status() == StatusCode::OK)?;
+        let response = sender.send_request(request).await.map_err(no_response)?;
+        http::check_response(check, &response, response.status() == StatusCode::OK)?;
         let (head, body) = response.into_parts();
-        let body = Limited::new(body, http::LONGEST_BODY).collect().await;
-        let body = body.map_err(|_| Miss::new("the answer is cut off or too long"))?;
+        let body = Limited::new(body, http::MAX_BODY_BYTES).collect().await;
+        let body = body.map_err(|_| CheckFailure::new("the answer is cut off or too long"))?;
         match body
             .trailers()
             .and_then(call_status)
             .or_else(|| call_status(&head.headers))
         {
-            Some(0) => serving(&body.to_bytes()),
-            // A server with no health service has at least shown that it speaks gRPC.
+            Some(0) => check_serving_status(&body.to_bytes()),
+            // UNIMPLEMENTED passes if no service was named: a server without the health service has
+            // at least shown that it speaks gRPC.
             Some(12) if service.is_empty() => Ok(()),
-            Some(12) => Err(Miss::new("UNIMPLEMENTED")),
-            Some(5) => Err(Miss::new("NOT_FOUND")),
-            Some(14) => Err(Miss::new("UNAVAILABLE")),
-            Some(code) => Err(Miss::new(format!("gRPC status {code}"))),
-            None => Err(Miss::new("the answer is not gRPC")),
+            Some(12) => Err(CheckFailure::new("UNIMPLEMENTED")),
+            Some(5) => Err(CheckFailure::new("NOT_FOUND")),
+            Some(14) => Err(CheckFailure::new("UNAVAILABLE")),
+            Some(code) => Err(CheckFailure::new(format!("gRPC status {code}"))),
+            None => Err(CheckFailure::new("the answer is not gRPC")),
         }
     })
     .await
@@ -61,7 +66,8 @@ fn call_status(headers: &HeaderMap) -> Option<u32> {
     headers.get("grpc-status")?.to_str().ok()?.parse().ok()
 }
 
-fn question(service: &str) -> Bytes {
+/// Encodes a `HealthCheckRequest` in a gRPC frame.
+fn encode_request(service: &str) -> Bytes {
     let mut message = Vec::new();
     if !service.is_empty() {
         message.push(SERVICE_FIELD);
@@ -79,15 +85,17 @@ fn question(service: &str) -> Bytes {
     [&[0][..], &length, &message].concat().into()
 }
 
-/// A frame is a byte for compression, four for the length, and the message.
-fn serving(frame: &[u8]) -> Result<(), Miss> {
-    Err(Miss::new(match frame {
+/// Decodes a `HealthCheckResponse`, and passes if its status is SERVING. A gRPC frame is one byte
+/// for compression, four for the length, and then the message.
+fn check_serving_status(frame: &[u8]) -> Result<(), CheckFailure> {
+    let reason = match frame {
         [0, _, _, _, _, STATUS_FIELD, 1, ..] => return Ok(()),
         [0, _, _, _, _, STATUS_FIELD, 2, ..] => "NOT_SERVING",
         [0, _, _, _, _, STATUS_FIELD, 3, ..] => "SERVICE_UNKNOWN",
         [0, 0, 0, 0, 0] | [0, _, _, _, _, STATUS_FIELD, ..] => "UNKNOWN",
         _ => "the answer is not a health status",
-    }))
+    };
+    Err(CheckFailure::new(reason))
 }
 
 #[cfg(test)]
@@ -95,11 +103,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_question_is_a_framed_protobuf_message() {
-        assert_eq!(question("")[..], [0, 0, 0, 0, 0]);
-        assert_eq!(question("ab")[..], [0, 0, 0, 0, 4, 0x0a, 2, b'a', b'b']);
+    fn the_request_is_a_framed_protobuf_message() {
+        assert_eq!(encode_request("")[..], [0, 0, 0, 0, 0]);
         assert_eq!(
-            question(&"a".repeat(300))[..8],
+            encode_request("ab")[..],
+            [0, 0, 0, 0, 4, 0x0a, 2, b'a', b'b']
+        );
+        assert_eq!(
+            encode_request(&"a".repeat(300))[..8],
             [0, 0, 0, 1, 47, 0x0a, 0xac, 2]
         );
     }

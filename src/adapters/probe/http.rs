@@ -1,4 +1,4 @@
-//! Checks over HTTP/1.1, and what they share with those over gRPC.
+//! Health checks over HTTP/1.1, and the helpers that they share with the gRPC check.
 
 use std::{future::pending, time::Duration};
 
@@ -14,25 +14,28 @@ use hyper::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::check::{Check, Connection, Miss};
+use super::check::{Check, CheckFailure, Connection};
 
+/// Tells Envoy's probe listener which cluster to send the check to.
 const CLUSTER_HEADER: &str = "x-cutover-cluster";
-/// Marks an answer that Envoy made itself.
+/// Marks a response that Envoy generated itself, without reaching the application.
 const LOCAL_HEADER: &str = "x-cutover-local";
+/// A placeholder authority for CONNECT. The cluster header decides where Envoy connects.
 const TUNNEL_TARGET: &str = "probe:1";
-/// An ordinary body is read to its end, since servers log a client that hangs up on them.
-pub(super) const LONGEST_BODY: usize = 64 * 1024;
-const BODY_PATIENCE: Duration = Duration::from_millis(50);
+/// A response body is read to its end, because servers log an error when a client hangs up early.
+/// These two limits keep a huge or endless body from holding up the check.
+pub(super) const MAX_BODY_BYTES: usize = 64 * 1024;
+const BODY_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(super) async fn get(
     check: &Check<'_>,
     connection: impl Connection,
     deadline: Instant,
-) -> Result<(), Miss> {
+) -> Result<(), CheckFailure> {
     let request = Request::get(check.path())
         .header(HOST, check.host())
         .header(CONNECTION, "close");
-    let request = complete(check, request, Empty::new())?;
+    let request = finish_request(check, request, Empty::new())?;
     exchange(check, connection, request, deadline, |status| {
         passes(check.health, status)
     })
@@ -43,8 +46,8 @@ pub(super) async fn tunnel(
     check: &Check<'_>,
     connection: impl Connection,
     deadline: Instant,
-) -> Result<(), Miss> {
-    let request = complete(
+) -> Result<(), CheckFailure> {
+    let request = finish_request(
         check,
         Request::connect(TUNNEL_TARGET).header(HOST, TUNNEL_TARGET),
         Empty::new(),
@@ -55,6 +58,8 @@ pub(super) async fn tunnel(
     .await
 }
 
+/// Whether a status counts as healthy. Without configured ranges, a configured path must return
+/// 2xx, and the default path anything below 500.
 fn passes(health: &Health, status: StatusCode) -> bool {
     match (health.status.as_slice(), &health.path) {
         ([], Some(_)) => status.is_success(),
@@ -71,25 +76,28 @@ async fn exchange(
     request: Request<Empty<Bytes>>,
     deadline: Instant,
     passes: impl Fn(StatusCode) -> bool,
-) -> Result<(), Miss> {
-    let (mut sender, driver) = http1::handshake(connection).await.map_err(broken)?;
+) -> Result<(), CheckFailure> {
+    let (mut sender, driver) = http1::handshake(connection)
+        .await
+        .map_err(connection_failure)?;
     drive(driver, async {
         let response = check
-            .by(deadline, sender.send_request(request))
+            .with_deadline(deadline, sender.send_request(request))
             .await?
-            .map_err(broken)?;
-        let verdict = judge(check, &response, passes(response.status()));
+            .map_err(connection_failure)?;
+        let result = check_response(check, &response, passes(response.status()));
         let _ = timeout(
-            BODY_PATIENCE,
-            Limited::new(response.into_body(), LONGEST_BODY).collect(),
+            BODY_TIMEOUT,
+            Limited::new(response.into_body(), MAX_BODY_BYTES).collect(),
         )
         .await;
-        verdict
+        result
     })
     .await
 }
 
-/// Runs a connection for as long as `work` needs it. Its failure reaches `work` as an error.
+/// Polls a hyper connection for as long as `work` runs, without spawning a task. If the connection
+/// fails, `work` sees that as an error of its request.
 pub(super) async fn drive<T>(driver: impl Future, work: impl Future<Output = T>) -> T {
     let driver = async {
         driver.await;
@@ -102,8 +110,12 @@ pub(super) async fn drive<T>(driver: impl Future, work: impl Future<Output = T>)
     }
 }
 
-/// Adds the headers that every probe carries.
-pub(super) fn complete<B>(check: &Check, request: Builder, body: B) -> Result<Request<B>, Miss> {
+/// Finishes a request by adding the headers that every probe carries.
+pub(super) fn finish_request<B>(
+    check: &Check,
+    request: Builder,
+    body: B,
+) -> Result<Request<B>, CheckFailure> {
     let build = || -> Result<_, hyper::http::Error> {
         let mut request = request.header(USER_AGENT, "cutover-health").body(body)?;
         let headers = request.headers_mut();
@@ -118,38 +130,40 @@ pub(super) fn complete<B>(check: &Check, request: Builder, body: B) -> Result<Re
         }
         Ok(request)
     };
-    build().map_err(|error| Miss::caused("the request cannot be written", &error))
+    build().map_err(|error| CheckFailure::from_error("the request cannot be written", &error))
 }
 
-pub(super) fn judge(
+/// Passes if the status is acceptable and the response came from the application, not from Envoy.
+pub(super) fn check_response(
     check: &Check,
     response: &Response<Incoming>,
     status_passes: bool,
-) -> Result<(), Miss> {
+) -> Result<(), CheckFailure> {
     let is_local = check.cluster.is_some() && response.headers().contains_key(LOCAL_HEADER);
     if status_passes && !is_local {
         return Ok(());
     }
     let status = response.status();
-    let answer = format!(
+    let status_text = format!(
         "{} {}",
         status.as_str(),
         status.canonical_reason().unwrap_or_default()
     );
-    Err(Miss::new(match (is_local, status) {
-        (false, _) => answer.trim_end().to_owned(),
-        // A gRPC failure travels in a 200.
+    Err(CheckFailure::new(match (is_local, status) {
+        (false, _) => status_text.trim_end().to_owned(),
+        // Envoy reports a gRPC failure with status 200, which would be confusing to show.
         (true, StatusCode::OK) => "Envoy did not reach the application".to_owned(),
         (true, _) => format!(
             "Envoy did not reach the application ({})",
-            answer.trim_end()
+            status_text.trim_end()
         ),
     }))
 }
 
-pub(super) fn broken(error: hyper::Error) -> Miss {
-    // How a hang-up shows depends on timing, and a finding must not.
-    Miss::new(if error.is_parse() {
+pub(super) fn connection_failure(error: hyper::Error) -> CheckFailure {
+    // hyper's message is not used. Its error for a closed connection depends on timing, and the
+    // same failure must always give the same finding.
+    CheckFailure::new(if error.is_parse() {
         "the answer is not HTTP"
     } else {
         "the connection ended without an answer"

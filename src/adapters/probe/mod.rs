@@ -1,14 +1,23 @@
-//! Health probes: straight to each instance, and through Envoy before a route moves.
+//! Health probes, over HTTP, gRPC or a plain connection.
+//!
+//! - [`Prober`] probes each instance and endpoint directly and continuously, and reports whether it
+//!   is starting, ready or failing.
+//! - [`through_envoy`] sends one check through Envoy, to confirm that a cluster works before a
+//!   route moves to it.
+//! - [`once`] sends one check directly to an address.
+//!
+//! A "finding" is the text that describes a failed check to a user, such as `GET /health: 503
+//! Service Unavailable`.
 
 mod check;
 mod grpc;
 mod http;
-mod link;
-mod pace;
 mod prober;
 mod resolve;
-mod tally;
-mod watch;
+mod schedule;
+mod socket_link;
+mod task;
+mod thresholds;
 
 pub use check::{once, through_envoy};
 pub use prober::{OwnSocket, Prober};

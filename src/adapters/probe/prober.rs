@@ -1,4 +1,4 @@
-//! Keeps one probing task for each target, and collects what they find.
+//! Runs one probing task for each target, and collects their results.
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
@@ -15,29 +15,32 @@ use tokio::{
     time::Instant,
 };
 
-use super::{pace::Pace, watch::Watch};
+use super::{schedule::Schedule, task::ProbeTask};
 
-/// Makes a container's socket ours, when the kernel refuses to link it. An error is a finding.
+/// A callback that takes ownership of a container's socket. It is called when the kernel refuses to
+/// link a socket that belongs to another user. Its error is shown as the probe's finding.
 pub type OwnSocket =
     Arc<dyn Fn(InstanceId) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
-type Conditions = Arc<HashMap<InstanceId, ProbeState>>;
+type States = Arc<HashMap<InstanceId, ProbeState>>;
 
-/// Dropping it ends all probing. The links stay, since Envoy uses them.
+/// Probes a set of targets in the background. Dropping it stops all probing. The socket links stay,
+/// because Envoy uses them.
 pub struct Prober {
     link_dir: PathBuf,
     wake: Arc<Notify>,
     own_socket: OwnSocket,
     epoch: Instant,
-    begun: u32,
-    followed: HashMap<InstanceId, Followed>,
-    conditions: Arc<Mutex<Conditions>>,
+    /// How many tasks have ever been started. It decides the phase of the next one.
+    tasks_started: u32,
+    running: HashMap<InstanceId, RunningProbe>,
+    states: Arc<Mutex<States>>,
 }
 
-struct Followed {
-    place: ProbeTarget,
+struct RunningProbe {
+    target: ProbeTarget,
     protocol: Protocol,
-    /// Dropping it ends the task.
+    /// Sends changed settings to the task. Dropping it ends the task.
     health: watch::Sender<Arc<Health>>,
 }
 
@@ -49,82 +52,88 @@ impl Prober {
             wake,
             own_socket,
             epoch: Instant::now(),
-            begun: 0,
-            followed: HashMap::new(),
-            conditions: Arc::default(),
+            tasks_started: 0,
+            running: HashMap::new(),
+            states: Arc::default(),
         }
     }
 
-    /// Probes these from now on, and forgets all others. A target that is reached or asked in
-    /// another way counts as new, so that no verdict outlives its question. Workers are passed over.
+    /// Sets the targets to probe, and forgets all others. Workers, which have no protocol, are
+    /// skipped.
+    ///
+    /// A target whose address, protocol or request has changed is treated as new, so that the
+    /// result of the old check is not taken for a result of the new one.
     pub fn set_targets(&mut self, targets: Vec<Probe>) {
         let probed = targets
             .into_iter()
             .filter(|target| target.protocol != Protocol::None);
-        let mut wanted: HashMap<_, _> = probed
+        let mut to_start: HashMap<_, _> = probed
             .map(|target| (target.instance.clone(), target))
             .collect();
-        let mut forgotten = Vec::new();
-        self.followed.retain(|id, followed| {
-            let is_same = |target: &&Probe| {
-                target.target == followed.place
-                    && target.protocol == followed.protocol
-                    && target.health.is_same_probe_as(&followed.health.borrow())
+        let mut removed = Vec::new();
+        self.running.retain(|id, running| {
+            let is_same = |probe: &&Probe| {
+                probe.target == running.target
+                    && probe.protocol == running.protocol
+                    && probe.health.is_same_probe_as(&running.health.borrow())
             };
-            let Some(target) = wanted.get(id).filter(is_same) else {
-                forgotten.push(id.clone());
+            let Some(target) = to_start.get(id).filter(is_same) else {
+                removed.push(id.clone());
                 return false;
             };
-            if *followed.health.borrow() != target.health {
-                followed.health.send_replace(target.health.clone());
+            if *running.health.borrow() != target.health {
+                running.health.send_replace(target.health.clone());
             }
-            wanted.remove(id);
+            to_start.remove(id);
             true
         });
-        for id in forgotten {
-            Arc::make_mut(&mut self.conditions.lock()).remove(&id);
+        for id in removed {
+            Arc::make_mut(&mut self.states.lock()).remove(&id);
         }
-        for target in wanted.into_values() {
-            self.begin(target);
+        for target in to_start.into_values() {
+            self.start_task(target);
         }
     }
 
-    /// A target has no entry until its probes have told something.
+    /// The current state of each target. A target has no entry until its probes have given a
+    /// result.
     pub fn states(&self) -> Arc<HashMap<InstanceId, ProbeState>> {
-        self.conditions.lock().clone()
+        self.states.lock().clone()
     }
 
-    fn begin(&mut self, target: Probe) {
-        let watch = Watch::new(
-            &target,
+    fn start_task(&mut self, probe: Probe) {
+        let task = ProbeTask::new(
+            &probe,
             &self.link_dir,
             &self.own_socket,
-            Pace::new(self.epoch, self.begun),
+            Schedule::new(self.epoch, self.tasks_started),
         );
-        self.begun = self.begun.wrapping_add(1);
+        self.tasks_started = self.tasks_started.wrapping_add(1);
         let Probe {
             instance: id,
-            target: place,
+            target,
             protocol,
             health,
             serving: _,
-        } = target;
+        } = probe;
         let (health, settings) = watch::channel(health);
-        self.followed.insert(
+        self.running.insert(
             id.clone(),
-            Followed {
-                place,
+            RunningProbe {
+                target,
                 protocol,
                 health,
             },
         );
-        let (conditions, wake, tie) =
-            (self.conditions.clone(), self.wake.clone(), settings.clone());
-        tokio::spawn(watch.run(settings, move |condition| {
-            let mut conditions = conditions.lock();
-            // Asked under the lock, so that a task's last report cannot bring back a forgotten target.
-            if tie.has_changed().is_ok() {
-                Arc::make_mut(&mut conditions).insert(id.clone(), condition.clone());
+        let states = self.states.clone();
+        let wake = self.wake.clone();
+        let registration = settings.clone();
+        tokio::spawn(task.run(settings, move |state| {
+            let mut states = states.lock();
+            // `has_changed` fails once the target has been removed. It is checked under the lock,
+            // so that a task's last report cannot bring a removed target back.
+            if registration.has_changed().is_ok() {
+                Arc::make_mut(&mut states).insert(id.clone(), state.clone());
                 wake.notify_one();
             }
         }));

@@ -34,14 +34,14 @@ use tokio::{
 
 use super::*;
 
-type Answer = Response<BoxBody<Bytes, Infallible>>;
+type TestResponse = Response<BoxBody<Bytes, Infallible>>;
 
-fn serve(path: &Path, answer: fn(&Request<Incoming>) -> Answer) -> JoinHandle<()> {
+fn serve(path: &Path, respond: fn(&Request<Incoming>) -> TestResponse) -> JoinHandle<()> {
     let listener = UnixListener::bind(path).unwrap();
     tokio::spawn(async move {
         while let Ok((connection, _)) = listener.accept().await {
             let service = service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(answer(&request)))
+                std::future::ready(Ok::<_, Infallible>(respond(&request)))
             });
             tokio::spawn(async move {
                 auto::Builder::new(TokioExecutor::new())
@@ -52,19 +52,19 @@ fn serve(path: &Path, answer: fn(&Request<Incoming>) -> Answer) -> JoinHandle<()
     })
 }
 
-fn status(code: u16) -> Answer {
+fn status(code: u16) -> TestResponse {
     Response::builder()
         .status(code)
         .body(BodyExt::boxed(Full::default()))
         .unwrap()
 }
 
-/// Answers `/503` with 503, and `/` with 404.
-fn status_in_path(request: &Request<Incoming>) -> Answer {
+/// Responds to `/503` with 503, and to `/` with 404.
+fn status_in_path(request: &Request<Incoming>) -> TestResponse {
     status(request.uri().path()[1..].parse().unwrap_or(404))
 }
 
-fn grpc(serving_status: u8, call_status: &str) -> Answer {
+fn grpc(serving_status: u8, call_status: &str) -> TestResponse {
     let trailers =
         HeaderMap::from_iter([("grpc-status".parse().unwrap(), call_status.parse().unwrap())]);
     let frames = [
@@ -84,13 +84,13 @@ fn health(path: Option<&str>) -> Health {
     }
 }
 
-struct Bench {
+struct Fixture {
     root: TempDir,
     wake: Arc<Notify>,
     prober: Prober,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let (root, wake) = (tempfile::tempdir().unwrap(), Arc::new(Notify::new()));
         let own_socket: OwnSocket = Arc::new(|_| Box::pin(async { Err("not needed".to_owned()) }));
@@ -109,27 +109,27 @@ impl Bench {
         self.root.path().join("sock/a")
     }
 
-    fn follow(&mut self, place: ProbeTarget, protocol: Protocol, health: Health) {
+    fn set_target(&mut self, target: ProbeTarget, protocol: Protocol, health: Health) {
         self.prober.set_targets(vec![Probe {
             instance: "a".into(),
-            target: place,
+            target,
             protocol,
             health: health.into(),
             serving: None,
         }]);
     }
 
-    fn follow_socket(&mut self, path: &str) {
-        self.follow(
+    fn probe_socket(&mut self, path: &str) {
+        self.set_target(
             ProbeTarget::Container(AppAddress::Socket(self.socket())),
             Protocol::Http,
             health(Some(path)),
         );
     }
 
-    async fn until(&self, holds: impl Fn(&ProbeState) -> bool) {
+    async fn until(&self, predicate: impl Fn(&ProbeState) -> bool) {
         let wait = async {
-            while !self.prober.states().values().any(&holds) {
+            while !self.prober.states().values().any(&predicate) {
                 self.wake.notified().await;
             }
         };
@@ -138,32 +138,34 @@ impl Bench {
     }
 
     async fn until_starting(&self, finding: &str) {
-        self.until(|now| {
-            *now == ProbeState::Starting {
-                finding: Some(finding.to_owned()),
-            }
+        self.until(|state| {
+            *state
+                == ProbeState::Starting {
+                    finding: Some(finding.to_owned()),
+                }
         })
         .await;
     }
 
     async fn until_ready(&self) {
-        self.until(|now| {
-            *now == ProbeState::Ready {
-                address: Address::Unix(self.link()),
-            }
+        self.until(|state| {
+            *state
+                == ProbeState::Ready {
+                    address: Address::Unix(self.link()),
+                }
         })
         .await;
     }
 }
 
-async fn verdict(
+async fn check_result(
     protocol: Protocol,
     health: Health,
-    answer: fn(&Request<Incoming>) -> Answer,
+    respond: fn(&Request<Incoming>) -> TestResponse,
 ) -> String {
     let root = tempfile::tempdir().unwrap();
     let socket = root.path().join("probe.sock");
-    serve(&socket, answer);
+    serve(&socket, respond);
     through_envoy(&socket, "web", protocol, &health)
         .await
         .err()
@@ -171,80 +173,81 @@ async fn verdict(
 }
 
 #[tokio::test]
-async fn a_socket_is_followed_from_its_birth_through_its_death_to_its_successor() {
-    let mut bench = Bench::new();
-    bench.follow_socket("/200");
-    assert!(bench.prober.states().is_empty());
-    bench
+async fn a_socket_is_probed_as_it_appears_closes_and_is_replaced() {
+    let mut fixture = Fixture::new();
+    fixture.probe_socket("/200");
+    assert!(fixture.prober.states().is_empty());
+    fixture
         .until_starting("GET /200: nothing listens on the socket yet")
         .await;
-    let server = serve(&bench.socket(), status_in_path);
-    bench.until_ready().await;
-    assert_eq!(fs::metadata(bench.link()).unwrap().mode() & 0o777, 0o666);
+    let server = serve(&fixture.socket(), status_in_path);
+    fixture.until_ready().await;
+    assert_eq!(fs::metadata(fixture.link()).unwrap().mode() & 0o777, 0o666);
     server.abort();
-    bench
-        .until(|now| matches!(now, ProbeState::Failing { refused: true, .. }))
+    fixture
+        .until(|state| matches!(state, ProbeState::Failing { refused: true, .. }))
         .await;
-    fs::remove_file(bench.socket()).unwrap();
-    serve(&bench.socket(), status_in_path);
-    bench.until_ready().await;
-    bench.prober.set_targets(Vec::new());
-    assert!(bench.prober.states().is_empty());
+    fs::remove_file(fixture.socket()).unwrap();
+    serve(&fixture.socket(), status_in_path);
+    fixture.until_ready().await;
+    fixture.prober.set_targets(Vec::new());
+    assert!(fixture.prober.states().is_empty());
 }
 
 #[tokio::test]
-async fn a_new_question_voids_the_verdict_and_the_link_outlives_the_applications_path() {
-    let mut bench = Bench::new();
-    serve(&bench.socket(), status_in_path);
-    bench.follow_socket("/200");
-    bench.until_ready().await;
-    fs::remove_file(bench.socket()).unwrap();
-    bench.follow_socket("/503");
+async fn a_changed_check_resets_the_state_and_the_link_outlives_the_applications_path() {
+    let mut fixture = Fixture::new();
+    serve(&fixture.socket(), status_in_path);
+    fixture.probe_socket("/200");
+    fixture.until_ready().await;
+    fs::remove_file(fixture.socket()).unwrap();
+    fixture.probe_socket("/503");
     assert!(
-        !bench
+        !fixture
             .prober
             .states()
             .values()
-            .any(|now| matches!(now, ProbeState::Ready { .. }))
+            .any(|state| matches!(state, ProbeState::Ready { .. }))
     );
-    bench
+    fixture
         .until_starting("GET /503: 503 Service Unavailable")
         .await;
 }
 
 #[tokio::test]
 async fn a_symlink_or_a_file_in_the_sockets_place_is_named_and_never_linked() {
-    let mut bench = Bench::new();
-    let other = bench.root.path().join("other.sock");
+    let mut fixture = Fixture::new();
+    let other = fixture.root.path().join("other.sock");
     serve(&other, status_in_path);
-    symlink(other, bench.socket()).unwrap();
-    bench.follow_socket("/200");
-    bench
+    symlink(other, fixture.socket()).unwrap();
+    fixture.probe_socket("/200");
+    fixture
         .until_starting("GET /200: a symlink is in the socket's place")
         .await;
-    fs::remove_file(bench.socket()).unwrap();
-    fs::write(bench.socket(), "").unwrap();
-    bench
+    fs::remove_file(fixture.socket()).unwrap();
+    fs::write(fixture.socket(), "").unwrap();
+    fixture
         .until_starting("GET /200: a plain file is in the socket's place")
         .await;
-    assert!(fs::symlink_metadata(bench.link()).is_err());
+    assert!(fs::symlink_metadata(fixture.link()).is_err());
 }
 
 #[tokio::test]
 async fn a_host_name_is_ready_at_the_address_that_passed() {
-    let mut bench = Bench::new();
+    let mut fixture = Fixture::new();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let endpoint = Endpoint::Tcp {
         host: "localhost".to_owned(),
         port: address.port(),
     };
-    bench.follow(ProbeTarget::Endpoint(endpoint), Protocol::Tcp, health(None));
-    bench
-        .until(|now| {
-            *now == ProbeState::Ready {
-                address: Address::Tcp(address),
-            }
+    fixture.set_target(ProbeTarget::Endpoint(endpoint), Protocol::Tcp, health(None));
+    fixture
+        .until(|state| {
+            *state
+                == ProbeState::Ready {
+                    address: Address::Tcp(address),
+                }
         })
         .await;
 }
@@ -270,7 +273,7 @@ async fn the_passing_statuses_depend_on_the_path_and_the_ranges() {
         ),
     ] {
         assert_eq!(
-            verdict(Protocol::Http, health, status_in_path).await,
+            check_result(Protocol::Http, health, status_in_path).await,
             expected
         );
     }
@@ -279,19 +282,22 @@ async fn the_passing_statuses_depend_on_the_path_and_the_ranges() {
 #[tokio::test]
 async fn an_endless_body_does_not_hold_up_a_pass() {
     let endless = |_: &_| Response::new(BodyExt::boxed(StreamBody::new(stream::pending())));
-    assert_eq!(verdict(Protocol::Http, health(None), endless).await, "pass");
+    assert_eq!(
+        check_result(Protocol::Http, health(None), endless).await,
+        "pass"
+    );
 }
 
 #[tokio::test]
-async fn an_answer_that_envoy_made_itself_never_passes() {
+async fn a_response_that_envoy_generated_never_passes() {
     let local = |_: &_| {
-        let mut answer = status(404);
-        answer
+        let mut response = status(404);
+        response
             .headers_mut()
             .insert("x-cutover-local", "1".parse().unwrap());
-        answer
+        response
     };
-    let finding = verdict(Protocol::Http, health(None), local).await;
+    let finding = check_result(Protocol::Http, health(None), local).await;
     assert_eq!(
         finding,
         "GET /: Envoy did not reach the application (404 Not Found)"
@@ -310,7 +316,10 @@ async fn tcp_goes_through_envoy_as_a_tunnel_to_the_cluster() {
             },
         )
     };
-    assert_eq!(verdict(Protocol::Tcp, health(None), tunnel).await, "pass");
+    assert_eq!(
+        check_result(Protocol::Tcp, health(None), tunnel).await,
+        "pass"
+    );
 }
 
 #[tokio::test]
@@ -320,19 +329,19 @@ async fn grpc_passes_when_serving_or_when_no_service_was_asked_of_a_server_witho
         ..health(None)
     };
     assert_eq!(
-        verdict(Protocol::Grpc, health(None), |_| grpc(1, "0")).await,
+        check_result(Protocol::Grpc, health(None), |_| grpc(1, "0")).await,
         "pass"
     );
     assert_eq!(
-        verdict(Protocol::Grpc, health(None), |_| grpc(2, "0")).await,
+        check_result(Protocol::Grpc, health(None), |_| grpc(2, "0")).await,
         "gRPC health check: NOT_SERVING"
     );
     assert_eq!(
-        verdict(Protocol::Grpc, health(None), |_| grpc(0, "12")).await,
+        check_result(Protocol::Grpc, health(None), |_| grpc(0, "12")).await,
         "pass"
     );
     assert_eq!(
-        verdict(Protocol::Grpc, named, |_| grpc(0, "12")).await,
+        check_result(Protocol::Grpc, named, |_| grpc(0, "12")).await,
         "gRPC health check of shop: UNIMPLEMENTED"
     );
 }

@@ -1,4 +1,5 @@
-//! Turns a run of passes and misses into a condition.
+//! Turns a target's consecutive passes and failures into its state (starting, ready or failing), by
+//! the thresholds of its health check.
 
 use cutover_core::{
     base::{Address, Timestamp},
@@ -6,57 +7,69 @@ use cutover_core::{
     state::observed::ProbeState,
 };
 
-pub(super) struct Tally {
-    condition: Option<ProbeState>,
-    /// Where Envoy already sent traffic when the target was first seen.
+pub(super) struct StateTracker {
+    state: Option<ProbeState>,
+    /// The address that Envoy was already sending traffic to when probing began, as after a restart
+    /// of the controller. Such a target never counts as starting.
     serving: Option<Address>,
     passes: u32,
-    misses: u32,
+    failures: u32,
 }
 
-impl Tally {
+impl StateTracker {
     pub(super) fn new(serving: Option<Address>) -> Self {
         Self {
-            condition: None,
+            state: None,
             serving,
             passes: 0,
-            misses: 0,
+            failures: 0,
         }
     }
 
-    pub(super) fn condition(&self) -> Option<&ProbeState> {
-        self.condition.as_ref()
+    pub(super) fn state(&self) -> Option<&ProbeState> {
+        self.state.as_ref()
     }
 
-    /// Where traffic is taken to go, if the target is not known to be failing.
+    /// The address that is assumed to be serving traffic: that of a ready target, or of one that
+    /// was already serving and has no state yet.
     pub(super) fn trusted_address(&self) -> Option<&Address> {
-        match &self.condition {
+        match &self.state {
             Some(ProbeState::Ready { address }) => Some(address),
             Some(_) => None,
             None => self.serving.as_ref(),
         }
     }
 
-    pub(super) fn pass(&mut self, address: Address, health: &Health) {
-        (self.passes, self.misses) = (self.passes.saturating_add(1), 0);
+    pub(super) fn record_pass(&mut self, address: Address, health: &Health) {
+        self.passes = self.passes.saturating_add(1);
+        self.failures = 0;
         if self.passes >= health.successes || self.trusted_address().is_some() {
-            self.condition = Some(ProbeState::Ready { address });
+            self.state = Some(ProbeState::Ready { address });
         } else {
-            self.condition
+            self.state
                 .get_or_insert(ProbeState::Starting { finding: None });
         }
     }
 
-    pub(super) fn miss(&mut self, finding: String, refused: bool, health: &Health, now: Timestamp) {
-        (self.passes, self.misses) = (0, self.misses.saturating_add(1));
-        self.condition = Some(match (&self.condition, self.trusted_address()) {
+    /// Records a failed check. A refused connection fails a serving target at once, and any other
+    /// failure only when the threshold is reached.
+    pub(super) fn record_failure(
+        &mut self,
+        finding: String,
+        refused: bool,
+        health: &Health,
+        now: Timestamp,
+    ) {
+        self.passes = 0;
+        self.failures = self.failures.saturating_add(1);
+        let next = match (&self.state, self.trusted_address()) {
             (Some(ProbeState::Failing { address, since, .. }), _) => ProbeState::Failing {
                 address: address.clone(),
                 finding,
                 since: *since,
                 refused,
             },
-            (_, Some(_)) if !refused && self.misses < health.failures => return,
+            (_, Some(_)) if !refused && self.failures < health.failures => return,
             (_, Some(address)) => ProbeState::Failing {
                 address: address.clone(),
                 finding,
@@ -66,7 +79,8 @@ impl Tally {
             (_, None) => ProbeState::Starting {
                 finding: Some(if refused { finding + " yet" } else { finding }),
             },
-        });
+        };
+        self.state = Some(next);
     }
 }
 
@@ -74,16 +88,17 @@ impl Tally {
 mod tests {
     use super::*;
 
-    /// Plays `+` (a pass), `-` (a miss) and `x` (a refusal), and gives each condition's initial.
+    /// Plays `+` (a pass), `-` (a failure) and `x` (a refused connection), and returns the initial
+    /// of the state after each.
     fn play(is_serving: bool, probes: &str) -> String {
         let (address, health) = (Address::Unix("/a".into()), Health::default());
-        let mut tally = Tally::new(is_serving.then(|| address.clone()));
+        let mut tracker = StateTracker::new(is_serving.then(|| address.clone()));
         let step = |probe| {
             match probe {
-                '+' => tally.pass(address.clone(), &health),
-                _ => tally.miss("no".to_owned(), probe == 'x', &health, Timestamp(0)),
+                '+' => tracker.record_pass(address.clone(), &health),
+                _ => tracker.record_failure("no".to_owned(), probe == 'x', &health, Timestamp(0)),
             }
-            match tally.condition() {
+            match tracker.state() {
                 None => '.',
                 Some(ProbeState::Starting { .. }) => 'S',
                 Some(ProbeState::Ready { .. }) => 'R',
@@ -94,7 +109,7 @@ mod tests {
     }
 
     #[test]
-    fn only_runs_without_a_break_change_the_condition() {
+    fn only_consecutive_results_change_the_state() {
         assert_eq!(play(false, "x++-+++--+---++-+++"), "SSSSSSRRRRRRFFFFFFR");
     }
 

@@ -1,0 +1,160 @@
+//! The task that probes one target again and again, and reports each change of its state.
+
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
+
+use cutover_core::{
+    base::Address,
+    manifest::{Endpoint, Health, Protocol},
+    plan::{Probe, ProbeTarget},
+    state::observed::{AppAddress, ProbeState},
+};
+use tokio::{sync::watch::Receiver, time::sleep};
+
+use super::{
+    OwnSocket,
+    check::{Check, CheckFailure},
+    resolve::NamedHost,
+    schedule::Schedule,
+    socket_link::SocketLink,
+    thresholds::StateTracker,
+};
+use crate::adapters::os::system;
+
+/// When a serving target refuses a connection, it is tried once more after this delay. That is long
+/// enough for an application that is recreating its socket.
+const REFUSED_RETRY_DELAY: Duration = Duration::from_millis(20);
+
+/// How the address to probe is found.
+enum Destination {
+    Direct(Address),
+    /// A container's Unix socket, reached through the controller's hard link.
+    Linked(SocketLink),
+    /// A host name that must be resolved.
+    Named(NamedHost),
+}
+
+impl Destination {
+    async fn probe(&mut self, check: &Check<'_>) -> Result<Address, CheckFailure> {
+        let address = match self {
+            Self::Direct(address) => address.clone(),
+            Self::Linked(link) => {
+                link.renew().await?;
+                Address::Unix(link.path.clone())
+            }
+            Self::Named(host) => return Box::pin(host.probe(check)).await,
+        };
+        check.run(&address).await.map(|()| address)
+    }
+}
+
+pub(super) struct ProbeTask {
+    destination: Destination,
+    protocol: Protocol,
+    tracker: StateTracker,
+    schedule: Schedule,
+}
+
+impl ProbeTask {
+    pub(super) fn new(
+        target: &Probe,
+        link_dir: &Path,
+        own_socket: &OwnSocket,
+        schedule: Schedule,
+    ) -> Self {
+        let destination = match &target.target {
+            ProbeTarget::Container(AppAddress::Socket(socket)) => Destination::Linked(SocketLink {
+                id: target.instance.clone(),
+                socket: socket.clone(),
+                path: link_dir.join(target.instance.as_str()),
+                own_socket: own_socket.clone(),
+            }),
+            ProbeTarget::Container(AppAddress::Port(address)) => {
+                Destination::Direct(Address::Tcp(*address))
+            }
+            ProbeTarget::Endpoint(Endpoint::Unix(path)) => {
+                Destination::Direct(Address::Unix(path.clone()))
+            }
+            ProbeTarget::Endpoint(Endpoint::Tcp { host, port }) => match host.parse() {
+                Ok(ip) => Destination::Direct(Address::Tcp(SocketAddr::new(ip, *port))),
+                Err(_) => {
+                    Destination::Named(NamedHost::new(host.clone(), *port, target.serving.as_ref()))
+                }
+            },
+        };
+        Self {
+            destination,
+            protocol: target.protocol,
+            tracker: StateTracker::new(target.serving.clone()),
+            schedule,
+        }
+    }
+
+    /// Runs until the sender of `settings` is dropped, and calls `report` with each change of
+    /// state.
+    pub(super) async fn run(
+        mut self,
+        mut settings: Receiver<Arc<Health>>,
+        report: impl Fn(&ProbeState),
+    ) {
+        let mut reported = None;
+        loop {
+            let health = settings.borrow_and_update().clone();
+            let probing = async {
+                loop {
+                    let passed = self.probe(&health).await;
+                    if let Some(state) = self
+                        .tracker
+                        .state()
+                        .filter(|state| Some(*state) != reported.as_ref())
+                    {
+                        report(state);
+                        reported = Some(state.clone());
+                    }
+                    match self.tracker.state() {
+                        // A starting target that has passed gets its remaining checks without
+                        // delay.
+                        Some(ProbeState::Starting { .. }) if passed => {
+                            tokio::task::yield_now().await
+                        }
+                        Some(ProbeState::Starting { .. }) => {
+                            sleep(self.schedule.while_starting(health.interval)).await
+                        }
+                        _ => sleep(self.schedule.steady(health.interval)).await,
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                changed = settings.changed() => if changed.is_err() { return },
+                () = probing => {}
+            }
+        }
+    }
+
+    /// Runs one check and records its result. Returns whether it passed.
+    async fn probe(&mut self, health: &Health) -> bool {
+        let check = Check::new(self.protocol, health, None);
+        let mut may_retry = self.tracker.trusted_address().is_some();
+        loop {
+            match self.destination.probe(&check).await {
+                Ok(address) => {
+                    self.tracker.record_pass(address, health);
+                    return true;
+                }
+                Err(failure) if failure.refused && may_retry => {
+                    may_retry = false;
+                    sleep(REFUSED_RETRY_DELAY).await;
+                }
+                Err(failure) => {
+                    self.tracker.record_failure(
+                        check.finding(&failure),
+                        failure.refused,
+                        health,
+                        system::now(),
+                    );
+                    return false;
+                }
+            }
+        }
+    }
+}
