@@ -1,4 +1,18 @@
 //! Everything that touches the outside world: one module for each system that cutover talks to.
+//!
+//! An adapter observes its system or acts on it, and leaves decisions to the core. It may import
+//! the core and the adapters that come before it in this order, and nothing else in this crate:
+//!
+//! 1. [`os`]: the clock, files, error formatting and a small HTTP server.
+//! 2. [`store`]: the state directory.
+//! 3. [`docker`]: containers, images and networks.
+//! 4. [`envoy`]: Envoy's process, admin interface and logs.
+//! 5. [`probe`]: health checks.
+//! 6. [`source`]: manifest files, and watching them for changes.
+//! 7. [`kv`]: etcd and Consul.
+//! 8. [`discovery`]: the endpoints of services that run elsewhere.
+//! 9. [`acme`]: certificates from an ACME authority.
+//! 10. [`webhook`]: outgoing webhooks and Prometheus queries.
 
 pub mod acme;
 pub mod discovery;
@@ -8,6 +22,5 @@ pub mod kv;
 pub mod os;
 pub mod probe;
 pub mod source;
-
 pub mod store;
 pub mod webhook;

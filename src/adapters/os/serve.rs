@@ -1,4 +1,5 @@
-//! Serves HTTP, within limits: no client may use up the controller's descriptors.
+//! Serves HTTP with limits on connections and time, so that no client can use up the controller's
+//! file descriptors.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,30 +11,32 @@ use hyper_util::{
 };
 use tokio::{sync::Semaphore, time::timeout};
 
-const MOST_CONNECTIONS: usize = 128;
-/// For a request's head, counted from the connection's start.
-const HEAD_PATIENCE: Duration = Duration::from_secs(5);
-const LARGEST_HEAD: usize = 64 << 10;
+const MAX_CONNECTIONS: usize = 128;
+/// The timeout for receiving a request's head, counted from the start of the connection.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_HEAD_BYTES: usize = 64 << 10;
 
-/// Never ends. To drop it closes the listener, and lets the requests under way finish.
+/// Serves `router`, with one request on each connection. The future never completes. Dropping it
+/// closes the listener, and lets the requests in progress finish.
 ///
-/// `patience` is for a whole exchange, since a client may never read its answer.
-pub async fn serve(mut listener: impl Listener, router: Router, patience: Duration) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+/// `exchange_timeout` covers a whole request and its response, because a client may never read the
+/// response.
+pub async fn serve(mut listener: impl Listener, router: Router, exchange_timeout: Duration) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
-        .header_read_timeout(HEAD_PATIENCE)
-        .max_buf_size(LARGEST_HEAD)
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES)
         .keep_alive(false);
-    while let Ok(place) = places.clone().acquire_owned().await {
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let (stream, _) = listener.accept().await;
         let exchange = http.serve_connection(
             TokioIo::new(stream),
             TowerToHyperService::new(router.clone()),
         );
         tokio::spawn(async move {
-            let _ = timeout(patience, exchange).await;
-            drop(place);
+            let _ = timeout(exchange_timeout, exchange).await;
+            drop(permit);
         });
     }
 }

@@ -1,4 +1,5 @@
-//! ACME's accounts and certificates. Like every record, they are open to the owner alone.
+//! Stores ACME accounts and certificate orders. They hold private keys, and like every record only
+//! their owner can read them.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -17,22 +18,25 @@ fn path(layout: &Layout, kind: &str, key: &str) -> PathBuf {
     layout.acme_records().join(format!("{kind}-{key}.json"))
 }
 
-/// A damaged record counts as missing, since the authority can make another.
+/// Reads a record. A damaged one is treated as missing, because the certificate authority can issue
+/// a new account or certificate.
 fn read<T: DeserializeOwned>(path: &std::path::Path) -> Result<Option<T>, Error> {
     Ok(match record::read(path)? {
-        Read::Whole(value) => Some(value),
+        Read::Valid(value) => Some(value),
         Read::Missing | Read::Damaged(_) => None,
     })
 }
 
+/// Reads every stored order, by its key.
 pub fn load_orders(layout: &Layout) -> Result<BTreeMap<String, OrderState>, Error> {
     let mut orders = BTreeMap::new();
     for path in records_in(&layout.acme_records())? {
         if let Some(key) = path
             .file_stem()
             .and_then(|stem| stem.to_str()?.strip_prefix("order-"))
+            && let Some(state) = read(&path)?
         {
-            orders.extend(read(&path)?.map(|state| (key.to_owned(), state)));
+            orders.insert(key.to_owned(), state);
         }
     }
     Ok(orders)

@@ -1,4 +1,4 @@
-//! Finding, claiming and clearing a state directory.
+//! Locates, locks and clears a state directory.
 
 use std::{
     fs::{self, File, Permissions, TryLockError},
@@ -13,14 +13,16 @@ use cutover_core::{state::layout::Layout, xds::TableId};
 use super::Error;
 use crate::adapters::os::files::{create_private_dir, if_present};
 
-/// A controller that was just killed may take a moment to let go.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+/// How long to wait for the lock. A controller that was just killed may take a moment to release
+/// it.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Held by the one process that may change the directory. The kernel releases it, so there is
-/// never a stale one to clear.
+/// The exclusive right to change a state directory. The kernel releases the lock when its process
+/// exits, so it is never stale.
 pub struct Lock(#[expect(dead_code, reason = "closing it releases the lock")] File);
 
-/// The directory need not exist.
+/// Resolves `dir` to an absolute path without symlinks, so that every way of naming a directory
+/// gives the same layout and owner. The directory need not exist.
 pub fn locate(dir: &Path) -> Result<Layout, Error> {
     let absolute = path::absolute(dir).map_err(Error::io("find", dir))?;
     let resolve = |ancestor: &Path| {
@@ -43,6 +45,10 @@ pub fn locate(dir: &Path) -> Result<Layout, Error> {
     }
 }
 
+/// Locks the state directory, and creates it and its subdirectories if they are missing.
+///
+/// It fails if another controller holds the lock, if the directory belongs to another user, or if
+/// it holds files that cutover did not create but would delete.
 pub fn claim(layout: &Layout) -> Result<Lock, Error> {
     let root = layout.root();
     if let excess @ 1.. = layout.excess_length() {
@@ -52,7 +58,8 @@ pub fn claim(layout: &Layout) -> Result<Lock, Error> {
         });
     }
     let marker = fs::metadata(layout.marker()).ok();
-    // Another user would not see the first one's Envoy, and would leave records that it cannot read.
+    // Only the user who first claimed the directory may use it. Another user would not find the
+    // running Envoy, and would write records that the first user cannot read.
     if let Some(uid) = marker
         .as_ref()
         .map(MetadataExt::uid)
@@ -69,7 +76,8 @@ pub fn claim(layout: &Layout) -> Result<Lock, Error> {
             .map_or(Ok(()), fs::create_dir_all)
             .and_then(|()| create_private_dir(root))
             .map_err(Error::io("create", root))?;
-        // A directory that holds other things is not ours to close.
+        // Restrict the directory only if it is empty. If it holds other things, others may need
+        // access to them.
         if fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_none()) {
             fs::set_permissions(root, Permissions::from_mode(0o700))
                 .map_err(Error::io("restrict", root))?;
@@ -93,9 +101,12 @@ pub fn claim(layout: &Layout) -> Result<Lock, Error> {
     Ok(lock)
 }
 
-/// What is in these folders gets deleted, by `down` or when no container accounts for it.
+/// Fails if a directory without cutover's marker file has someone else's files in the
+/// subdirectories that cutover uses. Those files would be deleted, by `cutover down` or by the
+/// sweep for leftovers of containers.
 fn refuse_foreign(layout: &Layout) -> Result<(), Error> {
-    // An instance's id or an egress key, or else a container's name, which begins with the owner.
+    // Our entries are named by an instance id or an egress key, both of 12 hex digits, or by a
+    // container name, which includes the owner.
     let is_ours = |name: &str| {
         let id = name.strip_suffix(".new").unwrap_or(name);
         (id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
@@ -108,16 +119,14 @@ fn refuse_foreign(layout: &Layout) -> Result<(), Error> {
             return Err(Error::Foreign(entry.path()));
         }
     }
-    for (folder, sign) in [
+    // These directories are ours if they are empty, or if a path that cutover creates exists.
+    for (folder, proof) in [
         (layout.envoy_dir(), layout.bootstrap()),
         (layout.service_records(), layout.published_records()),
     ] {
-        if let Some(entry) = fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .next()
-            .filter(|_| !sign.exists())
+        let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        if let Some(entry) = entries.next()
+            && !proof.exists()
         {
             return Err(Error::Foreign(entry.path()));
         }
@@ -125,10 +134,11 @@ fn refuse_foreign(layout: &Layout) -> Result<(), Error> {
     Ok(())
 }
 
-/// The directory itself is locked, since a lock file could be deleted as stale.
+/// Locks the directory itself. A separate lock file could be deleted by someone who takes it for
+/// stale, which would let a second controller start.
 fn lock(root: &Path) -> Result<Lock, Error> {
     let file = File::open(root).map_err(Error::io("open", root))?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(Lock(file)),
@@ -141,8 +151,9 @@ fn lock(root: &Path) -> Result<Lock, Error> {
     }
 }
 
-/// Deletes the records, the secrets in them, and the sockets. Events and logs stay to be read.
-/// Envoy's files stay only for an Envoy that someone else runs.
+/// Deletes the records, which hold secrets, and the sockets. Events and logs are kept for later
+/// reading. Set `keep_envoy_files` if someone else runs Envoy, which then keeps its configuration
+/// and sockets.
 pub fn clear(layout: &Layout, _: &Lock, keep_envoy_files: bool) -> Result<(), Error> {
     let mut folders = vec![
         layout.service_records(),

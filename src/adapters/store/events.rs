@@ -1,4 +1,5 @@
-//! The history of what changed and why: JSON lines in two files of bounded size.
+//! The history of events: what changed, and why. It is stored as JSON lines in a current and an
+//! older file, each of bounded size.
 
 use std::{
     fs::{self, OpenOptions},
@@ -17,8 +18,10 @@ use super::Error;
 use crate::adapters::os::files::if_present;
 
 const FORMAT: u32 = 1;
-const LARGEST_FILE: u64 = 1 << 20;
+/// Once the current file is larger than this, it replaces the older file.
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// One entry of the history. Its field names are part of the stored format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     pub time: String,
@@ -35,15 +38,16 @@ struct Line<'a> {
     event: &'a Event,
 }
 
-fn older(layout: &Layout) -> PathBuf {
+fn older_file(layout: &Layout) -> PathBuf {
     layout.events().with_added_extension("1")
 }
 
+/// Appends events to the history, and syncs it to disk.
 pub fn append(layout: &Layout, events: &[Event]) -> Result<(), Error> {
     let path = layout.events();
     let append = || {
-        if fs::metadata(&path).is_ok_and(|file| file.len() > LARGEST_FILE) {
-            fs::rename(&path, older(layout))?;
+        if fs::metadata(&path).is_ok_and(|file| file.len() > MAX_FILE_BYTES) {
+            fs::rename(&path, older_file(layout))?;
         }
         let mut file = OpenOptions::new()
             .read(true)
@@ -52,10 +56,13 @@ pub fn append(layout: &Layout, events: &[Event]) -> Result<(), Error> {
             .mode(0o600)
             .open(&path)?;
         let mut text = Vec::new();
-        // A line that a crash or a full disk cut short must not take the next one with it.
+        // A crash or a full disk may have left the last line unfinished. End it first, so that it
+        // does not corrupt the next event too.
         let mut last = [b'\n'];
         file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
-        text.extend((last != [b'\n']).then_some(b'\n'));
+        if last != [b'\n'] {
+            text.push(b'\n');
+        }
         for event in events {
             serde_json::to_writer(
                 &mut text,
@@ -72,10 +79,10 @@ pub fn append(layout: &Layout, events: &[Event]) -> Result<(), Error> {
     append().map_err(Error::io("write", &path))
 }
 
-/// Oldest first. A line that cannot be understood is passed over.
+/// Reads the history, oldest first. A line that cannot be parsed is skipped.
 pub fn read_events(layout: &Layout) -> Result<Vec<Event>, Error> {
     let mut events = Vec::new();
-    for path in [older(layout), layout.events()] {
+    for path in [older_file(layout), layout.events()] {
         let bytes = if_present(fs::read(&path))
             .map_err(Error::io("read", &path))?
             .unwrap_or_default();

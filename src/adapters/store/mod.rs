@@ -1,4 +1,8 @@
-//! The state directory: its lock, its records and its history of events.
+//! The state directory on disk: its lock, its records and its history of events.
+//!
+//! A record is one JSON file. There is one for the host, one for each service, one for each file
+//! that was published to Envoy, and one for each ACME account and order. The core's `Layout`
+//! decides all paths.
 
 mod acme;
 mod directory;
@@ -65,22 +69,25 @@ impl Error {
     }
 }
 
-/// What a state directory holds.
+/// Everything that [`load`] reads from a state directory.
 #[derive(Default)]
 pub struct Stored {
     pub state: StoredState,
     pub published: Published,
-    /// Records that could not be understood, and why. They count as missing.
+    /// The records that could not be parsed, each with the reason. They are treated as missing.
     pub damaged: Vec<(PathBuf, String)>,
 }
 
-/// Changes nothing.
+/// Reads the stored state and the records of the published files. It changes nothing on disk, so it
+/// needs no lock.
 pub fn load(layout: &Layout) -> Result<Stored, Error> {
     let mut stored = Stored::default();
     stored.state.host = stored.read(&layout.host_record())?.unwrap_or_default();
     for path in records_in(&layout.service_records())? {
-        if let Some((name, memory)) = stored.read::<(ServiceName, Arc<ServiceState>)>(&path)? {
-            stored.state.services.insert(name, memory);
+        if let Some((name, service_state)) =
+            stored.read::<(ServiceName, Arc<ServiceState>)>(&path)?
+        {
+            stored.state.services.insert(name, service_state);
         }
     }
     let damaged_before = stored.damaged.len();
@@ -89,16 +96,17 @@ pub fn load(layout: &Layout) -> Result<Stored, Error> {
             stored.published.record(file);
         }
     }
-    // Envoy's files name each other, so the record of some of them is no use without the rest.
+    // Envoy's files refer to each other, so the records of published files are only useful as a
+    // complete set. If any is missing or damaged, all are discarded.
     let published = &stored.published;
     let recorded: BTreeSet<_> = published.files().map(|file| file.id()).collect();
-    let is_whole = published.clusters.is_some()
+    let is_complete = published.clusters.is_some()
         && published.listeners.is_some()
         && published
             .all_listeners()
             .flat_map(Listener::files)
             .all(|file| recorded.contains(&file));
-    if !is_whole || stored.damaged.len() > damaged_before {
+    if !is_complete || stored.damaged.len() > damaged_before {
         stored.published = Published::default();
     }
     Ok(stored)
@@ -107,7 +115,7 @@ pub fn load(layout: &Layout) -> Result<Stored, Error> {
 impl Stored {
     fn read<T: DeserializeOwned>(&mut self, path: &Path) -> Result<Option<T>, Error> {
         Ok(match record::read(path)? {
-            Read::Whole(value) => Some(value),
+            Read::Valid(value) => Some(value),
             Read::Missing => None,
             Read::Damaged(reason) => {
                 self.damaged.push((path.to_owned(), reason));
@@ -116,7 +124,8 @@ impl Stored {
         })
     }
 
-    /// Renames each damaged record to `*.damaged`, and deletes those that are of no use without it.
+    /// Renames each damaged record to `*.damaged`. If the records of published files were discarded
+    /// as incomplete, deletes those too.
     pub fn set_aside_damaged(&self, layout: &Layout) -> Result<(), Error> {
         for (path, _) in &self.damaged {
             fs::rename(path, path.with_added_extension("damaged"))
@@ -131,8 +140,8 @@ impl Stored {
     }
 }
 
-/// To be called before the file itself is written. It need not outlast the machine's power, since
-/// Envoy does not either.
+/// Records one of Envoy's files. Call this before writing the file itself. The record is not synced
+/// to disk, because after a power loss the Envoy that it describes is gone too.
 pub fn save_published(layout: &Layout, file: &File) -> Result<(), Error> {
     record::write(&published_record(layout, file), file, Durability::Process)
 }
@@ -146,15 +155,17 @@ pub fn delete_published(layout: &Layout, file: &File) -> Result<(), Error> {
 fn save(layout: &Layout, update: &Update) -> Result<(), Error> {
     match update {
         Update::Host(host) => record::write(&layout.host_record(), host, Durability::Power),
-        Update::Service(name, Some(memory)) => record::write(
+        Update::Service(name, Some(service_state)) => record::write(
             &service_record(layout, name),
-            &(name, memory),
+            &(name, service_state),
             Durability::Power,
         ),
         Update::Service(name, None) => record::remove(&service_record(layout, name)),
     }
 }
 
+/// The path of a service's record. The digest keeps apart names that have the same slug, such as
+/// `a.b` and `a-b`.
 fn service_record(layout: &Layout, name: &ServiceName) -> PathBuf {
     layout.service_records().join(format!(
         "{}-{}.json",

@@ -1,4 +1,5 @@
-//! One stored value: versioned, private, and replaced in one step.
+//! Reads and writes one record: a JSON file with a format version, readable only by its owner, and
+//! replaced atomically.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -13,18 +14,22 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::Error;
 use crate::adapters::os::files::create_private_dir;
 
-/// Raise it only together with a migration from every earlier format.
+/// The version of the stored format. Raise it only together with a migration from every earlier
+/// format.
 const FORMAT: u32 = 1;
 
-/// What a write must outlast.
+/// Which kind of failure a write must survive.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Durability {
+    /// A crash of this process. The file is not synced to disk.
     Process,
+    /// A power loss. The file and its directory are synced to disk.
     Power,
 }
 
+/// The result of reading a record.
 pub enum Read<T> {
-    Whole(T),
+    Valid(T),
     Missing,
     Damaged(String),
 }
@@ -35,6 +40,7 @@ struct Envelope<T> {
     data: T,
 }
 
+/// Reads a record. One in a newer format is an error, so that it is not set aside as damaged.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Read<T>, Error> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Read::Missing),
@@ -43,7 +49,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Read<T>, Error> {
         }
         bytes => bytes.map_err(Error::io("read", path))?,
     };
-    // The parser's own message may quote a secret.
+    // The parser's own message is left out, because it may quote a secret.
     let damaged = |error: serde_json::Error| {
         Read::Damaged(format!(
             "it cannot be understood from byte {}",
@@ -56,7 +62,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Read<T>, Error> {
             format,
         }),
         Ok(_) => Ok(serde_json::from_slice::<Envelope<T>>(&bytes)
-            .map_or_else(damaged, |envelope| Read::Whole(envelope.data))),
+            .map_or_else(damaged, |envelope| Read::Valid(envelope.data))),
         Err(error) => Ok(damaged(error)),
     }
 }
@@ -68,7 +74,8 @@ pub fn write(path: &Path, data: &impl Serialize, durability: Durability) -> Resu
     })
     .map_err(io::Error::from)
     .map_err(Error::io("encode", path))?;
-    // What is not stored may differ, as after a restart, and a converged host writes nothing.
+    // Skip the write if the file already has this content. A value can change only in fields that
+    // are not stored, as after a restart, and a converged host should write nothing.
     if durability == Durability::Power && fs::read(path).is_ok_and(|stored| stored == bytes) {
         return Ok(());
     }
@@ -79,12 +86,13 @@ pub fn remove(path: &Path) -> Result<(), Error> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed
-            .and_then(|()| sync_folder(path))
+            .and_then(|()| sync_parent_dir(path))
             .map_err(Error::io("delete", path)),
     }
 }
 
-/// Writes beside `path` and renames, so that a reader finds the old content or the new.
+/// Replaces a file atomically: writes `<path>.new` and renames it, so that a reader finds either
+/// the old content or the new.
 pub fn replace_file(path: &Path, bytes: &[u8], durability: Durability) -> Result<(), Error> {
     let staged = path.with_added_extension("new");
     let create = || {
@@ -107,22 +115,28 @@ pub fn replace_file(path: &Path, bytes: &[u8], durability: Durability) -> Result
             return file
                 .sync_data()
                 .and_then(|()| fs::rename(&staged, path))
-                .and_then(|()| sync_folder(path));
+                .and_then(|()| sync_parent_dir(path));
         }
-        // ext4 starts writing a file out when it is renamed over another, which takes half as long
-        // as all the rest of a switch. An exchange does not.
+        // Exchange the two files if possible. When a file is renamed over another, ext4 starts
+        // writing it to disk, which makes a traffic switch take about 50% longer. An exchange does
+        // not trigger that.
         match renameat_with(CWD, &staged, CWD, path, RenameFlags::EXCHANGE) {
-            Ok(()) => drop(fs::remove_file(&staged).or_else(|_| fs::remove_dir(&staged))),
+            Ok(()) => {
+                // `staged` now names whatever was at `path`, which may be a directory.
+                let _ = fs::remove_file(&staged).or_else(|_| fs::remove_dir(&staged));
+            }
             Err(_) => fs::rename(&staged, path)?,
         }
         Ok(())
     };
-    replace()
-        .inspect_err(|_| drop(fs::remove_file(&staged)))
-        .map_err(Error::io("write", path))
+    let result = replace();
+    if result.is_err() {
+        let _ = fs::remove_file(&staged);
+    }
+    result.map_err(Error::io("write", path))
 }
 
-fn sync_folder(path: &Path) -> io::Result<()> {
+fn sync_parent_dir(path: &Path) -> io::Result<()> {
     path.parent()
         .map_or(Ok(()), |folder| File::open(folder)?.sync_all())
 }

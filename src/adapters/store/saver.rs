@@ -1,4 +1,5 @@
-//! Saves memory and events on a thread of its own, so that no route change waits for the disk.
+//! Saves the stored state and events on a dedicated thread, so that no route change waits for the
+//! disk. A write that fails is retried until it succeeds.
 
 use std::{
     collections::BTreeMap,
@@ -19,10 +20,11 @@ use tokio::sync::{Notify, watch};
 use super::{Error, Event, events, save};
 use crate::adapters::os::errors::causes;
 
-const RETRY_AFTER: Duration = Duration::from_millis(500);
-/// While the disk refuses them, the oldest events beyond these are dropped.
-const MOST_UNSAVED_EVENTS: usize = 10_000;
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// While events cannot be written, only this many are kept, and the oldest are dropped.
+const MAX_UNSAVED_EVENTS: usize = 10_000;
 
+/// A handle to the saving thread, which ends when the handle is dropped.
 pub struct Saver {
     batches: Sender<Batch>,
     sent: u64,
@@ -36,21 +38,21 @@ struct Batch {
 
 #[derive(Clone, Default)]
 struct Progress {
-    /// How many batches have been tried.
-    tried: u64,
-    /// Why some of them are not on disk.
-    trouble: Option<String>,
+    /// How many batches the thread has tried to write.
+    attempted: u64,
+    /// Set if some of those batches are not on disk yet, and says why.
+    error: Option<String>,
 }
 
 impl Saver {
-    /// `wake` is notified after each try.
+    /// Starts the thread. `wake` is notified after each attempt to write.
     pub fn start(layout: Layout, wake: Arc<Notify>) -> Result<Self, Error> {
         let (batches, queue) = mpsc::channel();
         let (report, progress) = watch::channel(Progress::default());
         let root = layout.root().to_owned();
         let thread = thread::Builder::new().name("saver".to_owned());
         thread
-            .spawn(move || keep_saving(&layout, &queue, &report, &wake))
+            .spawn(move || save_loop(&layout, &queue, &report, &wake))
             .map_err(Error::io("start saving to", &root))?;
         Ok(Self {
             batches,
@@ -59,6 +61,7 @@ impl Saver {
         })
     }
 
+    /// Queues updates and events, and returns at once.
     pub fn save(&mut self, updates: Vec<Update>, events: Vec<Event>) {
         if (!updates.is_empty() || !events.is_empty())
             && self.batches.send(Batch { updates, events }).is_ok()
@@ -67,69 +70,82 @@ impl Saver {
         }
     }
 
+    /// Whether the thread has yet to attempt something that was queued.
     pub fn is_behind(&self) -> bool {
-        self.progress.borrow().tried < self.sent
+        self.progress.borrow().attempted < self.sent
     }
 
+    /// Why the last attempt to write failed, if it did.
     pub fn error(&self) -> Option<String> {
-        self.progress.borrow().trouble.clone()
+        self.progress.borrow().error.clone()
     }
 
-    /// Ends once all that has been handed over so far is on disk, or could not be written.
+    /// Completes once everything that has been queued so far is on disk, or has failed to be
+    /// written.
     pub fn saved(&self) -> impl Future<Output = Result<(), String>> + Send + use<> {
         let (mut progress, sent) = (self.progress.clone(), self.sent);
         async move {
-            let progress = progress.wait_for(|progress| progress.tried >= sent).await;
+            let progress = progress
+                .wait_for(|progress| progress.attempted >= sent)
+                .await;
             progress
                 .map_err(|_| "the state is no longer being saved".to_owned())?
-                .trouble
+                .error
                 .clone()
                 .map_or(Ok(()), Err)
         }
     }
 }
 
-fn keep_saving(
+fn save_loop(
     layout: &Layout,
     queue: &Receiver<Batch>,
     report: &watch::Sender<Progress>,
     wake: &Notify,
 ) {
-    // By service, so that only the latest of each is written. `None` is the host.
+    // The unsaved updates by service, so that only the latest of each is written. The key `None` is
+    // the host.
     let mut updates: BTreeMap<Option<ServiceName>, Update> = BTreeMap::new();
     let mut unsaved_events = Vec::new();
     let mut progress = Progress::default();
     loop {
-        let first = match queue.recv_timeout(if progress.trouble.is_some() {
-            RETRY_AFTER
+        let timeout = if progress.error.is_some() {
+            RETRY_INTERVAL
         } else {
             Duration::MAX
-        }) {
+        };
+        let first = match queue.recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => return,
             received => received.ok(),
         };
         for batch in first.into_iter().chain(queue.try_iter()) {
-            progress.tried += 1;
+            progress.attempted += 1;
             unsaved_events.extend(batch.events);
-            updates.extend(batch.updates.into_iter().map(|update| match &update {
-                Update::Host(_) => (None, update),
-                Update::Service(name, _) => (Some(name.clone()), update),
-            }));
+            for update in batch.updates {
+                let key = match &update {
+                    Update::Host(_) => None,
+                    Update::Service(name, _) => Some(name.clone()),
+                };
+                updates.insert(key, update);
+            }
         }
         let mut error = None;
-        updates.retain(|_, update| {
-            save(layout, update)
-                .map_err(|failure| error = Some(failure))
-                .is_err()
+        // An update that cannot be written stays for the next attempt.
+        updates.retain(|_, update| match save(layout, update) {
+            Ok(()) => false,
+            Err(failure) => {
+                error = Some(failure);
+                true
+            }
         });
         if !unsaved_events.is_empty() {
             match events::append(layout, &unsaved_events) {
                 Ok(()) => unsaved_events.clear(),
                 Err(failure) => error = error.or(Some(failure)),
             }
-            unsaved_events.drain(..unsaved_events.len().saturating_sub(MOST_UNSAVED_EVENTS));
+            unsaved_events.drain(..unsaved_events.len().saturating_sub(MAX_UNSAVED_EVENTS));
         }
-        progress.trouble = error.map(|error| causes(&error));
+        progress.error = error.map(|error| causes(&error));
         report.send_replace(progress.clone());
         wake.notify_one();
     }
