@@ -8,7 +8,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cutover::adapters::store;
-use cutover::fleet::{Conductor, Dated, Head, HookResult, Presence, Record, Release};
+use cutover::fleet::{
+    FleetState, HookResult, Leader, Presence, Release, ReleaseRecord, StoredReport,
+};
 use cutover_core::base::ServiceName;
 use cutover_core::manifest::Texts;
 use cutover_core::state::layout::Layout;
@@ -132,12 +134,12 @@ fn every_value_in_etcd_is_written_back_unchanged() {
         let (key, value) = line.split_once(' ').unwrap();
         let within_fleet = key.strip_prefix("/shop/").unwrap();
         let check = match within_fleet.split('/').collect::<Vec<_>>()[..] {
-            ["head", "release"] => round_trip::<Head>,
-            ["head", "conductor"] => round_trip::<Conductor>,
-            ["history", _] => round_trip::<Record>,
+            ["head", "release"] => round_trip::<FleetState>,
+            ["head", "conductor"] => round_trip::<Leader>,
+            ["history", _] => round_trip::<ReleaseRecord>,
             ["releases", _, "0"] => round_trip::<Texts>,
             ["hosts", "live", _] => round_trip::<Presence>,
-            ["hosts", "report", _] => round_trip::<Dated>,
+            ["hosts", "report", _] => round_trip::<StoredReport>,
             ["hooks", _, "result"] => round_trip::<HookResult>,
             ["hooks", _, "claim"] | ["acme", _] => round_trip::<String>,
             ["waves", _, _] | ["drafts", _] => round_trip::<u64>,

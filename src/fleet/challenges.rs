@@ -1,4 +1,6 @@
-//! ACME's answers, shared so that an authority may ask any host behind a name.
+//! Shares the responses to ACME challenges through the store. When several hosts serve one name,
+//! the certificate authority may send its request to any of them, and not only to the one that
+//! ordered.
 
 use std::time::Duration;
 
@@ -15,16 +17,17 @@ use crate::adapters::{
     kv::Write,
 };
 
-/// The answer of a host that dies goes after this long.
-const LIFETIME: Duration = Duration::from_secs(600);
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Anyone can ask for a token, and must not be able to load the store through this host.
-const LOOKUPS_AT_ONCE: usize = 2;
-const LONGEST_TOKEN: usize = 128;
+/// If a host dies before it withdraws a response, the store deletes the response after this long.
+const RESPONSE_TTL: Duration = Duration::from_secs(600);
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Anyone on the internet can request a token, and must not be able to overload the store that way.
+const MAX_CONCURRENT_LOOKUPS: usize = 2;
+const MAX_TOKEN_LENGTH: usize = 128;
 
 pub struct SharedChallenges {
     fleet: Fleet,
-    own: LocalChallenges,
+    /// The responses to this host's own orders, which it can serve without the store.
+    local: LocalChallenges,
     lookups: Semaphore,
 }
 
@@ -32,66 +35,74 @@ impl SharedChallenges {
     pub fn new(fleet: Fleet) -> Self {
         Self {
             fleet,
-            own: LocalChallenges::default(),
-            lookups: Semaphore::new(LOOKUPS_AT_ONCE),
+            local: LocalChallenges::default(),
+            lookups: Semaphore::new(MAX_CONCURRENT_LOOKUPS),
         }
     }
 
-    async fn share(&self, token: &str, answer: &str) -> Result<(), Error> {
-        let Some(key) = key(token) else { return Ok(()) };
-        let lease = self.fleet.store.grant(LIFETIME).await?;
-        Ok(self
-            .fleet
-            .store
-            .write(&[Write::Hold(key, encode(&answer), lease)])
-            .await?)
+    async fn write_to_store(&self, token: &str, response: &str) -> Result<(), Error> {
+        let Some(key) = key_for(token) else {
+            return Ok(());
+        };
+        let lease = self.fleet.store.grant(RESPONSE_TTL).await?;
+        let write = Write::PutWithLease(key, encode(&response), lease);
+        Ok(self.fleet.store.write(&[write]).await?)
     }
 
-    async fn fetch(&self, token: &str) -> Option<String> {
-        let (key, _turn) = (key(token)?, self.lookups.acquire().await.ok()?);
-        decode(&key, &self.fleet.store.get(&key).await.ok()??.value).ok()
+    async fn read_from_store(&self, token: &str) -> Option<String> {
+        let key = key_for(token)?;
+        let _permit = self.lookups.acquire().await.ok()?;
+        let entry = self.fleet.store.get(&key).await.ok()??;
+        decode(&key, &entry.value).ok()
     }
 }
 
-/// `None` for what cannot be a token, which is base64url.
-fn key(token: &str) -> Option<String> {
-    let is_plain = token
+/// Returns `None` if `token` is not base64url of a plausible length. The text comes from a
+/// request's path, so it must not be able to name any other key.
+fn key_for(token: &str) -> Option<String> {
+    let is_base64url = token
         .bytes()
         .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    (is_plain && (1..=LONGEST_TOKEN).contains(&token.len()))
+    (is_base64url && (1..=MAX_TOKEN_LENGTH).contains(&token.len()))
         .then(|| format!("{}{token}", keys::CHALLENGES))
 }
 
 impl Challenges for SharedChallenges {
-    /// With the store down it goes ahead all the same: this may be the only host behind the name.
-    fn publish<'a>(&'a self, token: &'a str, answer: &'a str) -> BoxFuture<'a, anyhow::Result<()>> {
+    /// Succeeds even if the store is down, because this may be the only host that serves the name.
+    fn publish<'a>(
+        &'a self,
+        token: &'a str,
+        response: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
         Box::pin(async move {
-            if !matches!(
-                timeout(PATIENCE, self.share(token, answer)).await,
-                Ok(Ok(()))
-            ) {
+            let written = timeout(STORE_TIMEOUT, self.write_to_store(token, response)).await;
+            if !matches!(written, Ok(Ok(()))) {
                 tracing::warn!(
-                    "the store did not take an ACME challenge, so only this host can answer it"
+                    "cannot write an ACME challenge to the store, so only this host can respond to it"
                 );
             }
-            self.own.publish(token, answer).await
+            self.local.publish(token, response).await
         })
     }
 
     fn look_up<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Option<String>> {
         Box::pin(async move {
-            match self.own.look_up(token).await {
-                None => timeout(PATIENCE, self.fetch(token)).await.ok().flatten(),
-                found => found,
+            if let Some(response) = self.local.look_up(token).await {
+                return Some(response);
             }
+            timeout(STORE_TIMEOUT, self.read_from_store(token))
+                .await
+                .ok()?
         })
     }
 
     fn withdraw<'a>(&'a self, token: &'a str) -> BoxFuture<'a, ()> {
         Box::pin(async move {
-            self.own.withdraw(token).await;
-            let deletion = Vec::from_iter(key(token).map(Write::Delete));
-            let _ = timeout(PATIENCE, self.fleet.store.write(&deletion)).await;
+            self.local.withdraw(token).await;
+            if let Some(key) = key_for(token) {
+                // If this fails, the key still expires with its lease.
+                let _ = timeout(STORE_TIMEOUT, self.fleet.store.write(&[Write::Delete(key)])).await;
+            }
         })
     }
 }

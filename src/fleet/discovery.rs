@@ -19,7 +19,7 @@ impl HomeFleet for Fleet {
         service: ServiceName,
         version: VersionName,
     ) -> BoxStream<'static, Result<Vec<RegistryEntry>, String>> {
-        listings(self.follow_presences())
+        listings(self.watch_presences())
             .map(move |listing| listing.map(|listing| ready_hosts(&listing, &service, &version)))
             .boxed()
     }

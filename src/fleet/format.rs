@@ -1,5 +1,7 @@
-//! The envelope of everything that a fleet stores. Hosts of different versions share a store, so a
-//! new field needs a default, and unknown fields are ignored.
+//! The JSON envelope, `{"format": 1, "data": ...}`, around every value that a fleet stores.
+//!
+//! Hosts that run different versions of cutover share a store. So a new field needs a default, and
+//! unknown fields are ignored.
 
 use bytes::Bytes;
 use serde::{
@@ -9,7 +11,8 @@ use serde::{
 
 use super::Error;
 
-/// Raise it only for a change that an older host must not misread.
+/// Raise this only for a change that an older host would misread. Older hosts then refuse the
+/// value.
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -19,28 +22,25 @@ struct Envelope<T> {
 }
 
 pub fn encode(data: &impl Serialize) -> Bytes {
-    // It fails only for a map whose keys are not text.
-    serde_json::to_vec(&Envelope {
+    let envelope = Envelope {
         format: FORMAT,
         data,
-    })
-    .unwrap_or_default()
-    .into()
+    };
+    // Serializing fails only for a map whose keys are not strings, and the fleet stores none.
+    serde_json::to_vec(&envelope).unwrap_or_default().into()
 }
 
-/// `what` names it in an error.
+/// `what` names the value in an error message.
 pub fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, Error> {
     let damaged = |_| Error::Damaged(what.to_owned());
-    match serde_json::from_slice::<Envelope<IgnoredAny>>(bytes)
-        .map_err(damaged)?
-        .format
-    {
-        format if format > FORMAT => Err(Error::Newer {
+    // Read the format alone first, so that data of a newer format is not reported as damaged.
+    let Envelope::<IgnoredAny> { format, .. } = serde_json::from_slice(bytes).map_err(damaged)?;
+    if format > FORMAT {
+        return Err(Error::NewerFormat {
             what: what.to_owned(),
             format,
-        }),
-        _ => Ok(serde_json::from_slice::<Envelope<T>>(bytes)
-            .map_err(damaged)?
-            .data),
+        });
     }
+    let envelope: Envelope<T> = serde_json::from_slice(bytes).map_err(damaged)?;
+    Ok(envelope.data)
 }

@@ -1,34 +1,38 @@
-//! The hosts of a fleet, as they have reported.
+//! The reports of all the hosts in a fleet, as the leader and the `fleet` commands read them.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use cutover_core::manifest::HostFacts;
 use tokio::sync::watch;
 
-use super::{
-    Error, Fleet, Record, Report,
-    format::decode,
-    keys,
-    report::{Dated, Presence},
-    waves::Tickets,
-};
-use crate::adapters::kv::{Listing, Seen, Version};
+use super::{Error, Fleet, ReleaseRecord, Report, format::decode, keys, report::StoredReport};
+use crate::adapters::kv::{Listing, Version, WatchState};
+
+/// How long after its last report a silent host is still listed by `fleet status`.
+const SILENT_HOST_RETENTION: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, Default)]
 pub struct HostReports {
-    pub hosts: BTreeMap<String, Member>,
+    /// By the host's name.
+    pub hosts: BTreeMap<String, ReportedHost>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Member {
+pub struct ReportedHost {
     pub report: Report,
+    /// In RFC 3339, by the host's own clock.
     pub reported_at: String,
-    /// Its lease has not run out.
+    /// Whether the host still has its lease. A host that does not is called silent.
     pub is_live: bool,
+    /// The version of the report's key.
     pub(super) version: Version,
 }
 
-impl Member {
+impl ReportedHost {
+    /// The name and labels that decide how this host reads a manifest.
     pub fn facts(&self, name: &str) -> HostFacts {
         HostFacts {
             name: name.to_owned(),
@@ -36,88 +40,68 @@ impl Member {
         }
     }
 
-    pub fn runs(&self, record: &Record) -> bool {
-        self.report.release_id.as_ref() == Some(&record.id)
+    /// Whether the host has picked up this release. It may not have converged on it yet.
+    pub fn runs(&self, release: &ReleaseRecord) -> bool {
+        self.report.release_id.as_ref() == Some(&release.id)
+    }
+
+    /// Whether the host is silent and is not expected back, because it was drained first or has
+    /// been silent for a long time.
+    pub(super) fn has_left(&self) -> bool {
+        let at = humantime::parse_rfc3339(&self.reported_at).unwrap_or(SystemTime::UNIX_EPOCH);
+        let is_expired = at.elapsed().is_ok_and(|age| age > SILENT_HOST_RETENTION);
+        !self.is_live && (self.report.drained || is_expired)
     }
 }
 
 impl HostReports {
-    /// Takes in a listing from [`Fleet::follow_hosts`], and decodes only what is new in it. A host
-    /// whose report cannot be understood is left out.
+    /// Replaces the reports with those in a listing from [`Fleet::watch_hosts`]. Only reports that
+    /// have changed are decoded again. A host whose report cannot be decoded is left out.
     pub fn update(&mut self, listing: &Listing) {
-        let [reports, presences] =
-            [keys::REPORTS, keys::PRESENCES].map(|prefix| keys::within(keys::HOSTS, prefix));
-        let mut known = std::mem::take(&mut self.hosts);
-        let members = listing.iter().filter_map(|(key, entry)| {
-            let name = key.strip_prefix(reports)?;
+        let reports = keys::relative_to(keys::HOSTS, keys::REPORTS);
+        let presences = keys::relative_to(keys::HOSTS, keys::PRESENCES);
+        let mut previous = std::mem::take(&mut self.hosts);
+        for (key, entry) in listing {
+            let Some(name) = key.strip_prefix(reports) else {
+                continue;
+            };
             let is_live = listing.contains_key(&format!("{presences}{name}"));
-            let member = known
-                .remove(name)
-                .filter(|member| member.version == entry.version)
-                .or_else(|| {
-                    let Dated { at, report } = decode(key, &entry.value).ok()?;
-                    Some(Member {
+            let host = match previous.remove(name) {
+                Some(host) if host.version == entry.version => ReportedHost { is_live, ..host },
+                _ => {
+                    let Ok(StoredReport { at, report }) = decode(key, &entry.value) else {
+                        continue;
+                    };
+                    ReportedHost {
                         report,
                         reported_at: at,
                         is_live,
                         version: entry.version,
-                    })
-                })?;
-            Some((name.to_owned(), Member { is_live, ..member }))
-        });
-        self.hosts = members.collect();
+                    }
+                }
+            };
+            self.hosts.insert(name.to_owned(), host);
+        }
     }
 
-    pub fn live(&self) -> impl Iterator<Item = (HostFacts, &Member)> {
-        let live = self.hosts.iter().filter(|(_, member)| member.is_live);
-        live.map(|(name, member)| (member.facts(name), member))
+    pub fn live(&self) -> impl Iterator<Item = (HostFacts, &ReportedHost)> {
+        self.hosts
+            .iter()
+            .filter(|(_, host)| host.is_live)
+            .map(|(name, host)| (host.facts(name), host))
     }
 }
 
 impl Fleet {
     pub async fn host_reports(&self) -> Result<HostReports, Error> {
-        let mut census = HostReports::default();
-        census.update(&self.store.list(keys::HOSTS).await?);
-        Ok(census)
+        let mut reports = HostReports::default();
+        reports.update(&self.store.list(keys::HOSTS).await?);
+        Ok(reports)
     }
 
-    /// Every report. This is for the conductor and for a person's command, never for each host.
-    pub fn follow_hosts(&self) -> watch::Receiver<Seen> {
-        self.store.follow(keys::HOSTS)
-    }
-
-    /// For an ingress: wakes only when a host comes, goes, is drained or changes what it has ready.
-    /// [`Presence::all`] reads the listing.
-    pub fn follow_presences(&self) -> watch::Receiver<Seen> {
-        self.store.follow(keys::PRESENCES)
-    }
-
-    /// The wave of each host that a release changes, as published. See [`Record::wave_of`].
-    pub async fn tickets(&self, record: &Record) -> Result<Tickets, Error> {
-        let listing = self.store.list(&keys::tickets(&record.id)).await?;
-        let ticket = |(name, entry): (String, crate::adapters::kv::Entry)| {
-            Ok((
-                name.clone(),
-                decode(&format!("the wave of {name}"), &entry.value)?,
-            ))
-        };
-        listing.into_iter().map(ticket).collect()
-    }
-
-    pub(super) async fn ticket(&self, record: &Record, name: &str) -> Result<Option<u32>, Error> {
-        let entry = self.store.get(&(keys::tickets(&record.id) + name)).await?;
-        entry
-            .map(|entry| decode(&format!("the wave of {name}"), &entry.value))
-            .transpose()
-    }
-}
-
-impl Presence {
-    /// By the host's name, out of a listing from [`Fleet::follow_presences`].
-    pub fn all(listing: &Listing) -> BTreeMap<String, Self> {
-        listing
-            .iter()
-            .filter_map(|(name, entry)| Some((name.clone(), decode(name, &entry.value).ok()?)))
-            .collect()
+    /// Watches every host's report and presence. Only the leader and an operator's command may use
+    /// this: if every host did, the store's traffic would grow with the square of the fleet's size.
+    pub fn watch_hosts(&self) -> watch::Receiver<WatchState> {
+        self.store.watch(keys::HOSTS)
     }
 }

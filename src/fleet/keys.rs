@@ -1,37 +1,46 @@
-//! Where things are under a fleet's prefix.
+//! The keys of a fleet, relative to its prefix. `docs/fleet.md` lists who reads each of them.
 
-/// All that every host watches.
-pub const TOP: &str = "head/";
-pub const HEAD: &str = "head/release";
-pub const CONDUCTOR: &str = "head/conductor";
+/// The prefix that every host watches. It holds only [`STATE`] and [`LEADER`].
+pub const STATE_AND_LEADER: &str = "head/";
+/// Holds the [`FleetState`](super::FleetState).
+pub const STATE: &str = "head/release";
+/// Names the leader, and is tied to the leader's lease.
+pub const LEADER: &str = "head/conductor";
 
-/// The two below, so that one listing shows both as they were at one moment.
+/// The parent of [`PRESENCES`] and [`REPORTS`], so that one listing is a consistent view of both.
 pub const HOSTS: &str = "hosts/";
-/// Held under each host's lease.
+/// One key for each live host, tied to that host's lease.
 pub const PRESENCES: &str = "hosts/live/";
-/// These outlast the lease, to show what a silent host last did.
+/// One key for each host. It outlasts the host's lease, to show what a silent host did last.
 pub const REPORTS: &str = "hosts/report/";
 
+/// One record for each recent release.
 pub const HISTORY: &str = "history/";
-/// Marks the releases that are being written, so that what a dead publisher left can be found.
+/// One marker for each release that is being written. If a publisher dies halfway, the next one
+/// uses the marker to find and delete what was left behind.
 pub const DRAFTS: &str = "drafts/";
+/// The claims and results of hooks with `scope: fleet`.
 pub const HOOKS: &str = "hooks/";
+/// The responses to ACME challenges, by token.
 pub const CHALLENGES: &str = "acme/";
 
+/// The number is padded, so that the keys sort in the order of the releases.
 pub fn history(number: u64) -> String {
     format!("{HISTORY}{number:08}")
 }
 
-pub fn chunks(release: &str) -> String {
-    format!("releases/{release}/")
+/// The prefix of the chunks that hold a release's manifests.
+pub fn chunks(release_id: &str) -> String {
+    format!("releases/{release_id}/")
 }
 
-/// One key for each host, so that none has to read the whole list.
-pub fn tickets(release: &str) -> String {
-    format!("waves/{release}/")
+/// The prefix of a release's wave assignments. There is one key for each host, so that a host does
+/// not have to read the assignments of all the others.
+pub fn waves(release_id: &str) -> String {
+    format!("waves/{release_id}/")
 }
 
-/// What `key` is called in a listing of `prefix`.
-pub fn within<'a>(prefix: &str, key: &'a str) -> &'a str {
+/// The name that `key` has in a listing of `prefix`.
+pub fn relative_to<'a>(prefix: &str, key: &'a str) -> &'a str {
     key.strip_prefix(prefix).unwrap_or(key)
 }

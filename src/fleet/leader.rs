@@ -1,4 +1,5 @@
-//! The one host that reads every report, and opens the next wave or fails the release.
+//! Leader election, and the leader's work. The leader is the one host that watches every report,
+//! and opens the next wave or fails the release. `verdict.rs` makes the decision itself.
 
 use std::time::Duration;
 
@@ -10,192 +11,224 @@ use tokio::{
 };
 
 use super::{
-    DEFAULT_LEASE, DEFAULT_PATIENCE, Error, Fleet, Head, HostReports, Stage, Stalls,
+    DEFAULT_LEASE, DEFAULT_STALL_TIMEOUT, Error, Fleet, FleetState, HostReports, ReleaseRecord,
+    Stage, StallTracker, WaveAssignments,
     format::{decode, encode},
-    head::{Pace, entry_in},
     keys,
+    state::{PauseState, Rolling, watched_entry},
     verdict::{Evidence, judge},
 };
-use crate::adapters::kv::{Backoff, Lease, Seen, Version, Write};
+use crate::adapters::kv::{Backoff, Lease, Listing, Version, WatchState, Write};
 
-/// Candidates wait up to this long, so that the first has usually won before the second tries.
-const HESITATION: Duration = Duration::from_secs(1);
-/// Reports that come in a rush are judged together.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(25);
-const LOOK_AT_STALLS_EVERY: Duration = Duration::from_secs(1);
+/// Each candidate waits a random time up to this, so that usually the first has won the election
+/// before the second tries.
+const MAX_ELECTION_DELAY: Duration = Duration::from_secs(1);
+/// The shortest time between two verdicts, so that a burst of reports is judged together.
+const DEBOUNCE: Duration = Duration::from_millis(25);
+/// A stalled host writes nothing when its time runs out, so the leader has to poll for that.
+const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The value of [`keys::LEADER`].
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Conductor {
+pub struct Leader {
     pub host: String,
-    /// Tells this process from the one before a restart.
+    /// A random id that distinguishes this process from the one that ran before a restart.
     pub run: String,
 }
 
-fn holder(seen: &Seen) -> Option<Conductor> {
-    decode(keys::CONDUCTOR, &entry_in(seen, keys::CONDUCTOR)?.value).ok()
+fn current_leader(watched: &WatchState) -> Option<Leader> {
+    decode(keys::LEADER, &watched_entry(watched, keys::LEADER)?.value).ok()
 }
 
-/// Takes the post whenever it is free, and conducts while it holds it. Never ends.
+/// Whether the watch has a listing, and has not failed since.
+fn is_up_to_date(watched: &WatchState) -> bool {
+    watched.listing.is_some() && watched.error.is_none()
+}
+
+fn is_vacant(watched: &WatchState) -> bool {
+    is_up_to_date(watched) && watched_entry(watched, keys::LEADER).is_none()
+}
+
+fn is_rolling(watched: &WatchState) -> bool {
+    match FleetState::from_watch(watched) {
+        Ok(Some(state)) => matches!(state.latest.stage, Stage::Rolling(_)),
+        _ => false,
+    }
+}
+
+/// Stands for election whenever there is no leader, and leads while this process is the leader.
+/// Never returns. `lease` gives the host's current lease, if it has one.
 pub(super) async fn campaign(
     fleet: &Fleet,
     host: &str,
-    mut top: watch::Receiver<Seen>,
+    mut state_watch: watch::Receiver<WatchState>,
     lease: impl Fn() -> Option<Lease>,
-    grace: Duration,
+    grace_period: Duration,
 ) {
-    let me = Conductor {
+    let me = Leader {
         host: host.to_owned(),
         run: format!("{:016x}", fastrand::u64(..)),
     };
-    let is_mine = |seen: &Seen| holder(seen).as_ref() == Some(&me);
-    let is_open = |seen: &Seen| {
-        seen.listing.is_some()
-            && seen.trouble.is_none()
-            && (entry_in(seen, keys::CONDUCTOR).is_none()
-                || holder(seen).is_some_and(|holder| holder.host == host))
+    let is_leader = |watched: &WatchState| current_leader(watched).as_ref() == Some(&me);
+    // After a restart, the host takes the key over from its own earlier process at once.
+    let may_lead = |watched: &WatchState| {
+        let names_this_host = current_leader(watched).is_some_and(|leader| leader.host == host);
+        is_vacant(watched) || (is_up_to_date(watched) && names_this_host)
     };
     let mut backoff = Backoff::default();
-    while top.wait_for(is_open).await.is_ok() {
-        if is_mine(&top.borrow()) {
-            tracing::info!("this host now conducts the fleet's releases");
+    while state_watch.wait_for(may_lead).await.is_ok() {
+        if is_leader(&state_watch.borrow()) {
+            tracing::info!("this host is now the fleet's leader");
             tokio::select! {
-                () = conduct(fleet, top.clone(), grace) => {}
-                _ = top.wait_for(|seen| !is_mine(seen) || seen.trouble.is_some()) => {}
+                () = lead(fleet, state_watch.clone(), grace_period) => {}
+                _ = state_watch.wait_for(|now| !is_leader(now) || now.error.is_some()) => {}
             }
             continue;
         }
-        sleep(HESITATION.mul_f64(fastrand::f64())).await;
-        let seen = top.borrow().clone();
-        let Some(lease) = lease().filter(|_| is_open(&seen) && !is_mine(&seen)) else {
+        sleep(MAX_ELECTION_DELAY.mul_f64(fastrand::f64())).await;
+        let watched = state_watch.borrow().clone();
+        if !may_lead(&watched) || is_leader(&watched) {
+            continue;
+        }
+        let Some(lease) = lease() else {
             continue;
         };
-        let expected = [(
-            keys::CONDUCTOR,
-            Version::of(entry_in(&seen, keys::CONDUCTOR)),
-        )];
-        match fleet
-            .store
-            .commit(
-                &expected,
-                vec![Write::Hold(keys::CONDUCTOR.into(), encode(&me), lease)],
-            )
-            .await
-        {
+        let version = Version::of(watched_entry(&watched, keys::LEADER));
+        let claim = vec![Write::PutWithLease(keys::LEADER.into(), encode(&me), lease)];
+        match fleet.store.commit(&[(keys::LEADER, version)], claim).await {
+            // Whether or not this host has won, the watch will show who did.
             Ok(_) => backoff.reset(),
             Err(_) => backoff.wait().await,
         }
     }
 }
 
-/// For a command that waits: conducts while no host does, as when the last one has died. Never ends.
-pub async fn stand_in(fleet: &Fleet, mut top: watch::Receiver<Seen>) {
-    let is_vacant = |seen: &Seen| {
-        seen.listing.is_some()
-            && seen.trouble.is_none()
-            && entry_in(seen, keys::CONDUCTOR).is_none()
-    };
-    while top.wait_for(is_vacant).await.is_ok() {
+/// Does the leader's work whenever no host is the leader, as when the last host has died. A command
+/// with `--wait` runs this, so that the release it waits for still ends. Never returns.
+pub async fn lead_while_vacant(fleet: &Fleet, mut state_watch: watch::Receiver<WatchState>) {
+    while state_watch.wait_for(is_vacant).await.is_ok() {
         tokio::select! {
-            () = conduct(fleet, top.clone(), DEFAULT_LEASE) => {}
-            _ = top.wait_for(|seen| !is_vacant(seen)) => {}
+            () = lead(fleet, state_watch.clone(), DEFAULT_LEASE) => {}
+            _ = state_watch.wait_for(|now| !is_vacant(now)) => {}
         }
     }
 }
 
-/// An outage that has brought a new conductor may have ended other leases too, so for `grace`
-/// silence proves nothing.
-async fn conduct(fleet: &Fleet, mut top: watch::Receiver<Seen>, grace: Duration) {
-    let trusts_silence_at = Instant::now() + grace;
-    let is_rolling = |seen: &Seen| matches!(Head::from_seen(seen), Ok(Some(head)) if matches!(head.latest.stage, Stage::Rolling(_)));
+/// Takes each release through its waves.
+///
+/// The outage that caused a change of leader may have ended the leases of other hosts too. So for
+/// the first `grace_period`, a silent host is neither skipped nor allowed to fail a release.
+async fn lead(fleet: &Fleet, mut state_watch: watch::Receiver<WatchState>, grace_period: Duration) {
+    let grace_ends = Instant::now() + grace_period;
     let mut backoff = Backoff::default();
-    while top.wait_for(is_rolling).await.is_ok() {
-        match see_through(fleet, &mut top, trusts_silence_at).await {
+    while state_watch.wait_for(is_rolling).await.is_ok() {
+        match lead_release(fleet, &mut state_watch, grace_ends).await {
             Ok(()) => backoff.reset(),
             Err(error) => {
-                tracing::debug!("cannot conduct the release: {error}");
+                tracing::debug!("cannot advance the release: {error}");
                 backoff.wait().await;
             }
         }
     }
 }
 
-/// Returns when the release that is rolling now no longer is.
-async fn see_through(
+/// Advances the release that is rolling now. Returns once it has finished, failed or been replaced.
+async fn lead_release(
     fleet: &Fleet,
-    top: &mut watch::Receiver<Seen>,
-    trusts_silence_at: Instant,
+    state_watch: &mut watch::Receiver<WatchState>,
+    grace_ends: Instant,
 ) -> Result<(), Error> {
-    let Some(first) = Head::from_seen(&top.borrow())? else {
+    let Some(FleetState { latest, .. }) = FleetState::from_watch(&state_watch.borrow())? else {
         return Ok(());
     };
-    let tickets = fleet.tickets(&first.latest).await?;
-    let outline = match fleet.release(&first.latest).await {
-        // No host can take it either, which fails it in time.
-        Err(Error::Damaged(_)) => Outline::default(),
-        release => Outline::of(&release?.texts),
-    };
-    let (mut hosts, mut census, mut stalls) = (
-        fleet.follow_hosts(),
-        HostReports::default(),
-        Stalls::default(),
-    );
+    let mut tracker = ReleaseTracker::load(fleet, latest).await?;
+    let mut hosts_watch = fleet.watch_hosts();
     loop {
-        let (seen, reports) = (
-            top.borrow_and_update().clone(),
-            hosts.borrow_and_update().clone(),
-        );
-        let Some(mut head) =
-            Head::from_seen(&seen)?.filter(|head| head.latest.id == first.latest.id)
-        else {
+        let watched = state_watch.borrow_and_update().clone();
+        let hosts = hosts_watch.borrow_and_update().clone();
+        let state = FleetState::from_watch(&watched)?;
+        let Some(mut state) = state.filter(|state| state.latest.id == tracker.release.id) else {
             return Ok(());
         };
-        let Stage::Rolling(rolling) = &head.latest.stage else {
+        let Stage::Rolling(rolling) = &state.latest.stage else {
             return Ok(());
         };
-        let trusts_silence = Instant::now() >= trusts_silence_at;
-        let verdict = reports
-            .listing
-            .filter(|_| reports.trouble.is_none())
-            .and_then(|listing| {
-                census.update(&listing);
-                if tickets.values().max() != Some(&rolling.waves) {
-                    return Some(Stage::Failed {
-                        reason: "its waves are missing from the store".to_owned(),
-                    });
-                }
-                // A pause is how a person gets the time to mend a host.
-                let due = (census.hosts.iter()).filter(|(name, _)| {
-                    rolling.pace != Pace::Paused && rolling.is_open_to(name, &tickets)
-                });
-                let patience = rolling.patience.unwrap_or(DEFAULT_PATIENCE);
-                let overdue =
-                    stalls.overdue(&head.latest, due, patience, Instant::now().into_std());
-                let (id, outline, tickets, census) = (&head.latest.id, &outline, &tickets, &census);
-                judge(
-                    rolling,
-                    &Evidence {
-                        id,
-                        outline,
-                        tickets,
-                        census,
-                        trusts_silence,
-                        overdue,
-                    },
-                )
-            });
-        if let Some(stage) = verdict {
-            head.latest.stage = stage;
-            let expected = [(keys::HEAD, Version::of(entry_in(&seen, keys::HEAD)))];
-            if fleet.store.commit(&expected, head.writes()).await? {
-                tracing::info!("release {} {}", head.latest.number, head.latest.stage);
+        let in_grace_period = Instant::now() < grace_ends;
+        if hosts.error.is_none()
+            && let Some(listing) = &hosts.listing
+            && let Some(stage) = tracker.next_stage(rolling, listing, in_grace_period)
+        {
+            state.latest.stage = stage;
+            let version = Version::of(watched_entry(&watched, keys::STATE));
+            let expected = [(keys::STATE, version)];
+            if fleet.store.commit(&expected, state.writes()).await? {
+                tracing::info!("release {} {}", state.latest.number, state.latest.stage);
             }
         }
-        sleep(BETWEEN_LOOKS).await;
+        sleep(DEBOUNCE).await;
         tokio::select! {
-            _ = top.changed() => {}
-            _ = hosts.changed() => {}
-            () = sleep_until(trusts_silence_at), if !trusts_silence => {}
-            () = sleep(LOOK_AT_STALLS_EVERY), if !stalls.is_empty() => {}
+            _ = state_watch.changed() => {}
+            _ = hosts_watch.changed() => {}
+            () = sleep_until(grace_ends), if in_grace_period => {}
+            () = sleep(STALL_CHECK_INTERVAL), if tracker.stalls.has_stalled_hosts() => {}
         }
+    }
+}
+
+/// What the leader keeps in memory about the release that is rolling.
+struct ReleaseTracker {
+    /// The record as it was when tracking began, so its stage may be out of date.
+    release: ReleaseRecord,
+    assignments: WaveAssignments,
+    outline: Outline,
+    reports: HostReports,
+    stalls: StallTracker,
+}
+
+impl ReleaseTracker {
+    async fn load(fleet: &Fleet, release: ReleaseRecord) -> Result<Self, Error> {
+        let assignments = fleet.wave_assignments(&release).await?;
+        let outline = match fleet.release(&release).await {
+            // No host can download a damaged release either. The hosts stall, which fails it.
+            Err(Error::Damaged(_)) => Outline::default(),
+            result => Outline::of(&result?.texts),
+        };
+        Ok(Self {
+            release,
+            assignments,
+            outline,
+            reports: HostReports::default(),
+            stalls: StallTracker::default(),
+        })
+    }
+
+    /// Takes in the latest listing of the hosts, and returns the stage to move to, if any.
+    fn next_stage(
+        &mut self,
+        rolling: &Rolling,
+        hosts: &Listing,
+        in_grace_period: bool,
+    ) -> Option<Stage> {
+        self.reports.update(hosts);
+        if self.assignments.values().max() != Some(&rolling.waves) {
+            return Some(Stage::Failed {
+                reason: "its waves are missing from the store".to_owned(),
+            });
+        }
+        // No host counts as stalled during a pause, which gives an operator time to repair one.
+        let due_hosts = self.reports.hosts.iter().filter(|(name, _)| {
+            rolling.pause != PauseState::Paused && rolling.is_open_to(name, &self.assignments)
+        });
+        let timeout = rolling.stall_timeout.unwrap_or(DEFAULT_STALL_TIMEOUT);
+        let now = Instant::now().into_std();
+        let evidence = Evidence {
+            release_id: &self.release.id,
+            outline: &self.outline,
+            assignments: &self.assignments,
+            reports: &self.reports,
+            in_grace_period,
+            overdue: self.stalls.update(&self.release, due_hosts, timeout, now),
+        };
+        judge(rolling, &evidence)
     }
 }

@@ -1,63 +1,79 @@
-//! Many hosts that follow one release, through etcd or Consul.
+//! A fleet: many hosts that get their manifests from one store, which is etcd or Consul.
 //!
-//! It stands beside the controller. A host's [`Agent`] hands the controller manifest text through a
-//! [`FleetWatch`], and reports the controller's status. Nothing here knows the kinds in a release.
+//! `cutover publish` writes a set of manifests to the store as the next [`Release`], and assigns
+//! the hosts to waves. It then updates one small key, the [`FleetState`], which says what the
+//! latest release is and which of its waves is open.
 //!
-//! Each host watches one small key, the head, which says which release is in force and which wave
-//! is open. One elected host, the conductor, watches the reports and moves the head on. Every change
-//! of the head is a compare-and-swap, so two conductors at once do no harm.
+//! Each host runs an [`Agent`] beside its controller. The agent watches the fleet state, passes the
+//! host's release to the controller through a [`FleetWatch`], and writes the controller's status to
+//! the store as a [`Report`]. One elected host, the leader, watches all the reports, and opens the
+//! next wave or fails the release. Every change to the fleet state is a compare-and-swap, so it
+//! does no harm if two hosts act as leader at once.
+//!
+//! This module treats manifests as text, and does not know which kinds they hold. Hosts that run
+//! different versions of cutover share a store, so stored keys and JSON fields never change their
+//! spelling, even where the code uses another name.
 
 mod agent;
 mod challenges;
+mod commands;
 mod discovery;
+mod draft;
 mod format;
-mod head;
 mod host_reports;
 pub mod keys;
 mod leader;
+mod presence;
 mod publish;
 mod release;
 mod report;
 mod stalls;
+mod state;
 #[cfg(test)]
 mod tests;
 mod verdict;
-pub mod waves;
+mod waves;
 
 pub use agent::{
-    Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, HookResult, Settings, default_address,
-    refuse_newer, steering,
+    Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, HookResult, RolloutDriver, Settings,
+    check_cache_format, default_address,
 };
 pub use challenges::SharedChallenges;
-pub use head::{Head, Instruction, Record, Stage};
-pub use host_reports::{HostReports, Member};
-pub use leader::{Conductor, stand_in};
-pub use publish::{HISTORY_LENGTH, Proposal, Publication};
+pub use commands::FleetCommand;
+pub use draft::Proposal;
+pub use host_reports::{HostReports, ReportedHost};
+pub use leader::{Leader, lead_while_vacant};
+pub use presence::Presence;
+pub use publish::{HISTORY_LENGTH, Publication};
 pub use release::Release;
-pub use report::{Dated, Presence, Report};
-pub use stalls::{DEFAULT_PATIENCE, Stalls};
+pub use report::{Report, StoredReport};
+pub use stalls::{DEFAULT_STALL_TIMEOUT, StallTracker};
+pub use state::{FleetState, ReleaseRecord, Stage};
+pub use waves::{WaveAssignments, Waves};
 
-use crate::adapters::kv::{Store, StoreUrl};
+use crate::adapters::kv::{self, Store, StoreUrl};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Store(#[from] crate::adapters::kv::Error),
+    Store(#[from] kv::Error),
     #[error("{what} is in format {format}, which a newer cutover wrote; upgrade cutover")]
-    Newer { what: String, format: u32 },
+    NewerFormat { what: String, format: u32 },
     #[error("{0} is damaged")]
     Damaged(String),
     #[error("{0}")]
     Refused(String),
 }
 
-/// The keys under one prefix. Clones share their connections.
+/// A client for one fleet, which is the keys under one prefix of a store. Clones share their
+/// connections.
 #[derive(Clone)]
 pub struct Fleet {
     store: Store,
 }
 
 impl Fleet {
+    /// Does not connect until the first request.
     pub fn new(url: &StoreUrl) -> Result<Self, Error> {
         if url.prefix.is_empty() {
             return Err(Error::Refused(format!(
@@ -74,10 +90,10 @@ impl Fleet {
     }
 }
 
-/// Keeps text that every host will read short.
-fn shorten(text: &str) -> String {
-    const LONGEST: usize = 300;
-    match text.char_indices().nth(LONGEST) {
+/// Limits the length of free text that goes into the store, since every host may have to read it.
+fn truncate(text: &str) -> String {
+    const MAX_CHARS: usize = 300;
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),
     }

@@ -1,382 +1,188 @@
-//! Storing a release: its chunks and its waves first, where no host looks, and then the head.
+//! Stores a release, and deletes old ones.
+//!
+//! A release is too large for one transaction. So its chunks and wave assignments are written
+//! first, under keys that no host reads yet. One compare-and-swap of the fleet state then makes the
+//! whole release visible at once.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::collections::BTreeSet;
 
 use cutover_core::manifest::{Outline, Texts, View};
 
 use super::{
-    Error, Fleet, Head, HostReports, Member, Record, Stage,
+    Error, Fleet, FleetState, HostReports, Proposal, ReleaseRecord, Stage, WaveAssignments,
     agent::HookResult,
+    draft::Draft,
     format::{decode, encode},
-    head::Rolling,
     keys,
-    release::digest_of,
-    shorten,
-    waves::{Changed, Tickets, Waves},
 };
-use crate::adapters::{
-    kv::{LARGEST_VALUE, Version, Write},
-    os::system,
-};
+use crate::adapters::kv::{MAX_VALUE_BYTES, Write};
 
-/// How many releases the history holds, beside the last good one.
+/// How many of the latest releases are kept. The last good release is kept too, however old it is.
 pub const HISTORY_LENGTH: u64 = 20;
-const LARGEST_RELEASE: usize = 32 << 20;
-/// How long a host that has gone silent stays in `fleet status`.
-const MOURNING: Duration = Duration::from_secs(24 * 3600);
-
-/// Manifests that have been checked, and how they are to reach the hosts.
-pub struct Proposal {
-    pub texts: Arc<Texts>,
-    /// With `None`, it is in force on every host at once, and no failure turns it back.
-    pub waves: Option<Waves>,
-    /// How long a host may be stalled, if not for the default time.
-    pub patience: Option<Duration>,
-    /// The earlier release that this is.
-    pub restores: Option<u64>,
-    pub by: String,
-    pub message: String,
-}
-
-/// A proposal, worked out against one state of the fleet.
-pub struct Draft {
-    pub head: Head,
-    pub tickets: Tickets,
-    replaces: Option<Record>,
-    version: Version,
-    bytes: bytes::Bytes,
-}
 
 pub enum Publication {
-    New(Head, Tickets),
-    /// The latest release has the same text, and has not failed.
-    Already(Head),
+    New(FleetState, WaveAssignments),
+    /// Nothing was stored, because the latest release has the same text and has not failed.
+    Unchanged(FleetState),
 }
 
 impl Fleet {
-    /// Writes nothing.
-    pub async fn draft(&self, proposal: &Proposal, census: &HostReports) -> Result<Draft, Error> {
-        let bytes = encode(&proposal.texts);
-        if bytes.len() > LARGEST_RELEASE {
-            return Err(Error::Refused(format!(
-                "a release can hold {} MiB of manifests",
-                LARGEST_RELEASE >> 20
-            )));
-        }
-        let (old, version) = match self.versioned_head().await {
-            // Publishing is how a damaged store is mended.
-            Err(Error::Damaged(_)) => (
-                None,
-                Version::of(self.store.get(keys::HEAD).await?.as_ref()),
-            ),
-            head => head?,
-        };
-        let good = old.as_ref().and_then(Head::good);
-        let before = match good {
-            Some(good) => match self.release(good).await {
-                Err(Error::Damaged(_)) => Arc::default(),
-                release => release?.texts,
-            },
-            None => Arc::default(),
-        };
-        let last = match &old {
-            Some(old) => old.latest.number,
-            None => self
-                .history()
-                .await?
-                .first()
-                .map_or(0, |record| record.number),
-        };
-        let outlines = [Outline::of(&before), Outline::of(&proposal.texts)];
-        let (changed, silent) = changed_hosts([&before, &proposal.texts], &outlines, census)?;
-        // They may only be cut off from the store, and would all take it untried on their return.
-        if changed.is_empty()
-            && proposal.waves.as_ref().is_some_and(Waves::is_staged)
-            && let Some(name) = silent.first()
-        {
-            return Err(Error::Refused(format!(
-                "every host that this release changes is silent, such as {name}, so none can try it first; \
-                 wait for them, or give it to all at once with --waves 100%"
-            )));
-        }
-        let is_proven = outlines[0].objects == outlines[1].objects
-            && good.is_some_and(|good| good.stage == Stage::Finished { hurried: true });
-        let tickets = proposal
-            .waves
-            .as_ref()
-            .map(|waves| waves.assign(changed))
-            .unwrap_or_default();
-        let number = last.saturating_add(1);
-        let latest = Record {
-            number,
-            id: format!("{number}-{:012x}", fastrand::u64(..1 << 48)),
-            by: shorten(&proposal.by),
-            at: system::rfc3339(system::now()),
-            message: shorten(&proposal.message),
-            changes: shorten(&changes(&outlines)),
-            digest: digest_of(&bytes),
-            chunks: bytes.len().div_ceil(LARGEST_VALUE),
-            restores: proposal.restores,
-            stage: match tickets.values().max() {
-                Some(&waves) => Stage::Rolling(Rolling {
-                    wave: 1,
-                    waves,
-                    patience: proposal.patience,
-                    ..Rolling::default()
-                }),
-                // With no host to try it, each must try it for itself.
-                None => Stage::Finished {
-                    hurried: proposal.waves.is_none() || is_proven,
-                },
-            },
-        };
-        let head = Head {
-            latest,
-            before: good.cloned(),
-        };
-        Ok(Draft {
-            head,
-            tickets,
-            replaces: old.map(|old| old.latest),
-            version,
-            bytes,
-        })
-    }
-
-    /// Of two publishers that begin from the same release, one is refused.
+    /// Publishes the next release. If two publishers start from the same release, one is refused.
     pub async fn publish(
         &self,
         proposal: &Proposal,
-        census: &HostReports,
+        reports: &HostReports,
     ) -> Result<Publication, Error> {
-        let mut draft = self.draft(proposal, census).await?;
+        let mut draft = self.draft(proposal, reports).await?;
         if draft.is_repeat()
-            && let Some(head) = self.state().await?
-            && self.release(&head.latest).await.is_ok()
+            && let Some(state) = self.state().await?
+            && self.release(&state.latest).await.is_ok()
         {
-            return Ok(Publication::Already(head));
+            return Ok(Publication::Unchanged(state));
         }
-        let number = draft.head.latest.number;
-        while !self.commit(&draft).await? {
-            // If only the waves of the earlier release have moved on, the base is all that changes.
-            draft = self.draft(proposal, census).await?;
-            if draft.head.latest.number != number {
+        let number = draft.state.latest.number;
+        while !self.try_commit(&draft).await? {
+            // The fleet state has changed. If the previous release has only advanced, the new draft
+            // has the same number, and can be tried. Otherwise someone else has published.
+            draft = self.draft(proposal, reports).await?;
+            if draft.state.latest.number != number {
                 let by = draft.replaces.map(|record| record.by).unwrap_or_default();
                 return Err(Error::Refused(format!(
                     "{by} has just published release {number}, so this one is not published"
                 )));
             }
         }
-        if let Err(error) = self.tidy(&draft, census).await {
+        if let Err(error) = self.collect_garbage(&draft, reports).await {
             tracing::warn!("old releases are left until the next publish: {error}");
         }
-        Ok(Publication::New(draft.head, draft.tickets))
+        Ok(Publication::New(draft.state, draft.assignments))
     }
 
-    async fn commit(&self, draft: &Draft) -> Result<bool, Error> {
-        let Record { id, number, .. } = &draft.head.latest;
-        let mark = format!("{}{id}", keys::DRAFTS);
-        self.store
-            .write(&[Write::Put(mark.clone(), encode(number))])
-            .await?;
-        for (index, chunk) in draft.bytes.chunks(LARGEST_VALUE).enumerate() {
-            self.store
-                .write(&[Write::Put(
-                    format!("{}{index}", keys::chunks(id)),
-                    draft.bytes.slice_ref(chunk),
-                )])
-                .await?;
-        }
-        let tickets = draft
-            .tickets
-            .iter()
-            .map(|(name, wave)| Write::Put(keys::tickets(id) + name, encode(wave)));
-        self.store.write(&tickets.collect::<Vec<_>>()).await?;
+    /// Returns whether the draft was published. It is not if the fleet state has changed since the
+    /// draft was made.
+    async fn try_commit(&self, draft: &Draft) -> Result<bool, Error> {
+        let ReleaseRecord { id, number, .. } = &draft.state.latest;
+        self.upload(draft).await?;
 
-        let mut writes = draft.head.writes();
-        writes.push(Write::Delete(mark));
-        if let Some(record) = draft
-            .replaces
-            .as_ref()
-            .filter(|record| matches!(record.stage, Stage::Rolling(_)))
+        let mut writes = draft.state.writes();
+        writes.push(Write::Delete(draft_marker(id)));
+        if let Some(old) = &draft.replaces
+            && matches!(old.stage, Stage::Rolling(_))
         {
-            writes.push(
-                Record {
-                    stage: Stage::Superseded,
-                    ..record.clone()
-                }
-                .write(),
-            );
+            let superseded = ReleaseRecord {
+                stage: Stage::Superseded,
+                ..old.clone()
+            };
+            writes.push(superseded.history_write());
         }
-        let outcome = self
-            .store
-            .commit(&[(keys::HEAD, draft.version)], writes)
-            .await;
+        let expected = [(keys::STATE, draft.base_version)];
+        let outcome = self.store.commit(&expected, writes).await;
         if matches!(outcome, Ok(true)) {
             return Ok(true);
         }
-        // The answer may have been lost after the head was written.
+        // The transaction may have succeeded, and only its response have been lost. If so, the
+        // history has the release.
         match (self.history().await, outcome) {
             (Ok(history), _) if history.iter().any(|record| record.id == *id) => Ok(true),
             (Ok(_), Ok(_)) => {
-                self.store.write(&discard(id)).await?;
+                self.store.write(&delete_release(id)).await?;
                 Ok(false)
             }
-            (Err(error), _) => Err(unsure(*number, &error)),
-            (_, Err(error)) => Err(unsure(*number, &error.into())),
+            (Err(error), _) => Err(unknown_outcome(*number, &error)),
+            (_, Err(error)) => Err(unknown_outcome(*number, &error.into())),
         }
     }
 
-    /// Deletes what nothing refers to any more.
-    async fn tidy(&self, draft: &Draft, census: &HostReports) -> Result<(), Error> {
-        let Head { latest, before } = &draft.head;
-        let is_old = |number: u64| number.saturating_add(HISTORY_LENGTH) <= latest.number;
-        let mut writes: Vec<_> = draft
-            .replaces
+    /// Writes the draft's marker, chunks and wave assignments, in that order.
+    async fn upload(&self, draft: &Draft) -> Result<(), Error> {
+        let ReleaseRecord { id, number, .. } = &draft.state.latest;
+        let marker = Write::Put(draft_marker(id), encode(number));
+        self.store.write(&[marker]).await?;
+        for (index, chunk) in draft.bytes.chunks(MAX_VALUE_BYTES).enumerate() {
+            let key = format!("{}{index}", keys::chunks(id));
+            let write = Write::Put(key, draft.bytes.slice_ref(chunk));
+            self.store.write(&[write]).await?;
+        }
+        let assignments: Vec<_> = draft
+            .assignments
             .iter()
-            .map(|old| Write::DeleteUnder(keys::tickets(&old.id)))
+            .map(|(host, wave)| Write::Put(keys::waves(id) + host, encode(wave)))
             .collect();
+        self.store.write(&assignments).await?;
+        Ok(())
+    }
+
+    /// Deletes what is no longer needed now that `draft` has been published.
+    async fn collect_garbage(&self, draft: &Draft, reports: &HostReports) -> Result<(), Error> {
+        let FleetState {
+            latest,
+            previous_good,
+        } = &draft.state;
+        let is_old = |number: u64| number.saturating_add(HISTORY_LENGTH) <= latest.number;
+        let mut writes = Vec::new();
+        if let Some(replaced) = &draft.replaces {
+            writes.push(Write::DeletePrefix(keys::waves(&replaced.id)));
+        }
         for record in self.history().await? {
-            if is_old(record.number) && before.as_ref().is_none_or(|good| good.id != record.id) {
-                writes.extend(discard(&record.id));
+            let is_last_good = previous_good.as_ref().is_some_and(|it| it.id == record.id);
+            if is_old(record.number) && !is_last_good {
+                writes.extend(delete_release(&record.id));
                 writes.push(Write::Delete(keys::history(record.number)));
             }
         }
+        // A draft whose number has been used can no longer be published.
         for (id, entry) in self.store.list(keys::DRAFTS).await? {
             if decode(&id, &entry.value).is_ok_and(|number: u64| number <= latest.number) {
-                writes.extend(discard(&id));
+                writes.extend(delete_release(&id));
             }
         }
-        let texts: Texts = decode("the release", &draft.bytes)?;
-        let views = Outline::of(&texts)
-            .samples()
-            .into_iter()
-            .map(|host| View::of(&texts, &host));
-        let recipes: BTreeSet<_> = views.flat_map(|view| view.recipes.into_values()).collect();
+        // An old hook's result stays while the release still has that hook, or a new host would
+        // run the hook again.
+        let in_use = spec_digests(&decode("the release", &draft.bytes)?);
         for (key, entry) in self.store.list(keys::HOOKS).await? {
-            if decode(&key, &entry.value).is_ok_and(|hook: HookResult| {
-                is_old(hook.release) && !recipes.contains(&hook.recipe)
-            }) {
+            if let Ok(hook) = decode::<HookResult>(&key, &entry.value)
+                && is_old(hook.release)
+                && !in_use.contains(&hook.spec_digest)
+            {
                 writes.push(Write::Delete(format!("{}{key}", keys::HOOKS)));
             }
         }
         self.store.write(&writes).await?;
 
-        for (name, member) in census.hosts.iter().filter(|(_, member)| has_left(member)) {
+        // Each deletion is conditional, in case the host has just come back and reported again.
+        for (name, host) in reports.hosts.iter().filter(|(_, host)| host.has_left()) {
             let key = format!("{}{name}", keys::REPORTS);
-            self.store
-                .commit(&[(&key, member.version)], vec![Write::Delete(key.clone())])
-                .await?;
+            let delete = vec![Write::Delete(key.clone())];
+            self.store.commit(&[(&key, host.version)], delete).await?;
         }
         Ok(())
     }
 }
 
-impl Draft {
-    /// The latest release has the same text, and has not failed.
-    pub fn is_repeat(&self) -> bool {
-        let is_same = |old: &Record| {
-            old.digest == self.head.latest.digest && !matches!(old.stage, Stage::Failed { .. })
-        };
-        self.replaces.as_ref().is_some_and(is_same)
-    }
-
-    /// The release that it would take the place of.
-    pub fn current(&self) -> Option<&Record> {
-        self.replaces
-            .as_ref()
-            .filter(|old| matches!(old.stage, Stage::Rolling(_)))
-            .or(self.head.before.as_ref())
-    }
+/// Every value that [`HookResult::spec_digest`] can have in a release, across all roles.
+fn spec_digests(texts: &Texts) -> BTreeSet<String> {
+    Outline::of(texts)
+        .samples()
+        .iter()
+        .flat_map(|host| View::of(texts, host).recipes.into_values())
+        .collect()
 }
 
-fn discard(id: &str) -> [Write; 3] {
+fn draft_marker(release_id: &str) -> String {
+    format!("{}{release_id}", keys::DRAFTS)
+}
+
+/// The writes that delete everything that [`Fleet::upload`] wrote for a release.
+fn delete_release(release_id: &str) -> [Write; 3] {
     [
-        Write::DeleteUnder(keys::chunks(id)),
-        Write::DeleteUnder(keys::tickets(id)),
-        Write::Delete(format!("{}{id}", keys::DRAFTS)),
+        Write::DeletePrefix(keys::chunks(release_id)),
+        Write::DeletePrefix(keys::waves(release_id)),
+        Write::Delete(draft_marker(release_id)),
     ]
 }
 
-fn unsure(number: u64, error: &Error) -> Error {
+fn unknown_outcome(number: u64, error: &Error) -> Error {
     Error::Refused(format!(
-        "{error}; release {number} may or may not be published, and `fleet history` will tell"
+        "{error}; release {number} may or may not be published, and `fleet history` shows which"
     ))
-}
-
-/// It is silent, and not expected back.
-fn has_left(member: &Member) -> bool {
-    let at = humantime::parse_rfc3339(&member.reported_at).unwrap_or(SystemTime::UNIX_EPOCH);
-    !member.is_live && (member.report.drained || at.elapsed().is_ok_and(|age| age > MOURNING))
-}
-
-/// The hosts that read the second texts differently from the first: the live, and the silent.
-fn changed_hosts(
-    texts: [&Texts; 2],
-    outlines: &[Outline; 2],
-    census: &HostReports,
-) -> Result<(Vec<Changed>, Vec<String>), Error> {
-    let mut views = [BTreeMap::new(), BTreeMap::new()];
-    let (mut changed, mut silent) = (Vec::new(), Vec::new());
-    for (name, member) in census.hosts.iter().filter(|(_, member)| !has_left(member)) {
-        let host = member.facts(name);
-        let [old, new] = [0, 1].map(|side| {
-            let view = views[side].entry(outlines[side].host_key(&host));
-            Arc::clone(view.or_insert_with(|| Arc::new(View::of(texts[side], &host))))
-        });
-        if !member.is_live {
-            silent.extend(
-                (old.digests != new.digests && !new.digests.is_empty()).then_some(host.name),
-            );
-            continue;
-        }
-        if new.digests.is_empty() && !old.digests.is_empty() {
-            return Err(Error::Refused(format!(
-                "nothing in this release is for the host {name}; check `nodes`, or retire that host first"
-            )));
-        }
-        if old.digests != new.digests {
-            let (is_ingress, role, is_drained) =
-                (new.is_ingress, new.role.clone(), member.report.drained);
-            changed.push(Changed {
-                is_ingress,
-                role,
-                is_drained,
-                name: host.name,
-            });
-        }
-    }
-    Ok((changed, silent))
-}
-
-/// Such as "adds api; changes web, worker".
-fn changes([old, new]: &[Outline; 2]) -> String {
-    let mut verbs: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for name in old
-        .objects
-        .keys()
-        .chain(new.objects.keys())
-        .collect::<BTreeSet<_>>()
-    {
-        let verb = match (old.objects.get(name), new.objects.get(name)) {
-            (None, _) => "adds",
-            (_, None) => "removes",
-            (old, new) if old == new => continue,
-            _ => "changes",
-        };
-        verbs.entry(verb).or_default().push(name.as_str());
-    }
-    let clauses: Vec<_> = verbs
-        .iter()
-        .map(|(verb, names)| format!("{verb} {}", names.join(", ")))
-        .collect();
-    if clauses.is_empty() {
-        "changes nothing".to_owned()
-    } else {
-        clauses.join("; ")
-    }
 }

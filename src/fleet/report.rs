@@ -1,150 +1,93 @@
-//! What a host tells the fleet: a report for the conductor and for people, and a presence for
-//! whoever sends it requests.
+//! A host's report: a summary of its controller's status, for the leader and for `fleet status`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use cutover_core::{
     base::{ServiceName, VersionName},
     manifest::Labels,
-    state::status::{Percent, Phase, Role, RolloutState, Status},
+    state::status::{Percent, Phase, RolloutState, Status, StatusError},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Release, shorten};
+use super::{Release, truncate};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub labels: Labels,
+    /// The number of the release that the host has picked up.
     pub release: Option<u64>,
     pub release_id: Option<String>,
+    /// The worst phase of anything on the host. `message` explains it.
     pub phase: Phase,
     pub message: String,
     pub drained: bool,
     pub traffic: BTreeMap<ServiceName, BTreeMap<VersionName, Percent>>,
-    /// The step of each rollout that `promote` would end.
+    /// The current step of each rollout, which is the step that `fleet promote` would end.
     pub steps: BTreeMap<ServiceName, usize>,
 }
 
 /// A report as it is stored.
 #[derive(Serialize, Deserialize)]
-pub struct Dated {
-    /// In RFC 3339, by the host's clock. It is never much more than an hour old while the host lives.
+pub struct StoredReport {
+    /// When the report was written, in RFC 3339 and by the host's clock. A live host rewrites its
+    /// report at least once an hour.
     pub at: String,
     #[serde(flatten)]
     pub report: Report,
 }
 
-/// Held under the host's lease, and written only when it changes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Presence {
-    /// Tells a restart from another host with the same name.
-    pub id: String,
-    /// A name or an IP address, without brackets.
-    pub address: String,
-    pub drained: bool,
-    /// Those that a port leads to.
-    pub services: BTreeMap<ServiceName, Offer>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Offer {
-    pub port: u16,
-    /// The versions that have a ready instance, and are not retiring.
-    pub ready: BTreeSet<VersionName>,
-}
-
 impl Report {
-    /// Before the controller has said anything about `release`.
-    pub(super) fn opening(labels: Labels, release: Option<&Release>) -> Self {
+    /// The report of a host whose controller has not yet produced a status for `release`.
+    pub(super) fn initial(labels: Labels, release: Option<&Release>) -> Self {
+        let (phase, message) = match release {
+            Some(_) => (Phase::Progressing, ""),
+            None => (Phase::Waiting, "it has no release yet"),
+        };
         Self {
             labels,
             release: release.map(|release| release.number),
             release_id: release.map(|release| release.id.clone()),
-            phase: if release.is_some() {
-                Phase::Progressing
-            } else {
-                Phase::Waiting
-            },
-            message: if release.is_some() {
-                String::new()
-            } else {
-                "it has no release yet".to_owned()
-            },
+            phase,
+            message: message.to_owned(),
             drained: false,
             traffic: BTreeMap::new(),
             steps: BTreeMap::new(),
         }
     }
 
-    /// Takes the traffic from any status, and the phase only from a settled one of this release.
+    /// Copies the traffic from any status. Copies the phase and the steps only from a status that
+    /// is current and describes this report's release, since the leader judges the release by them.
     pub(super) fn update(&mut self, status: &Status) {
         self.drained = status.drained;
-        let serving = status
+        self.traffic = status
             .services
             .iter()
-            .filter(|service| !service.traffic.is_empty());
-        self.traffic = serving
+            .filter(|service| !service.traffic.is_empty())
             .map(|service| (service.name.clone(), service.traffic.clone()))
             .collect();
-        if !status.is_current
-            || status
-                .fleet
-                .as_ref()
-                .is_none_or(|fleet| fleet.release_id != self.release_id)
-        {
+
+        let fleet = status.fleet.as_ref();
+        let is_for_release = fleet.is_some_and(|fleet| fleet.release_id == self.release_id);
+        if !status.is_current || !is_for_release {
             return;
         }
-        // Trouble with the store is over by the time that this can be read.
-        let troubles = status
-            .errors
+        let (phase, message) = worst_phase(status);
+        self.phase = phase;
+        self.message = truncate(&message);
+        self.steps = status
+            .services
             .iter()
-            .filter(|trouble| trouble.source != cutover_core::state::status::StatusError::FLEET)
-            .map(|trouble| {
-                (
-                    if trouble.rejected {
-                        Phase::Failed
-                    } else {
-                        Phase::Degraded
-                    },
-                    trouble.message.clone(),
-                )
-            });
-        let services = status.services.iter().map(|service| {
-            // A pin keeps the service from what the release says, so it proves nothing of the release.
-            let least = if service.pinned.is_some() {
-                Phase::Degraded
-            } else {
-                Phase::Converged
-            };
-            (
-                service.phase.max(least),
-                format!("{}: {}", service.name, service.message),
-            )
-        });
-        let objects = status
-            .objects()
-            .map(|(name, it)| (it.phase, format!("{name}: {}", it.message)));
-        let parts = objects
-            .chain(services)
-            .filter(|(phase, _)| *phase != Phase::Converged);
-        let host = (!status.converged).then(|| (Phase::Progressing, status.message.clone()));
-        let worst = host
-            .into_iter()
-            .chain(parts)
-            .chain(troubles)
-            .max_by_key(|(phase, _)| *phase);
-        let (phase, message) = worst.unwrap_or((Phase::Converged, String::new()));
-        (self.phase, self.message) = (phase, shorten(&message));
-        let held = status.services.iter().filter_map(|service| {
-            let rollout = service.rollout.as_ref()?;
-            (rollout.state != RolloutState::Failed).then(|| (service.name.clone(), rollout.step))
-        });
-        self.steps = held.collect();
+            .filter_map(|service| Some((service, service.rollout.as_ref()?)))
+            .filter(|(_, rollout)| rollout.state != RolloutState::Failed)
+            .map(|(service, rollout)| (service.name.clone(), rollout.step))
+            .collect();
     }
 
-    /// Whether the conductor or `promote` would act differently on the two.
-    pub(super) fn is_news_beside(&self, earlier: &Self) -> bool {
+    /// Whether the leader or `fleet promote` could act differently on this report than on
+    /// `earlier`.
+    pub(super) fn has_urgent_change_from(&self, earlier: &Self) -> bool {
+        // Every field is named, so that whoever adds one has to decide whether it is urgent.
         let Self {
             labels,
             release: _,
@@ -155,35 +98,49 @@ impl Report {
             traffic: _,
             steps,
         } = earlier;
-        (
-            &self.labels,
-            &self.release_id,
-            &self.phase,
-            &self.drained,
-            &self.steps,
-        ) != (labels, release_id, phase, drained, steps)
+        self.labels != *labels
+            || self.release_id != *release_id
+            || self.phase != *phase
+            || self.drained != *drained
+            || self.steps != *steps
     }
 }
 
-impl Presence {
-    pub(super) fn update(&mut self, status: &Status) {
-        self.drained = status.drained;
-        let offers = status
-            .fleet
-            .iter()
-            .flat_map(|fleet| &fleet.ports)
-            .filter_map(|(name, port)| {
-                let revisions = status.service(name)?.revisions.iter();
-                let ready = revisions
-                    .filter(|revision| revision.ready > 0 && revision.role != Role::Retiring);
-                Some((
-                    name.clone(),
-                    Offer {
-                        port: *port,
-                        ready: ready.map(|revision| revision.version.clone()).collect(),
-                    },
-                ))
-            });
-        self.services = offers.collect();
+/// The worst phase of anything in the status, with its message. Among equal phases the last one
+/// wins, so the candidates are listed from the least specific to the most.
+fn worst_phase(status: &Status) -> (Phase, String) {
+    let mut candidates = Vec::new();
+    if !status.converged {
+        candidates.push((Phase::Progressing, status.message.clone()));
     }
+    for (name, object) in status.objects() {
+        candidates.push((object.phase, format!("{name}: {}", object.message)));
+    }
+    for service in &status.services {
+        // A pinned service does not run what the release says, so it has not tested the release.
+        let phase = if service.pinned.is_some() {
+            service.phase.max(Phase::Degraded)
+        } else {
+            service.phase
+        };
+        candidates.push((phase, format!("{}: {}", service.name, service.message)));
+    }
+    for error in &status.errors {
+        // If anyone can read this report, the host has reached the store, and such an error is
+        // over.
+        if error.source == StatusError::FLEET {
+            continue;
+        }
+        let phase = if error.rejected {
+            Phase::Failed
+        } else {
+            Phase::Degraded
+        };
+        candidates.push((phase, error.message.clone()));
+    }
+    candidates
+        .into_iter()
+        .filter(|(phase, _)| *phase != Phase::Converged)
+        .max_by_key(|(phase, _)| *phase)
+        .unwrap_or((Phase::Converged, String::new()))
 }

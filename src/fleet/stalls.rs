@@ -1,4 +1,6 @@
-//! Hosts that neither converge on a release nor fail it, and would hold it up for ever.
+//! Finds stalled hosts. A live host is stalled while it is degraded, or has not picked up the
+//! release that it should run. It neither converges nor fails, so it would block the release for
+//! ever.
 
 use std::{
     collections::BTreeMap,
@@ -8,44 +10,51 @@ use std::{
 use cutover_core::state::status::Phase;
 use humantime::format_duration;
 
-use super::{Member, Record};
+use super::{ReleaseRecord, ReportedHost};
 
-pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
+/// The default of `--patience`.
+pub const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Since when each has been seen stalled. It goes by one clock, as the hosts' clocks may differ.
 #[derive(Default)]
-pub struct Stalls(BTreeMap<String, Instant>);
+pub struct StallTracker {
+    /// When each stalled host was first seen to be stalled. The times come from the observer's own
+    /// clock, because the hosts' clocks may differ.
+    stalled_since: BTreeMap<String, Instant>,
+}
 
-impl Stalls {
-    /// Takes in the hosts that should run `release` now. Gives those that have been stalled for
-    /// `patience` without a break, each with words that follow its name.
-    pub fn overdue<'a>(
+impl StallTracker {
+    /// Records which of `hosts`, the hosts that should run `release` now, are stalled. Returns
+    /// those that have been stalled for `timeout` without a break, each with a description that
+    /// reads as a sentence after the host's name.
+    pub fn update<'a>(
         &mut self,
-        release: &Record,
-        hosts: impl Iterator<Item = (&'a String, &'a Member)>,
-        patience: Duration,
+        release: &ReleaseRecord,
+        hosts: impl Iterator<Item = (&'a String, &'a ReportedHost)>,
+        timeout: Duration,
         now: Instant,
     ) -> BTreeMap<String, String> {
-        let (earlier, mut overdue) = (std::mem::take(&mut self.0), BTreeMap::new());
-        let time = format_duration(patience);
-        for (name, member) in hosts.filter(|(_, member)| member.is_live) {
-            let stall = match member.report.phase {
-                _ if !member.runs(release) => format!("has not taken it in {time}"),
-                Phase::Degraded => {
-                    format!("has been degraded for {time}: {}", member.report.message)
-                }
-                _ => continue,
+        let time = format_duration(timeout);
+        let mut stalled_since = BTreeMap::new();
+        let mut overdue = BTreeMap::new();
+        for (name, host) in hosts.filter(|(_, host)| host.is_live) {
+            let description = if !host.runs(release) {
+                format!("has not picked it up in {time}")
+            } else if host.report.phase == Phase::Degraded {
+                format!("has been degraded for {time}: {}", host.report.message)
+            } else {
+                continue;
             };
-            let since = earlier.get(name).copied().unwrap_or(now);
-            self.0.insert(name.clone(), since);
-            if now.duration_since(since) >= patience {
-                overdue.insert(name.clone(), stall);
+            let since = self.stalled_since.get(name).copied().unwrap_or(now);
+            stalled_since.insert(name.clone(), since);
+            if now.duration_since(since) >= timeout {
+                overdue.insert(name.clone(), description);
             }
         }
+        self.stalled_since = stalled_since;
         overdue
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn has_stalled_hosts(&self) -> bool {
+        !self.stalled_since.is_empty()
     }
 }

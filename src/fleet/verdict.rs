@@ -1,114 +1,147 @@
-//! When the next wave may open, and when a release has failed. All of it is pure.
+//! The leader's decision: whether the next wave may open, or the release has failed. It is a pure
+//! function of the hosts' reports.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use cutover_core::{manifest::Outline, state::status::Phase};
 
 use super::{
-    HostReports, Member, Stage,
-    head::{Pace, Rolling},
-    shorten,
-    waves::Tickets,
+    HostReports, ReportedHost, Stage, WaveAssignments,
+    state::{PauseState, Rolling},
+    truncate,
 };
 
+/// What the leader knows about a release that is rolling, and about the hosts.
 pub struct Evidence<'a> {
-    /// Of the release, as is the outline.
-    pub id: &'a str,
+    pub release_id: &'a str,
+    /// The outline of the release's manifests, which gives each host's role.
     pub outline: &'a Outline,
-    pub tickets: &'a Tickets,
-    pub census: &'a HostReports,
-    /// Until then, a silent host may only be slow to return after an outage, and is waited for.
-    pub trusts_silence: bool,
-    /// The hosts that have been stalled for too long, and how.
+    pub assignments: &'a WaveAssignments,
+    pub reports: &'a HostReports,
+    /// The leader has only just started. A silent host may then merely be slow to reconnect after
+    /// an outage of the store, so the release waits for it.
+    pub in_grace_period: bool,
+    /// The hosts that have been stalled for too long, each with a description of its stall.
     pub overdue: BTreeMap<String, String>,
 }
 
-/// The stage that the release should move to, if any.
+/// What one host in an open wave means for the release.
+enum HostVerdict {
+    Converged,
+    Pending,
+    /// The release continues without this host.
+    Skipped,
+    /// The release fails, for this reason.
+    Failed(String),
+}
+
+/// Returns the stage that the release should move to, or `None` if it should stay as it is.
 pub fn judge(rolling: &Rolling, evidence: &Evidence<'_>) -> Option<Stage> {
-    let Evidence {
-        id,
-        tickets,
-        census,
-        trusts_silence,
-        overdue,
-        ..
-    } = evidence;
-    let failed = |reason: String| {
-        Some(Stage::Failed {
-            reason: shorten(&reason),
-        })
-    };
-    let (mut is_complete, mut provers, mut skipped) = (true, Vec::new(), Vec::new());
-    for name in tickets
-        .keys()
-        .filter(|name| rolling.is_open_to(name, tickets))
-    {
-        let member = census.hosts.get(name);
-        let taken = member
-            .map(|member| &member.report)
-            .filter(|report| report.release_id.as_deref() == Some(*id));
-        // It was taken out on purpose.
-        let is_drained = member.is_some_and(|member| member.report.drained);
-        match (member.is_some_and(|member| member.is_live), taken) {
-            (_, Some(report)) if report.phase == Phase::Failed => {
-                return failed(format!("{name}: {}", report.message));
+    let mut converged = Vec::new();
+    let mut skipped = Vec::new();
+    let mut has_pending = false;
+    for name in evidence.assignments.keys() {
+        if !rolling.is_open_to(name, evidence.assignments) {
+            continue;
+        }
+        match judge_host(name, evidence) {
+            HostVerdict::Converged => converged.push(name),
+            HostVerdict::Pending => has_pending = true,
+            HostVerdict::Skipped => skipped.push(name),
+            HostVerdict::Failed(reason) => {
+                let reason = truncate(&reason);
+                return Some(Stage::Failed { reason });
             }
-            (true, Some(report)) if report.phase == Phase::Converged => provers.push(name),
-            (true, _) => match overdue.get(name) {
-                Some(_) if is_drained => skipped.push(name),
-                Some(stall) => return failed(format!("{name} {stall}")),
-                None => is_complete = false,
-            },
-            (false, Some(_)) if is_drained => skipped.push(name),
-            (false, _) if !trusts_silence => is_complete = false,
-            (false, Some(_)) => return failed(format!("{name} went silent after taking it")),
-            (false, None) => skipped.push(name),
         }
     }
-    if !is_complete || rolling.pace == Pace::Paused {
+    if has_pending || rolling.pause == PauseState::Paused {
         return None;
     }
-    let called = substitutes(rolling, evidence, &provers, &skipped);
-    if !called.is_empty() {
+    let substitutes = choose_substitutes(rolling, evidence, &converged, &skipped);
+    if !substitutes.is_empty() {
         let mut rolling = rolling.clone();
-        let wave = rolling.wave;
-        rolling
-            .substitutes
-            .extend(called.into_iter().map(|name| (name.clone(), wave)));
+        for name in substitutes {
+            rolling.substitutes.insert(name.clone(), rolling.wave);
+        }
         return Some(Stage::Rolling(rolling));
     }
-    if provers.is_empty() {
-        return failed("no host was left to try it".to_owned());
+    if converged.is_empty() {
+        return Some(Stage::Failed {
+            reason: "no host was left to try it".to_owned(),
+        });
     }
     Some(rolling.next_wave())
 }
 
-/// A wave whose hosts were skipped has proved nothing. So each role that is left with no host that
-/// has converged gives its next host in line, rather than a whole wave.
-fn substitutes<'a>(
+fn judge_host(name: &str, evidence: &Evidence<'_>) -> HostVerdict {
+    let host = evidence.reports.hosts.get(name);
+    let is_live = host.is_some_and(|host| host.is_live);
+    // A drained host was taken out of service on purpose, so its absence does not fail the release.
+    let is_drained = host.is_some_and(|host| host.report.drained);
+    // `None` if the host has not picked up the release.
+    let report = host
+        .map(|host| &host.report)
+        .filter(|report| report.release_id.as_deref() == Some(evidence.release_id));
+
+    if let Some(report) = report
+        && report.phase == Phase::Failed
+    {
+        return HostVerdict::Failed(format!("{name}: {}", report.message));
+    }
+    if is_live {
+        if report.is_some_and(|report| report.phase == Phase::Converged) {
+            return HostVerdict::Converged;
+        }
+        return match evidence.overdue.get(name) {
+            Some(_) if is_drained => HostVerdict::Skipped,
+            Some(stall) => HostVerdict::Failed(format!("{name} {stall}")),
+            None => HostVerdict::Pending,
+        };
+    }
+    match report {
+        Some(_) if is_drained => HostVerdict::Skipped,
+        _ if evidence.in_grace_period => HostVerdict::Pending,
+        Some(_) => HostVerdict::Failed(format!("{name} went silent after picking it up")),
+        None => HostVerdict::Skipped,
+    }
+}
+
+/// Chooses hosts to move up into the open wave. A skipped host has not tested the release. So each
+/// role that has a skipped host and no converged one tests it on its next available host, before a
+/// whole wave of that role gets it.
+fn choose_substitutes<'a>(
     rolling: &Rolling,
     evidence: &Evidence<'a>,
-    provers: &[&String],
+    converged: &[&String],
     skipped: &[&String],
 ) -> Vec<&'a String> {
     let &Evidence {
         outline,
-        tickets,
-        census,
+        assignments,
+        reports,
         ..
     } = evidence;
-    let role = |name: &str| Some(outline.host_key(&census.hosts.get(name)?.facts(name)).0);
-    let mut untried: BTreeSet<_> = skipped.iter().filter_map(|name| role(name)).collect();
-    for proven in provers.iter().filter_map(|name| role(name)) {
-        untried.remove(&proven);
+    let role_of = |name: &str| Some(outline.host_key(&reports.hosts.get(name)?.facts(name)).0);
+    let mut untested_roles: BTreeSet<_> = skipped.iter().filter_map(|name| role_of(name)).collect();
+    for role in converged.iter().filter_map(|name| role_of(name)) {
+        untested_roles.remove(&role);
     }
-    let is_fit = |member: &Member| member.is_live && !member.report.drained;
-    let mut line: Vec<_> = (tickets.keys())
-        .filter(|name| {
-            !rolling.is_open_to(name, tickets) && census.hosts.get(*name).is_some_and(is_fit)
-        })
+
+    let is_available = |host: &ReportedHost| host.is_live && !host.report.drained;
+    let mut candidates: Vec<_> = assignments
+        .keys()
+        .filter(|name| !rolling.is_open_to(name, assignments))
+        .filter(|name| reports.hosts.get(*name).is_some_and(is_available))
         .collect();
-    line.sort_by_key(|name| tickets.get(*name));
-    line.retain(|name| role(name).is_some_and(|role| untried.remove(&role)));
-    line
+    candidates.sort_by_key(|name| assignments.get(*name));
+
+    let mut substitutes = Vec::new();
+    for name in candidates {
+        if let Some(role) = role_of(name)
+            && untested_roles.remove(&role)
+        {
+            substitutes.push(name);
+        }
+    }
+    substitutes
 }

@@ -1,4 +1,5 @@
-//! Who gets a release when. All of it is pure.
+//! Waves: the order in which hosts get a release. [`Waves::assign`] is pure, and decides the order
+//! once, when the release is published.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,11 +8,18 @@ use std::{
 
 use cutover_core::manifest::Labels;
 
-/// Each host's wave as it was published, counted from 1. No wave is empty. A host that stands in for
-/// a dead one goes in an earlier wave than its ticket says.
-pub type Tickets = BTreeMap<String, u32>;
+use super::{Error, Fleet, ReleaseRecord, format::decode, keys};
+use crate::adapters::kv::Entry;
 
-/// `1,25%,100%`: how many hosts have the release after each wave. The rest follow in a last one.
+/// The wave of each host that a release changes, by the host's name. Waves are counted from 1, and
+/// none is empty.
+///
+/// The assignments never change. To move a host up later, the leader lists it as a substitute in
+/// the fleet state; [`ReleaseRecord::wave_of`] takes that into account.
+pub type WaveAssignments = BTreeMap<String, u32>;
+
+/// The value of `--waves`, such as `1,25%,100%`: how many hosts in total have the release after
+/// each wave. Any remaining hosts form one last wave.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Waves(Vec<Size>);
 
@@ -21,78 +29,124 @@ enum Size {
     Percent(usize),
 }
 
-/// A host that a release changes. They sort in the order in which they get it.
+/// A host that a release changes. The order of the fields matters: hosts are sorted by them, and
+/// get the release in that order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Changed {
+pub struct ChangedHost {
     pub is_ingress: bool,
+    /// The `nodes` selectors that the host matches.
     pub role: BTreeSet<Labels>,
-    /// It has no traffic, so it would prove little as the first.
+    /// A drained host has no traffic to test the release with, so it goes last in its role.
     pub is_drained: bool,
     pub name: String,
+}
+
+impl Size {
+    fn parse(text: &str) -> Option<Self> {
+        match text.strip_suffix('%') {
+            Some(number) => {
+                let percent = number.parse().ok()?;
+                (1..=100)
+                    .contains(&percent)
+                    .then_some(Self::Percent(percent))
+            }
+            None => {
+                let hosts = text.parse().ok()?;
+                (hosts > 0).then_some(Self::Hosts(hosts))
+            }
+        }
+    }
+
+    /// How many hosts this size means in a role that has `total` hosts.
+    fn hosts_out_of(self, total: usize) -> usize {
+        match self {
+            Self::Hosts(hosts) => hosts,
+            Self::Percent(percent) => (total * percent).div_ceil(100),
+        }
+    }
 }
 
 impl FromStr for Waves {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut sizes, mut hosts, mut percent) = (Vec::new(), 0, 0);
+        let mut sizes = Vec::new();
+        let mut last_hosts = 0;
+        let mut last_percent = 0;
         for word in text.split(',').map(str::trim) {
-            let (number, is_percent) = word
-                .strip_suffix('%')
-                .map_or((word, false), |number| (number, true));
-            let number = number
-                .parse()
-                .ok()
-                .filter(|number| *number > 0 && (!is_percent || *number <= 100));
-            let number = number
+            let size = Size::parse(word)
                 .ok_or_else(|| format!("{word:?} is neither a number of hosts nor 1% to 100%"))?;
-            let is_all_taken = percent == 100;
-            let earlier = if is_percent { &mut percent } else { &mut hosts };
-            if std::mem::replace(earlier, number) >= number || is_all_taken {
-                return Err(format!(
-                    "waves are cumulative, so {word} must be more than those before it"
-                ));
+            // A count and a percentage cannot be compared, except that nothing can follow 100%.
+            match size {
+                Size::Hosts(hosts) if hosts > last_hosts && last_percent < 100 => {
+                    last_hosts = hosts;
+                }
+                Size::Percent(percent) if percent > last_percent => last_percent = percent,
+                _ => {
+                    return Err(format!(
+                        "waves are cumulative, so {word} must be more than those before it"
+                    ));
+                }
             }
-            sizes.push(if is_percent {
-                Size::Percent(number)
-            } else {
-                Size::Hosts(number)
-            });
+            sizes.push(size);
         }
         Ok(Self(sizes))
     }
 }
 
 impl Waves {
-    /// Some hosts are to try the release before others.
+    /// Whether some hosts are meant to test the release before the others get it.
     pub fn is_staged(&self) -> bool {
         self.0.iter().any(|size| *size != Size::Percent(100))
     }
 
-    /// Each role is counted apart, and the roles advance side by side. Ingress roles start when all
-    /// others have finished, since they may ask for a version that the release brings.
-    pub fn assign(&self, mut hosts: Vec<Changed>) -> Tickets {
+    /// Assigns each host to a wave. The sizes apply to each role separately, and the roles go
+    /// through their waves in parallel. Ingress roles start only when all others have finished,
+    /// because an ingress may send requests to a version that the release introduces.
+    pub fn assign(&self, mut hosts: Vec<ChangedHost>) -> WaveAssignments {
         hosts.sort();
-        let mut places = Vec::new();
+        let mut positions = Vec::new();
         for role in hosts.chunk_by(|a, b| (a.is_ingress, &a.role) == (b.is_ingress, &b.role)) {
-            let reach = |size: &Size| match *size {
-                Size::Hosts(hosts) => hosts,
-                Size::Percent(percent) => (role.len() * percent).div_ceil(100),
-            };
             for (rank, host) in role.iter().enumerate() {
-                let step = self
+                let size_index = self
                     .0
                     .iter()
-                    .position(|size| rank < reach(size))
+                    .position(|size| rank < size.hosts_out_of(role.len()))
                     .unwrap_or(self.0.len());
-                places.push((&host.name, (host.is_ingress, step)));
+                positions.push((&host.name, (host.is_ingress, size_index)));
             }
         }
-        let used: BTreeSet<_> = places.iter().map(|(_, place)| *place).collect();
-        let numbers: BTreeMap<_, u32> = used.into_iter().zip(1..).collect();
-        places
+        // Number only the positions that some host has, so that no wave is empty.
+        let used: BTreeSet<_> = positions.iter().map(|(_, position)| *position).collect();
+        let wave_numbers: BTreeMap<_, u32> = used.into_iter().zip(1..).collect();
+        positions
             .into_iter()
-            .map(|(name, place)| (name.clone(), numbers[&place]))
+            .map(|(name, position)| (name.clone(), wave_numbers[&position]))
             .collect()
     }
+}
+
+impl Fleet {
+    /// Reads the wave assignments of all hosts in a release.
+    pub async fn wave_assignments(&self, record: &ReleaseRecord) -> Result<WaveAssignments, Error> {
+        let listing = self.store.list(&keys::waves(&record.id)).await?;
+        listing
+            .iter()
+            .map(|(host, entry)| Ok((host.clone(), decode_wave(host, entry)?)))
+            .collect()
+    }
+
+    /// Reads the wave assignment of one host. It is `None` if the host is in no wave.
+    pub(super) async fn assigned_wave(
+        &self,
+        record: &ReleaseRecord,
+        host: &str,
+    ) -> Result<Option<u32>, Error> {
+        let entry = self.store.get(&(keys::waves(&record.id) + host)).await?;
+        entry.map(|entry| decode_wave(host, &entry)).transpose()
+    }
+}
+
+fn decode_wave(host: &str, entry: &Entry) -> Result<u32, Error> {
+    decode(&format!("the wave of {host}"), &entry.value)
 }

@@ -426,7 +426,7 @@ fn a_host_that_does_not_run_the_release_opens_no_wave_and_fails_it_in_time() {
         .host
         .cutover(&again)
         .exits(1)
-        .says("is in force, but");
+        .says("is assigned to every host, but");
 }
 
 #[test]

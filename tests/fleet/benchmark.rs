@@ -14,8 +14,8 @@ use crate::{
 
 const SIZES: [usize; 3] = [10, 100, 500];
 const WAVES: &str = "1,25%,100%";
-/// Two renewals of each lease, on average.
-const REST: Duration = Duration::from_secs(10);
+/// Long enough for each lease to be renewed twice, on average.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "a benchmark: run `make bench-fleet`"]
@@ -28,7 +28,7 @@ async fn traffic_grows_no_faster_than_the_fleet() {
     rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
 
     println!(
-        "\n| Store | Hosts | Publish to all converged | Traffic | For each host | At rest, for each host |"
+        "\n| Store | Hosts | Publish to all converged | Traffic | For each host | Idle, for each host |"
     );
     println!("|---|--:|--:|--:|--:|--:|");
     let etcd = Etcd::start(1);
@@ -43,7 +43,7 @@ async fn measure_all(store: &str, url: &str, port: u16) {
     for size in SIZES {
         for_each_host.push(measure(store, &format!("{url}-{size}"), port, size).await);
     }
-    // If each host heard of every other, this would be about fifty.
+    // If each host watched every other host's report, the growth would be about fifty.
     let growth = for_each_host[2] / for_each_host[0];
     assert!(
         growth < 2.0,
@@ -51,7 +51,8 @@ async fn measure_all(store: &str, url: &str, port: u16) {
     );
 }
 
-/// Returns the bytes for each host. The hosts and the publisher go through the counting relay.
+/// Prints one row of the table, and returns the bytes that one release costs for each host. The
+/// hosts and the publisher connect through a relay that counts the bytes.
 async fn measure(store: &str, url: &str, port: u16, size: usize) -> f64 {
     let relay = Relay::to(port);
     let relayed = relay.in_place_of(port, url);
@@ -67,36 +68,36 @@ async fn measure(store: &str, url: &str, port: u16, size: usize) -> f64 {
     }
     await_live(&observer, size).await;
     let release = async |version| {
-        let (record, tickets) = publish(&publisher, &web(version), WAVES).await;
-        assert_eq!(tickets.len(), size);
-        await_stage(&observer, "is in force").await;
+        let (record, assignments) = publish(&publisher, &web(version), WAVES).await;
+        assert_eq!(assignments.len(), size);
+        await_stage(&observer, "is assigned to every host").await;
         assert!(hosts.iter().all(|host| host.has_converged_on(&record)));
-        until("every host has heard that it is in force", async || {
-            hosts.iter().all(|host| {
-                host.feed
-                    .snapshot()
-                    .head
-                    .is_some_and(|head| head.good() == Some(&head.latest))
-            })
-        })
+        until(
+            "every host has heard that it is assigned to every host",
+            async || {
+                hosts.iter().all(|host| {
+                    host.fleet_watch
+                        .snapshot()
+                        .state
+                        .is_some_and(|state| state.last_good() == Some(&state.latest))
+                })
+            },
+        )
         .await;
     };
     release("v1").await;
 
     let before = relay.bytes();
-    sleep(REST).await;
-    let (rested, began) = (relay.bytes(), Instant::now());
+    sleep(IDLE_TIME).await;
+    let after_idle = relay.bytes();
+    let start = Instant::now();
     release("v2").await;
-    let (seconds, bytes) = (
-        began.elapsed().as_secs_f64(),
-        (relay.bytes() - rested) as f64,
-    );
-    let (each, at_rest) = (
-        bytes / size as f64,
-        (rested - before) as f64 / size as f64 / REST.as_secs_f64(),
-    );
+    let seconds = start.elapsed().as_secs_f64();
+    let bytes = (relay.bytes() - after_idle) as f64;
+    let each = bytes / size as f64;
+    let idle_rate = (after_idle - before) as f64 / size as f64 / IDLE_TIME.as_secs_f64();
     println!(
-        "| {store} | {size} | {seconds:.2} s | {:.0} kB | {:.1} kB | {at_rest:.0} B/s |",
+        "| {store} | {size} | {seconds:.2} s | {:.0} kB | {:.1} kB | {idle_rate:.0} B/s |",
         bytes / 1e3,
         each / 1e3
     );

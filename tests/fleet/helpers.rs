@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use cutover::fleet::{Fleet, Proposal, Publication, Record, waves::Tickets};
+use cutover::fleet::{Fleet, Proposal, Publication, ReleaseRecord, WaveAssignments};
 use cutover_core::manifest::Texts;
 use cutover_test_support::DEADLINE;
 use tokio::time::{Instant, sleep};
@@ -11,6 +11,7 @@ pub fn open(url: &str) -> Fleet {
     Fleet::new(&url.parse().unwrap()).unwrap()
 }
 
+/// A manifest with one service, `web`, at this version.
 pub fn web(version: &str) -> String {
     format!(
         "kind: Service\nname: web\nlisten: 8080\nversions:\n  {version}: {{image: 'web:{version}'}}\n"
@@ -22,28 +23,33 @@ pub fn proposal(text: &str, waves: &str) -> Proposal {
     Proposal {
         texts,
         waves: Some(waves.parse().unwrap()),
-        patience: None,
+        stall_timeout: None,
         restores: None,
         by: "ci".into(),
         message: String::new(),
     }
 }
 
-pub async fn publish(fleet: &Fleet, text: &str, waves: &str) -> (Record, Tickets) {
+/// Publishes a release, and panics if it is refused or is the same as the latest.
+pub async fn publish(fleet: &Fleet, text: &str, waves: &str) -> (ReleaseRecord, WaveAssignments) {
     match fleet
         .publish(&proposal(text, waves), &fleet.host_reports().await.unwrap())
         .await
         .unwrap()
     {
-        Publication::New(head, tickets) => (head.latest, tickets),
-        Publication::Already(_) => panic!("it is published already"),
+        Publication::New(state, assignments) => (state.latest, assignments),
+        Publication::Unchanged(_) => panic!("it is published already"),
     }
 }
 
-pub async fn until(claim: &str, mut holds: impl AsyncFnMut() -> bool) {
+/// Polls `condition` until it holds, and panics if that takes too long.
+pub async fn until(description: &str, mut condition: impl AsyncFnMut() -> bool) {
     let deadline = Instant::now() + 2 * DEADLINE;
-    while !holds().await {
-        assert!(Instant::now() < deadline, "waited in vain until {claim}");
+    while !condition().await {
+        assert!(
+            Instant::now() < deadline,
+            "timed out waiting until {description}"
+        );
         sleep(Duration::from_millis(20)).await;
     }
 }
@@ -53,12 +59,13 @@ pub async fn await_live(fleet: &Fleet, count: usize) {
         fleet
             .host_reports()
             .await
-            .is_ok_and(|census| census.live().count() == count)
+            .is_ok_and(|reports| reports.live().count() == count)
     };
     until(&format!("{count} hosts are live"), are_live).await;
 }
 
-pub async fn await_stage(fleet: &Fleet, words: &str) {
-    let is_there = async || matches!(fleet.state().await, Ok(Some(head)) if head.latest.stage.to_string().contains(words));
-    until(&format!("the release {words}"), is_there).await;
+/// Waits until the description of the latest release's stage contains `text`.
+pub async fn await_stage(fleet: &Fleet, text: &str) {
+    let is_there = async || matches!(fleet.state().await, Ok(Some(state)) if state.latest.stage.to_string().contains(text));
+    until(&format!("the release {text}"), is_there).await;
 }

@@ -1,9 +1,12 @@
-//! One contract, held against the real etcd and the real Consul.
+//! The behaviour that the key-value client promises, tested against both a real etcd and a real
+//! Consul.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use cutover::adapters::kv::{Error, LARGEST_VALUE, Lease, Listing, Seen, Store, Version, Write};
+use cutover::adapters::kv::{
+    Error, Lease, Listing, MAX_VALUE_BYTES, Store, Version, WatchState, Write,
+};
 use cutover_test_support::{Consul, DEADLINE, Etcd, Relay};
 use tokio::{sync::watch, time::timeout};
 
@@ -22,27 +25,29 @@ fn text(listing: &Listing) -> String {
     pairs.collect::<Vec<_>>().join(" ")
 }
 
-async fn sees(seen: &mut watch::Receiver<Seen>, expected: &str) {
-    let is_expected = |seen: &Seen| {
-        seen.trouble.is_none() && seen.listing.as_deref().map(text).as_deref() == Some(expected)
+async fn await_listing(watched: &mut watch::Receiver<WatchState>, expected: &str) {
+    let is_expected = |watched: &WatchState| {
+        watched.error.is_none() && watched.listing.as_deref().map(text).as_deref() == Some(expected)
     };
-    let arrived = timeout(DEADLINE, seen.wait_for(is_expected)).await.is_ok();
+    let arrived = timeout(DEADLINE, watched.wait_for(is_expected))
+        .await
+        .is_ok();
     assert!(
         arrived,
         "expected {expected:?}, and saw {:?}",
-        seen.borrow()
+        watched.borrow()
     );
 }
 
 async fn contract(store: &Store) {
     transactions_are_all_or_nothing(store).await;
     the_largest_transactions_fit(store).await;
-    a_held_key_goes_with_its_last_lease(store).await;
+    a_key_ends_with_its_latest_lease(store).await;
 }
 
 async fn transactions_are_all_or_nothing(store: &Store) {
-    let mut seen = store.follow("t/");
-    sees(&mut seen, "").await;
+    let mut watched = store.watch("t/");
+    await_listing(&mut watched, "").await;
     let absent = [("t/a", Version::ABSENT)];
     assert!(
         store
@@ -60,7 +65,7 @@ async fn transactions_are_all_or_nothing(store: &Store) {
             .unwrap()
     );
     assert_eq!(text(&store.list("t/").await.unwrap()), "a=1 b c=");
-    sees(&mut seen, "a=1 b c=").await;
+    await_listing(&mut watched, "a=1 b c=").await;
 
     let first = [("t/a", store.get("t/a").await.unwrap().unwrap().version)];
     assert!(
@@ -70,13 +75,13 @@ async fn transactions_are_all_or_nothing(store: &Store) {
             .unwrap()
     );
     assert!(!store.commit(&first, vec![put("t/a", "4")]).await.unwrap());
-    sees(&mut seen, "a=3").await;
+    await_listing(&mut watched, "a=3").await;
 
     store
-        .write(&[Write::DeleteUnder("t/".into())])
+        .write(&[Write::DeletePrefix("t/".into())])
         .await
         .unwrap();
-    sees(&mut seen, "").await;
+    await_listing(&mut watched, "").await;
     assert!(!store.commit(&first, vec![put("t/a", "5")]).await.unwrap());
     assert_eq!(store.get("t/a").await.unwrap(), None);
     assert!(
@@ -90,7 +95,7 @@ async fn transactions_are_all_or_nothing(store: &Store) {
 }
 
 async fn the_largest_transactions_fit(store: &Store) {
-    let value: Bytes = (0..LARGEST_VALUE).map(|index| index as u8).collect();
+    let value: Bytes = (0..MAX_VALUE_BYTES).map(|index| index as u8).collect();
     store
         .write(&[Write::Put("large".into(), value.clone())])
         .await
@@ -103,46 +108,59 @@ async fn the_largest_transactions_fit(store: &Store) {
     assert_eq!(store.list("many/").await.unwrap().len(), 200);
 }
 
-async fn a_held_key_goes_with_its_last_lease(store: &Store) {
-    let mut seen = store.follow("l/");
+async fn a_key_ends_with_its_latest_lease(store: &Store) {
+    let mut watched = store.watch("l/");
     let ttl = Duration::from_secs(600);
     let (old, new) = (
         store.grant(ttl).await.unwrap(),
         store.grant(ttl).await.unwrap(),
     );
-    let hold = |key: &str, value: &'static str, lease: &Lease| {
-        Write::Hold(key.into(), value.into(), lease.clone())
+    let put_with_lease = |key: &str, value: &'static str, lease: &Lease| {
+        Write::PutWithLease(key.into(), value.into(), lease.clone())
     };
     store
-        .write(&[hold("l/a", "old", &old), hold("l/b", "old", &old)])
+        .write(&[
+            put_with_lease("l/a", "old", &old),
+            put_with_lease("l/b", "old", &old),
+        ])
         .await
         .unwrap();
-    store.write(&[hold("l/a", "new", &new)]).await.unwrap();
+    store
+        .write(&[put_with_lease("l/a", "new", &new)])
+        .await
+        .unwrap();
     assert!(store.renew(&old).await.unwrap());
     store.revoke(&old).await.unwrap();
-    sees(&mut seen, "a=new").await;
+    await_listing(&mut watched, "a=new").await;
     assert!(!store.renew(&old).await.unwrap());
     assert!(matches!(
-        store.write(&[hold("l/c", "late", &old)]).await,
+        store.write(&[put_with_lease("l/c", "late", &old)]).await,
         Err(Error::Refused(_))
     ));
-    store.write(&[hold("l/b", "new", &new)]).await.unwrap();
-    sees(&mut seen, "a=new b=new").await;
+    store
+        .write(&[put_with_lease("l/b", "new", &new)])
+        .await
+        .unwrap();
+    await_listing(&mut watched, "a=new b=new").await;
 }
 
-/// `meanwhile` runs after the write that the watcher misses.
+/// Cuts a watch off from the store while keys change. `meanwhile` runs after those changes, and
+/// before the connection is restored.
 async fn a_watch_catches_up(url: &str, port: u16, meanwhile: impl FnOnce()) {
     let (relay, direct) = (Relay::to(port), open(url));
-    let mut seen = open(&relay.in_place_of(port, url)).follow("w/");
+    let mut watched = open(&relay.in_place_of(port, url)).watch("w/");
     direct.write(&[put("w/a", "1")]).await.unwrap();
-    sees(&mut seen, "a=1").await;
+    await_listing(&mut watched, "a=1").await;
     relay.cut();
-    let troubled = timeout(DEADLINE, seen.wait_for(|seen| seen.trouble.is_some()))
-        .await
-        .unwrap()
-        .unwrap()
-        .clone();
-    assert_eq!(text(&troubled.listing.unwrap()), "a=1");
+    let failed = timeout(
+        DEADLINE,
+        watched.wait_for(|watched| watched.error.is_some()),
+    )
+    .await
+    .unwrap()
+    .unwrap()
+    .clone();
+    assert_eq!(text(&failed.listing.unwrap()), "a=1");
     direct
         .write(&[Write::Delete("w/a".into()), put("w/b", "2")])
         .await
@@ -150,28 +168,29 @@ async fn a_watch_catches_up(url: &str, port: u16, meanwhile: impl FnOnce()) {
     direct.write(&[put("w/b", "3")]).await.unwrap();
     meanwhile();
     relay.mend();
-    sees(&mut seen, "b=3").await;
+    await_listing(&mut watched, "b=3").await;
 }
 
-/// A dead connection gives no error of its own.
+/// A connection that hangs gives no error, so the watch must learn of it from another request that
+/// fails.
 async fn a_watch_leaves_an_endpoint_that_hangs(url: &str, port: u16) {
     let relays = [Relay::to(port), Relay::to(port)];
     let store = open(&url.replace(
         &port.to_string(),
         &format!("{},127.0.0.1:{}", relays[0].port, relays[1].port),
     ));
-    let mut seen = store.follow("h/");
-    sees(&mut seen, "").await;
+    let mut watched = store.watch("h/");
+    await_listing(&mut watched, "").await;
     relays
         .iter()
         .find(|relay| relay.bytes() > 0)
         .unwrap()
         .hang();
     store.write(&[put("h/a", "1")]).await.unwrap();
-    sees(&mut seen, "a=1").await;
+    await_listing(&mut watched, "a=1").await;
 }
 
-async fn refusal(url: &str) -> String {
+async fn list_error(url: &str) -> String {
     open(url).list("t/").await.unwrap_err().to_string()
 }
 
@@ -181,8 +200,8 @@ async fn etcd_keeps_the_contract() {
     contract(&open(&etcd.url("fleet"))).await;
     a_watch_catches_up(&etcd.url("fleet"), etcd.ports[0], || etcd.compact()).await;
     a_watch_leaves_an_endpoint_that_hangs(&etcd.url("fleet"), etcd.ports[0]).await;
-    let mistaken = refusal(&etcd.url("fleet").replace("etcd:", "consul:")).await;
-    assert_eq!(mistaken, "the answer is not that of Consul");
+    let mistaken = list_error(&etcd.url("fleet").replace("etcd:", "consul:")).await;
+    assert_eq!(mistaken, "the response does not seem to come from Consul");
 }
 
 #[tokio::test]
@@ -194,49 +213,49 @@ async fn consul_keeps_the_contract() {
 }
 
 #[tokio::test]
-async fn etcd_keeps_it_with_client_certificates_and_a_password() {
+async fn etcd_keeps_the_contract_with_client_certificates_and_a_password() {
     let etcd = Etcd::secured();
     let url = etcd.url("fleet");
     let store = open(&url);
     contract(&store).await;
-    // This ends the user's tokens.
+    // Changing the password invalidates the user's tokens, so the next request must log in again.
     etcd.ctl("user passwd host --interactive=false").exits(0);
     store.get("t0").await.unwrap().unwrap();
 
     assert!(
-        refusal(&etcd.url("other"))
+        list_error(&etcd.url("other"))
             .await
             .contains("permission denied")
     );
     assert!(
-        refusal(&url.replace("user=host", "user=nobody"))
+        list_error(&url.replace("user=host", "user=nobody"))
             .await
             .contains("authentication failed")
     );
     assert!(
-        refusal(&url.replace("client.", "server."))
+        list_error(&url.replace("client.", "server."))
             .await
             .contains("no common name")
     );
     assert!(
-        refusal(&url.replace("ca.pem", "client.pem"))
+        list_error(&url.replace("ca.pem", "client.pem"))
             .await
             .contains("invalid peer certificate")
     );
     assert!(
-        refusal(&url.replace("ca.pem", "ca.key"))
+        list_error(&url.replace("ca.pem", "ca.key"))
             .await
             .contains("holds no PEM certificate")
     );
 }
 
 #[tokio::test]
-async fn consul_keeps_it_with_client_certificates_and_a_token() {
+async fn consul_keeps_the_contract_with_client_certificates_and_a_token() {
     let consul = Consul::secured();
     let url = consul.url("fleet");
     contract(&open(&url)).await;
     let (anonymous, _) = url.split_once("&tokenFile").unwrap();
-    assert!(refusal(anonymous).await.contains("denies access"));
+    assert!(list_error(anonymous).await.contains("denies access"));
     assert!(matches!(
         open(anonymous).write(&[put("a", "1")]).await,
         Err(Error::Denied(_))
@@ -244,7 +263,7 @@ async fn consul_keeps_it_with_client_certificates_and_a_token() {
 }
 
 #[tokio::test]
-async fn consul_keeps_it_in_another_datacenter() {
+async fn consul_keeps_the_contract_in_another_datacenter() {
     let near = Consul::start();
     let far = near.federated("far");
     contract(&open(&format!("{}?dc=far", near.url("fleet")))).await;

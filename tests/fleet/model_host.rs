@@ -1,4 +1,5 @@
-//! A real agent, reader and planner, on the model of a host.
+//! A host for fleet tests. It has the real agent, manifest reader and planner, but runs its plans
+//! on the dry run's model of Docker and Envoy.
 
 use std::{
     path::Path,
@@ -11,7 +12,7 @@ use std::{
 
 use cutover::{
     controller::{Manifests, Source, Statuses},
-    fleet::{Agent, FleetSnapshot, FleetWatch, Record, Settings},
+    fleet::{Agent, FleetSnapshot, FleetWatch, ReleaseRecord, Settings},
 };
 use cutover_core::{
     base::Timestamp,
@@ -27,17 +28,18 @@ use tokio::{sync::watch, task::JoinSet};
 
 use crate::helpers::{open, until};
 
-/// To drop it is to kill it.
+/// Dropping it simulates a host that dies.
 pub struct ModelHost {
-    pub feed: FleetWatch,
+    pub fleet_watch: FleetWatch,
     statuses: Statuses,
     is_stuck: Arc<AtomicBool>,
     _tasks: JoinSet<()>,
-    _folder: TempDir,
+    _cache_dir: TempDir,
 }
 
 impl ModelHost {
-    /// With a lease that is short, yet outlasts a busy machine's pauses.
+    /// Uses a lease that is short enough for tests to wait out, but long enough to survive the
+    /// pauses of a busy machine.
     pub fn start(url: &str, name: &str) -> Self {
         Self::with(
             url,
@@ -50,7 +52,7 @@ impl ModelHost {
     }
 
     pub fn with(url: &str, host: HostFacts, lease: Duration) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let cache_dir = tempfile::tempdir().unwrap();
 
         let address = format!("{}.example", host.name);
         let settings = Settings {
@@ -58,47 +60,49 @@ impl ModelHost {
             host: host.clone(),
             address,
             lease,
-            folder: folder.path().into(),
-            is_visitor: false,
+            cache_dir: cache_dir.path().into(),
+            run_once: false,
         };
-        let (agent, feed) = Agent::new(settings, FleetSnapshot::default());
+        let (agent, fleet_watch) = Agent::new(settings, FleetSnapshot::default());
         let mut source = Source::parse(url);
         if let Source::Fleet(source) = &mut source {
-            source.follow_agent(open(url), feed.clone());
+            source.follow_agent(open(url), fleet_watch.clone());
         }
         let mut manifests = Manifests::new(source, None, Duration::ZERO);
         manifests.set_host(host);
-        let ((status, statuses), is_stuck, mut tasks) = (
-            watch::channel(None),
-            Arc::<AtomicBool>::default(),
-            JoinSet::new(),
-        );
+        let (status, statuses) = watch::channel(None);
+        let is_stuck = Arc::new(AtomicBool::new(false));
+        let mut tasks = JoinSet::new();
         tasks.spawn(agent.run(statuses.clone()));
         tasks.spawn(converge(
             manifests,
-            feed.subscribe(),
+            fleet_watch.subscribe(),
             status,
             is_stuck.clone(),
         ));
         Self {
-            feed,
+            fleet_watch,
             statuses,
             is_stuck,
             _tasks: tasks,
-            _folder: folder,
+            _cache_dir: cache_dir,
         }
     }
 
-    /// From now on it takes releases, and converges on none.
-    pub fn get_stuck(&self) {
+    /// From now on, the host picks up releases but never converges on one.
+    pub fn stop_converging(&self) {
         self.is_stuck.store(true, Ordering::Relaxed);
     }
 
-    pub fn taken(&self) -> Option<u64> {
-        self.feed.snapshot().release.map(|release| release.number)
+    /// The release that the host has picked up.
+    pub fn release_number(&self) -> Option<u64> {
+        self.fleet_watch
+            .snapshot()
+            .release
+            .map(|release| release.number)
     }
 
-    pub fn has_converged_on(&self, release: &Record) -> bool {
+    pub fn has_converged_on(&self, release: &ReleaseRecord) -> bool {
         let status = self.statuses.borrow();
         let fleet = status
             .as_ref()
@@ -107,7 +111,7 @@ impl ModelHost {
         fleet.is_some_and(|fleet| fleet.release_id.as_ref() == Some(&release.id))
     }
 
-    pub async fn await_release(&self, release: &Record) {
+    pub async fn await_release(&self, release: &ReleaseRecord) {
         until(
             &format!("a host runs release {}", release.number),
             async || self.has_converged_on(release),
@@ -115,20 +119,22 @@ impl ModelHost {
         .await;
     }
 
-    pub async fn await_trouble(&self, words: &str) {
+    pub async fn await_error(&self, text: &str) {
         let has_it = async || {
-            self.feed
+            self.fleet_watch
                 .snapshot()
                 .error
-                .is_some_and(|trouble| trouble.contains(words))
+                .is_some_and(|error| error.contains(text))
         };
-        until(&format!("a host's trouble has {words:?}"), has_it).await;
+        until(&format!("a host's error contains {text:?}"), has_it).await;
     }
 }
 
+/// Plays the part of the controller: converges the model on each new release, and publishes the
+/// status.
 async fn converge(
     mut manifests: Manifests,
-    mut supply: watch::Receiver<FleetSnapshot>,
+    mut snapshot: watch::Receiver<FleetSnapshot>,
     statuses: watch::Sender<Option<Arc<Status>>>,
     is_stuck: Arc<AtomicBool>,
 ) {
@@ -149,8 +155,8 @@ async fn converge(
         Timestamp(1),
     );
     let mut current = None;
-    while supply.changed().await.is_ok() {
-        let release = supply.borrow_and_update().release.clone();
+    while snapshot.changed().await.is_ok() {
+        let release = snapshot.borrow_and_update().release.clone();
         if release == current || is_stuck.load(Ordering::Relaxed) {
             continue;
         }
@@ -161,7 +167,7 @@ async fn converge(
         let fleet = manifests
             .source()
             .as_fleet()
-            .map(|fed| fed.status(manifests.host(), Vec::new()));
+            .map(|source| source.status(manifests.host(), Vec::new()));
         statuses.send_replace(Some(Arc::new(Status {
             converged: outcome.is_converged,
             services: outcome.services,

@@ -1,10 +1,10 @@
-//! Publishing, on both real stores.
+//! Publishing releases and sharing ACME challenges, on both etcd and Consul.
 
 use cutover::{
     adapters::{acme::Challenges, kv::Write},
     fleet::{
-        DEFAULT_LEASE, Fleet, HISTORY_LENGTH, Head, HostReports, Publication, SharedChallenges,
-        Stage, keys,
+        DEFAULT_LEASE, Fleet, FleetState, HISTORY_LENGTH, HostReports, Publication,
+        SharedChallenges, Stage, keys,
     },
 };
 use cutover_core::manifest::HostFacts;
@@ -18,21 +18,21 @@ use crate::{
 
 async fn publishing(url: &str) {
     a_large_release_arrives_whole_or_not_at_all(&open(&format!("{url}/large"))).await;
-    one_host_answers_the_challenge_of_another(&format!("{url}/acme")).await;
+    one_host_responds_to_the_challenge_of_another(&format!("{url}/acme")).await;
     racing_publishers_do_not_interleave(&open(&format!("{url}/race"))).await;
     only_changed_hosts_are_in_waves_and_the_history_is_bounded(&format!("{url}/waves")).await;
 }
 
-async fn one_host_answers_the_challenge_of_another(url: &str) {
-    let [asking, asked] = [url; 2].map(|url| SharedChallenges::new(open(url)));
-    asking.publish("to-ken", "to-ken.print").await.unwrap();
+async fn one_host_responds_to_the_challenge_of_another(url: &str) {
+    let [ordering, other] = [url; 2].map(|url| SharedChallenges::new(open(url)));
+    ordering.publish("to-ken", "to-ken.print").await.unwrap();
     assert_eq!(
-        asked.look_up("to-ken").await.as_deref(),
+        other.look_up("to-ken").await.as_deref(),
         Some("to-ken.print")
     );
-    assert_eq!(asked.look_up("../acme/to-ken").await, None);
-    asking.withdraw("to-ken").await;
-    assert_eq!(asked.look_up("to-ken").await, None);
+    assert_eq!(other.look_up("../acme/to-ken").await, None);
+    ordering.withdraw("to-ken").await;
+    assert_eq!(other.look_up("to-ken").await, None);
 }
 
 async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
@@ -43,7 +43,7 @@ async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
     let again = fleet
         .publish(&proposal(&text, "1"), &HostReports::default())
         .await;
-    assert!(matches!(again, Ok(Publication::Already(_))));
+    assert!(matches!(again, Ok(Publication::Unchanged(_))));
 
     fleet
         .store()
@@ -66,7 +66,7 @@ async fn a_large_release_arrives_whole_or_not_at_all(fleet: &Fleet) {
 }
 
 async fn racing_publishers_do_not_interleave(fleet: &Fleet) {
-    let census = HostReports::default();
+    let reports = HostReports::default();
     let texts: Vec<_> = (0..4)
         .map(|index| {
             web(&format!("v{index}")) + &format!("# {}\n", index.to_string().repeat(300_000))
@@ -75,17 +75,17 @@ async fn racing_publishers_do_not_interleave(fleet: &Fleet) {
     let outcomes = join_all(
         texts
             .iter()
-            .map(async |text| fleet.publish(&proposal(text, "100%"), &census).await),
+            .map(async |text| fleet.publish(&proposal(text, "100%"), &reports).await),
     )
     .await;
     let mut chunks = Vec::new();
     for (text, outcome) in texts.iter().zip(outcomes) {
         match outcome {
-            Ok(Publication::New(Head { latest, .. }, _)) => {
+            Ok(Publication::New(FleetState { latest, .. }, _)) => {
                 assert!(fleet.release(&latest).await.unwrap().texts["desired.yaml"] == *text);
                 chunks.push(latest.chunks);
             }
-            Ok(Publication::Already(_)) => panic!("the texts differ"),
+            Ok(Publication::Unchanged(_)) => panic!("the texts differ"),
             Err(error) => assert!(error.to_string().contains("has just published"), "{error}"),
         }
     }
@@ -113,30 +113,30 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
     await_live(&fleet, 3).await;
     let job = web("v1").replace("web", "job") + "nodes: {role: job}\n";
     let both = |version: &str| format!("{job}---\n{}nodes: {{role: web}}\n", web(version));
-    let (first, tickets) = publish(&fleet, &both("v1"), "1").await;
+    let (first, assignments) = publish(&fleet, &both("v1"), "1").await;
     assert_eq!(
-        tickets,
+        assignments,
         [("job1".into(), 1), ("web1".into(), 1), ("web2".into(), 2)].into()
     );
-    await_stage(&fleet, "is in force").await;
+    await_stage(&fleet, "is assigned to every host").await;
 
-    let emptying = fleet
+    let error = fleet
         .publish(&proposal(&job, "1"), &fleet.host_reports().await.unwrap())
         .await
         .err()
         .unwrap();
     assert!(
-        emptying
+        error
             .to_string()
             .contains("nothing in this release is for the host web1"),
-        "{emptying}"
+        "{error}"
     );
 
-    hosts[1].get_stuck();
+    hosts[1].stop_converging();
     for version in 2..HISTORY_LENGTH + 5 {
-        let (record, tickets) = publish(&fleet, &both(&format!("v{version}")), "1").await;
+        let (record, assignments) = publish(&fleet, &both(&format!("v{version}")), "1").await;
         assert_eq!(record.changes, "changes web");
-        assert_eq!(tickets, [("web1".into(), 1), ("web2".into(), 2)].into());
+        assert_eq!(assignments, [("web1".into(), 1), ("web2".into(), 2)].into());
     }
     let history = fleet.history().await.unwrap();
     assert_eq!(
@@ -151,7 +151,10 @@ async fn only_changed_hosts_are_in_waves_and_the_history_is_bounded(url: &str) {
 
     // The last good release is kept however old it is, since a new host needs it.
     start("web0").await_release(&first).await;
-    assert_eq!([hosts[0].taken(), hosts[2].taken()], [Some(1), Some(1)]);
+    assert_eq!(
+        [hosts[0].release_number(), hosts[2].release_number()],
+        [Some(1), Some(1)]
+    );
 }
 
 #[tokio::test]

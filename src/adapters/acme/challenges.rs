@@ -1,4 +1,5 @@
-//! The answers to HTTP-01 challenges, which Envoy fetches from the controller.
+//! Serves the responses to HTTP-01 challenges on a Unix socket. Envoy forwards the requests of the
+//! certificate authority to that socket.
 
 use std::{collections::HashMap, fs, io, path::Path, sync::Arc, time::Duration};
 
@@ -12,55 +13,60 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::{net::UnixListener, task::JoinHandle};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Where answers are kept. An authority may ask any host behind a name, so hosts that share a name
-/// must share this.
+/// Stores the response to each pending challenge, by its token. The authority may send its request
+/// to any host that serves the name, so hosts that share a name must share this storage too.
 pub trait Challenges: Send + Sync {
-    /// Returns once [`Self::look_up`] gives `answer` wherever it is called.
-    fn publish<'a>(&'a self, token: &'a str, answer: &'a str) -> BoxFuture<'a, anyhow::Result<()>>;
+    /// Returns once [`Self::look_up`] finds `response` on every host that shares the storage.
+    fn publish<'a>(
+        &'a self,
+        token: &'a str,
+        response: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<()>>;
 
     fn look_up<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Option<String>>;
 
     fn withdraw<'a>(&'a self, token: &'a str) -> BoxFuture<'a, ()>;
 }
 
-/// For a host on its own.
+/// Keeps the responses in memory, for a host that is not in a fleet.
 #[derive(Default)]
 pub struct LocalChallenges(Mutex<HashMap<String, String>>);
 
-impl LocalChallenges {
-    fn with<T>(&self, change: impl FnOnce(&mut HashMap<String, String>) -> T) -> T {
-        change(&mut self.0.lock())
-    }
-}
-
 impl Challenges for LocalChallenges {
-    fn publish<'a>(&'a self, token: &'a str, answer: &'a str) -> BoxFuture<'a, anyhow::Result<()>> {
-        self.with(|answers| answers.insert(token.to_owned(), answer.to_owned()));
+    fn publish<'a>(
+        &'a self,
+        token: &'a str,
+        response: &'a str,
+    ) -> BoxFuture<'a, anyhow::Result<()>> {
+        self.0.lock().insert(token.to_owned(), response.to_owned());
         Box::pin(async { Ok(()) })
     }
 
     fn look_up<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Option<String>> {
-        Box::pin(async move { self.with(|answers| answers.get(token).cloned()) })
+        Box::pin(async move { self.0.lock().get(token).cloned() })
     }
 
     fn withdraw<'a>(&'a self, token: &'a str) -> BoxFuture<'a, ()> {
-        Box::pin(async move { drop(self.with(|answers| answers.remove(token))) })
+        Box::pin(async move {
+            self.0.lock().remove(token);
+        })
     }
 }
 
+/// Listens on `socket`, and serves the responses until the returned task is aborted.
 pub fn serve(socket: &Path, challenges: Arc<dyn Challenges>) -> io::Result<JoinHandle<()>> {
     let _ = fs::remove_file(socket);
     let listener = UnixListener::bind(socket)?;
     Ok(tokio::spawn(crate::adapters::os::serve::serve(
         listener,
-        Router::new().fallback(answer).with_state(challenges),
-        PATIENCE,
+        Router::new().fallback(respond).with_state(challenges),
+        CONNECTION_TIMEOUT,
     )))
 }
 
-async fn answer(
+async fn respond(
     State(challenges): State<Arc<dyn Challenges>>,
     uri: Uri,
 ) -> Result<String, StatusCode> {

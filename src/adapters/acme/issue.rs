@@ -1,4 +1,5 @@
-//! One order, from the account to the certificate.
+//! Carries out one ACME order: gets an account, completes the challenges and downloads the
+//! certificate.
 
 use std::time::Duration;
 
@@ -18,13 +19,14 @@ use instant_acme::{
 use x509_parser::pem::parse_x509_pem;
 
 use super::Challenges;
-use crate::adapters::store::{
-    Durability, {self},
-};
+use crate::adapters::store::{self, Durability};
 
 const POLLING: RetryPolicy = RetryPolicy::new().timeout(Duration::from_secs(120));
 
-/// The certificate, and when to renew it. Sets `was_challenged` once the authority may count a failure.
+/// Returns the certificate and the time to renew it, which is after two thirds of its lifetime.
+///
+/// Sets `was_challenged` once the order has been placed. From then on, the authority may count a
+/// failure against its rate limit.
 pub async fn issue(
     order: &CertificateOrder,
     layout: &Layout,
@@ -50,6 +52,7 @@ pub async fn issue(
         .map(Identifier::Dns)
         .collect();
     let placed = account.new_order(&NewOrder::new(&names)).await;
+    //  The authority no longer knows the stored account, so the next try must create a new one.
     if let Err(instant_acme::Error::Api(problem)) = &placed
         && problem
             .r#type
@@ -62,28 +65,29 @@ pub async fn issue(
 
     *was_challenged = true;
     let mut tokens = Vec::new();
-    let proved = prove(&mut placed, challenges, &mut tokens).await;
+    let challenged = complete_challenges(&mut placed, challenges, &mut tokens).await;
     for token in &tokens {
         challenges.withdraw(token).await;
     }
-    proved?;
+    challenged?;
 
     let key = placed.finalize().await.context("cannot finish the order")?;
     let chain = placed
         .poll_certificate(&POLLING)
         .await
         .context("cannot fetch the certificate")?;
-    let (from, expires) = validity(&chain).context("the certificate cannot be understood")?;
+    let (valid_from, expires) = validity(&chain).context("the certificate cannot be understood")?;
     let pair = KeyPair {
         chain: chain.as_str().into(),
         key: key.as_str().into(),
     };
     Ok((
         Certificate { pair, expires },
-        from + expires.since(from) / 3 * 2,
+        valid_from + expires.since(valid_from) / 3 * 2,
     ))
 }
 
+/// Loads the stored account, or creates and stores a new one.
 async fn account(order: &CertificateOrder, key: &str, layout: &Layout) -> anyhow::Result<Account> {
     let client = client(order, layout)?;
     if let Some(credentials) = store::load_account(layout, key)? {
@@ -111,7 +115,8 @@ fn client(order: &CertificateOrder, layout: &Layout) -> anyhow::Result<AccountBu
     let Some(root) = &order.ca else {
         return Ok(Account::builder()?);
     };
-    // The library takes a root only from a file, and the user's may have changed since it was accepted.
+    // The library reads a root certificate only from a file. The user's own file may have changed
+    // since the manifest was accepted, so write a copy of the accepted content.
     let path = layout
         .acme_records()
         .join(format!("root-{}.pem", order.key()));
@@ -119,7 +124,9 @@ fn client(order: &CertificateOrder, layout: &Layout) -> anyhow::Result<AccountBu
     Ok(Account::builder_with_root(&path)?)
 }
 
-async fn prove(
+/// Proves control of each name. Adds each token that it publishes to `tokens`, so that the caller
+/// can withdraw them even after an error.
+async fn complete_challenges(
     order: &mut instant_acme::Order,
     challenges: &dyn Challenges,
     tokens: &mut Vec<String>,
@@ -147,7 +154,7 @@ async fn prove(
     {
         bail!(
             "the challenge failed: {}",
-            reason(order)
+            failure_reason(order)
                 .await
                 .as_deref()
                 .unwrap_or("no reason is given")
@@ -156,7 +163,8 @@ async fn prove(
     Ok(())
 }
 
-async fn reason(order: &mut instant_acme::Order) -> Option<String> {
+/// The authority's explanation of why a challenge failed.
+async fn failure_reason(order: &mut instant_acme::Order) -> Option<String> {
     let mut authorizations = order.authorizations();
     loop {
         let mut authorization = authorizations.next().await?.ok()?;
@@ -171,9 +179,10 @@ async fn reason(order: &mut instant_acme::Order) -> Option<String> {
     }
 }
 
+/// The start and end of the validity of the chain's first certificate.
 fn validity(chain: &str) -> Option<(Timestamp, Timestamp)> {
     let (_, pem) = parse_x509_pem(chain.as_bytes()).ok()?;
     let validity = pem.parse_x509().ok()?.validity().clone();
-    let moment = |seconds: i64| Some(Timestamp(u64::try_from(seconds).ok()?.checked_mul(1000)?));
-    moment(validity.not_before.timestamp()).zip(moment(validity.not_after.timestamp()))
+    let timestamp = |seconds: i64| Some(Timestamp(u64::try_from(seconds).ok()?.checked_mul(1000)?));
+    timestamp(validity.not_before.timestamp()).zip(timestamp(validity.not_after.timestamp()))
 }

@@ -1,4 +1,4 @@
-//! Gets certificates from ACME authorities, and renews them.
+//! Gets certificates from ACME certificate authorities, and renews them.
 
 mod challenges;
 mod issue;
@@ -6,7 +6,7 @@ mod issue;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use cutover_core::{
-    base::{digest, exponential_backoff},
+    base::{Timestamp, digest, exponential_backoff},
     state::{
         layout::Layout,
         observed::{CertificateOrder, OrderState},
@@ -20,39 +20,46 @@ use tokio::{
 };
 
 pub use self::challenges::{Challenges, LocalChallenges};
-use crate::adapters::{os::system, store};
+use crate::adapters::{
+    os::{errors::causes, system},
+    store,
+};
 
-/// After this, each pause is twice the last. Let's Encrypt allows five failed challenges an hour.
-const FIRST_PAUSE: Duration = Duration::from_secs(120);
-/// For a failure that no authority counts, such as not reaching it.
-const FIRST_SHORT_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(6 * 3600);
-const PATIENCE: Duration = Duration::from_secs(300);
-/// The clock can be set, and the machine suspended.
-const LOOK_AT_CLOCK_EVERY: Duration = Duration::from_secs(60);
+/// The delay after the first failed challenge. Each further delay is twice the last, which keeps
+/// within Let's Encrypt's limit of five failed challenges an hour.
+const CHALLENGE_RETRY_DELAY: Duration = Duration::from_secs(120);
+/// The first delay after a failure that counts against no rate limit, such as an unreachable
+/// authority.
+const SHORT_RETRY_DELAY: Duration = Duration::from_secs(2);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(6 * 3600);
+const ORDER_TIMEOUT: Duration = Duration::from_secs(300);
+/// A long wait checks the wall clock this often, because the clock can be changed and the machine
+/// can be suspended.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
+/// The state of each order, by the order's key.
 pub type States = Arc<BTreeMap<String, OrderState>>;
 
-/// One task for each order.
+/// Runs one task for each order, which gets the order's certificate and keeps renewing it.
 pub struct CertificateManager {
-    desk: Desk,
-    tasks: BTreeMap<String, (CertificateOrder, Task)>,
-    /// Runs while there is any order.
-    answering: Option<Task>,
+    context: Context,
+    tasks: BTreeMap<String, (CertificateOrder, AbortOnDrop)>,
+    /// Serves the responses to challenges. It runs only while there is an order.
+    challenge_server: Option<AbortOnDrop>,
 }
 
 /// What the tasks share.
 #[derive(Clone)]
-struct Desk {
+struct Context {
     layout: Layout,
     challenges: Arc<dyn Challenges>,
     states: watch::Sender<States>,
     wake: Arc<Notify>,
 }
 
-struct Task(JoinHandle<()>);
+struct AbortOnDrop(JoinHandle<()>);
 
-impl Drop for Task {
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -66,79 +73,75 @@ impl CertificateManager {
         challenges: Arc<dyn Challenges>,
         wake: Arc<Notify>,
     ) -> Self {
-        let desk = Desk {
+        let context = Context {
             layout,
             challenges,
             states: watch::channel(states).0,
             wake,
         };
         Self {
-            desk,
+            context,
             tasks: BTreeMap::new(),
-            answering: None,
+            challenge_server: None,
         }
     }
 
     pub fn states(&self) -> States {
-        self.desk.states.borrow().clone()
+        self.context.states.borrow().clone()
     }
 
-    /// Works on these orders, and no others.
+    /// Starts a task for each of these orders that has none, and stops the tasks of all other
+    /// orders.
     pub fn follow(&mut self, orders: Vec<CertificateOrder>) {
         self.tasks.retain(|_, (order, _)| orders.contains(order));
         if orders.is_empty() {
-            self.answering = None;
-        } else if self
-            .answering
-            .as_ref()
-            .is_none_or(|task| task.0.is_finished())
-        {
-            let served = challenges::serve(
-                &self.desk.layout.acme_socket(),
-                self.desk.challenges.clone(),
-            );
-            let served = served
-                .inspect_err(|error| tracing::warn!("cannot answer ACME's challenges: {error}"));
-            self.answering = served.ok().map(Task);
+            self.challenge_server = None;
+            return;
         }
-        for order in orders.into_iter().filter(|_| self.answering.is_some()) {
-            let start = || {
-                (
-                    order.clone(),
-                    Task(tokio::spawn(self.desk.clone().keep(order.clone()))),
-                )
-            };
-            self.tasks.entry(order.key()).or_insert_with(start);
+        let server = self.challenge_server.as_ref();
+        if server.is_none_or(|task| task.0.is_finished()) {
+            let socket = self.context.layout.acme_socket();
+            match challenges::serve(&socket, self.context.challenges.clone()) {
+                Ok(task) => self.challenge_server = Some(AbortOnDrop(task)),
+                Err(error) => {
+                    tracing::warn!("cannot serve ACME challenges: {error}");
+                    self.challenge_server = None;
+                    return;
+                }
+            }
+        }
+        for order in orders {
+            self.tasks.entry(order.key()).or_insert_with(|| {
+                let task = tokio::spawn(self.context.clone().keep_renewed(order.clone()));
+                (order, AbortOnDrop(task))
+            });
         }
     }
 }
 
-impl Desk {
-    async fn keep(self, order: CertificateOrder) {
+impl Context {
+    /// Gets the order's certificate, and renews it whenever that is due. Never returns.
+    async fn keep_renewed(self, order: CertificateOrder) {
         let key = order.key();
         let hosts = Vec::from_iter(order.acme.hosts.iter().map(String::as_str)).join(", ");
         let mut state = self.states.borrow().get(&key).cloned().unwrap_or_default();
-        // An edit may have mended what failed.
         let settings = digest(
             serde_json::to_vec(&(&order.acme, &order.ca)).unwrap_or_default(),
             16,
         );
+        // The settings have been edited since the last failure, which may have fixed it.
         if state.error.is_some() && state.tried != settings {
-            (state.failures, state.next_try) = (0, system::now());
+            state.failures = 0;
+            state.next_try = system::now();
         }
-        let mut uncounted = 0;
+        // Unlike the failed challenges in `state.failures`, these are not stored.
+        let mut other_failures = 0;
         loop {
-            while let left @ 1.. = state.next_try.since(system::now()).as_millis() {
-                sleep(
-                    LOOK_AT_CLOCK_EVERY
-                        .min(Duration::from_millis(left.try_into().unwrap_or(u64::MAX))),
-                )
-                .await;
-            }
+            sleep_until_wall_clock(state.next_try).await;
             let mut was_challenged = false;
             let issuing =
                 issue::issue(&order, &self.layout, &*self.challenges, &mut was_challenged);
-            let issued = timeout(PATIENCE, issuing)
+            let issued = timeout(ORDER_TIMEOUT, issuing)
                 .await
                 .unwrap_or_else(|_| Err(anyhow::anyhow!("it took too long")));
             match issued {
@@ -147,55 +150,76 @@ impl Desk {
                         "got a certificate for {hosts}, good until {}",
                         system::rfc3339(certificate.expires)
                     );
-                    let next_try = renew_at.max(system::now() + FIRST_SHORT_PAUSE);
                     state = OrderState {
                         certificate: Some(certificate),
-                        next_try,
+                        next_try: renew_at.max(system::now() + SHORT_RETRY_DELAY),
                         ..OrderState::default()
                     };
-                    uncounted = 0;
+                    other_failures = 0;
                 }
                 Err(error) => {
-                    let pause = pause(
+                    let delay = retry_delay(
                         &mut state.failures,
-                        &mut uncounted,
+                        &mut other_failures,
                         was_challenged,
                         fastrand::u32(..),
                     );
-                    let trouble = format!(
+                    let message = format!(
                         "{error:#}; trying again in {}",
-                        humantime::format_duration(pause)
+                        humantime::format_duration(delay)
                     );
                     tracing::warn!(
                         "cannot get a certificate for {hosts}: {}",
-                        printable(&trouble)
+                        printable(&message)
                     );
-                    (state.error, state.next_try) = (Some(trouble), system::now() + pause);
+                    state.error = Some(message);
+                    state.next_try = system::now() + delay;
                     state.tried.clone_from(&settings);
                 }
             }
-            if let Err(error) = store::save_order(&self.layout, &key, &state) {
-                tracing::warn!("{}", crate::adapters::os::errors::causes(&error));
-            }
-            self.states.send_modify(|states| {
-                drop(Arc::make_mut(states).insert(key.clone(), state.clone()))
-            });
-            self.wake.notify_one();
+            self.save(&key, &state);
         }
+    }
+
+    /// Writes an order's state to disk, and passes it to the controller.
+    fn save(&self, key: &str, state: &OrderState) {
+        if let Err(error) = store::save_order(&self.layout, key, state) {
+            tracing::warn!("{}", causes(&error));
+        }
+        self.states.send_modify(|states| {
+            Arc::make_mut(states).insert(key.to_owned(), state.clone());
+        });
+        self.wake.notify_one();
     }
 }
 
-/// Counts a failure among those of its kind, so that an outage does not lengthen the pause after a
-/// challenge. `jitter` is any random number. It spreads out the hosts that failed together.
-fn pause(challenges: &mut u32, others: &mut u32, was_challenged: bool, jitter: u32) -> Duration {
+async fn sleep_until_wall_clock(time: Timestamp) {
+    loop {
+        let remaining = time.since(system::now());
+        if remaining.is_zero() {
+            return;
+        }
+        sleep(remaining.min(CLOCK_CHECK_INTERVAL)).await;
+    }
+}
+
+/// Counts a failure, and returns how long to wait before the next try. Failed challenges are
+/// counted separately from other failures, so that an outage does not lengthen the delay after a
+/// challenge. `jitter` is any random number, and spreads out hosts that failed at the same time.
+fn retry_delay(
+    challenges: &mut u32,
+    others: &mut u32,
+    was_challenged: bool,
+    jitter: u32,
+) -> Duration {
     let (first, failures) = if was_challenged {
-        (FIRST_PAUSE, challenges)
+        (CHALLENGE_RETRY_DELAY, challenges)
     } else {
-        (FIRST_SHORT_PAUSE, others)
+        (SHORT_RETRY_DELAY, others)
     };
-    let pause = exponential_backoff(first, *failures, LONGEST_PAUSE);
+    let delay = exponential_backoff(first, *failures, MAX_RETRY_DELAY);
     *failures = failures.saturating_add(1);
-    Duration::from_secs((pause + pause * (jitter % 64) / 256).as_secs())
+    Duration::from_secs((delay + delay * (jitter % 64) / 256).as_secs())
 }
 
 #[cfg(test)]
@@ -205,17 +229,19 @@ mod tests {
     #[test]
     fn challenges_fail_at_most_five_times_in_the_first_hour_and_tries_never_end() {
         let mut failures = 0;
-        let sixth_try: Duration = (0..5).map(|_| pause(&mut failures, &mut 0, true, 0)).sum();
+        let sixth_try: Duration = (0..5)
+            .map(|_| retry_delay(&mut failures, &mut 0, true, 0))
+            .sum();
         assert!(sixth_try > Duration::from_secs(3600));
         failures = u32::MAX;
-        assert!(pause(&mut failures, &mut 0, true, u32::MAX) < 2 * LONGEST_PAUSE);
+        assert!(retry_delay(&mut failures, &mut 0, true, u32::MAX) < 2 * MAX_RETRY_DELAY);
     }
 
     #[test]
-    fn an_outage_does_not_lengthen_the_pause_after_a_challenge() {
+    fn an_outage_does_not_lengthen_the_delay_after_a_challenge() {
         let (mut challenges, mut others) = (0, 0);
-        let pauses = [false, false, false, true]
-            .map(|it| pause(&mut challenges, &mut others, it, 0).as_secs());
-        assert_eq!(pauses, [2, 4, 8, 120]);
+        let delays = [false, false, false, true]
+            .map(|it| retry_delay(&mut challenges, &mut others, it, 0).as_secs());
+        assert_eq!(delays, [2, 4, 8, 120]);
     }
 }

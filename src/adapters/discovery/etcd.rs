@@ -1,4 +1,5 @@
-//! `discover: {etcd: PREFIX}`: one server for each etcd key under a prefix, kept current by a watch.
+//! `discover: {etcd: PREFIX}`: one server for each etcd key under a prefix, kept current by a
+//! watch.
 
 use futures_util::StreamExt;
 use serde::Deserialize;
@@ -20,7 +21,7 @@ impl Backend for EtcdPrefix<'_> {
             Some(etcd) => etcd.clone(),
             None => Store::new(&store_url_from_env("etcd", "ETCDCTL_ENDPOINTS")?),
         };
-        let updates = listings(store.unprefixed().follow(self.prefix))
+        let updates = listings(store.unprefixed().watch(self.prefix))
             .map(|listing| valid_servers(listing?.iter().map(parse_entry)));
         Ok(updates.boxed())
     }

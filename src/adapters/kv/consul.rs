@@ -1,4 +1,4 @@
-//! Consul's keys, sessions and blocking queries.
+//! The client for Consul: its keys, sessions and blocking queries.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,18 +11,21 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     Entry, Error, Lease, Listing, StoreUrl, Version, Write,
-    follow::Mirror,
-    transport::{Answer, PATIENCE, Transport, from_base64},
+    transport::{BufferedResponse, REQUEST_TIMEOUT, Transport, from_base64},
     url::Secret,
+    watch::Mirror,
 };
 
-const BLOCK_FOR: Duration = Duration::from_secs(120);
-/// Consul answers every change with the whole result. A query therefore rests in proportion to its
-/// last answer, which bounds its traffic however many keys there are and however often they change.
-const BYTES_PER_SECOND: f64 = 128.0 * 1024.0;
-const SHORTEST_REST: Duration = Duration::from_millis(20);
-const SHORTEST_SESSION: Duration = Duration::from_secs(10);
-const GARBLED: Error = Error::Garbled("Consul");
+const BLOCKING_QUERY_WAIT: Duration = Duration::from_secs(120);
+/// Consul responds to every change with the whole result. So after each response, a query waits in
+/// proportion to the size of that response. This limits its traffic, however many keys there are
+/// and however often they change.
+const MAX_QUERY_BYTES_PER_SECOND: f64 = 128.0 * 1024.0;
+const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(20);
+const MIN_SESSION_TTL: Duration = Duration::from_secs(10);
+/// Consul's error for a session on a node that the datacenter does not have.
+const UNKNOWN_NODE: &str = "Missing node registration";
+const UNEXPECTED_RESPONSE: Error = Error::UnexpectedResponse("Consul");
 
 /// Clones share their connections.
 #[derive(Clone)]
@@ -32,18 +35,19 @@ pub struct Consul {
     datacenter: Option<String>,
 }
 
-/// A blocking query, asked again and again.
+/// A blocking query, which is repeated to watch for changes.
 pub struct Query {
     consul: Consul,
     path: String,
     parameters: Vec<(&'static str, String)>,
+    /// Consul's index from the last response. With 0, the next request does not block.
     index: u64,
-    rests_until: Instant,
+    next_request_at: Instant,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Pair {
+struct KeyValue {
     key: String,
     #[serde(default, deserialize_with = "from_base64")]
     value: Bytes,
@@ -51,55 +55,59 @@ struct Pair {
 }
 
 impl Query {
-    /// The first call, and the first after an error, answer at once. The others answer when the
-    /// result may have changed. `None` is Consul's 404. Pause after an error, as with a `Backoff`.
+    /// Returns the next result, or `None` if Consul responds with 404. The first call returns at
+    /// once, and so does the first call after an error. Any other call blocks until the result may
+    /// have changed. After an error, the caller should wait with a [`Backoff`](super::Backoff).
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
-        sleep_until(self.rests_until).await;
-        let index = std::mem::take(&mut self.index);
-        let answer = tokio::select! {
-            answer = self.ask(index) => answer?,
-            // Another request has failed, so this one's connection may be dead.
-            () = async { if let Ok(attempt) = self.consul.transport.attempt() { attempt.is_given_up().await } }, if index > 0 => {
-                self.ask(0).await?
-            }
+        sleep_until(self.next_request_at).await;
+        // The index stays 0 if the request fails.
+        let index = self.index;
+        self.index = 0;
+        let response = tokio::select! {
+            response = self.request(index) => response?,
+            // Another request to this endpoint has failed, so this connection may be dead too.
+            () = self.consul.endpoint_abandoned(), if index > 0 => self.request(0).await?,
         };
-        let result = found(&answer)?;
-        // An index that has gone backwards, as after a restore, must not be waited on.
-        self.index = index_of(&answer)
+        let result = parse_optional(&response)?;
+        // The index goes backwards after a restore from a backup. Blocking on such an index could
+        // miss changes, so the next request then starts from 0.
+        self.index = index_of(&response)
             .filter(|new| *new >= index)
             .map_or(0, |new| new.max(1));
-        let rest = Duration::from_secs_f64(answer.body.len() as f64 / BYTES_PER_SECOND);
-        self.rests_until = Instant::now() + rest.max(SHORTEST_REST);
+        let delay =
+            Duration::from_secs_f64(response.body.len() as f64 / MAX_QUERY_BYTES_PER_SECOND);
+        self.next_request_at = Instant::now() + delay.max(MIN_QUERY_INTERVAL);
         Ok(result)
     }
 
-    async fn ask(&self, index: u64) -> Result<Answer, Error> {
-        let (mut parameters, mut patience) = (self.parameters.clone(), PATIENCE);
+    async fn request(&self, index: u64) -> Result<BufferedResponse, Error> {
+        let mut parameters = self.parameters.clone();
+        let mut time_limit = REQUEST_TIMEOUT;
         if index > 0 {
             parameters.extend([
                 ("index", index.to_string()),
-                ("wait", format!("{}s", BLOCK_FOR.as_secs())),
+                ("wait", format!("{}s", BLOCKING_QUERY_WAIT.as_secs())),
             ]);
-            // Consul adds up to a sixteenth.
-            patience += BLOCK_FOR + BLOCK_FOR / 16;
+            // Consul adds a random extra wait of up to a sixteenth.
+            time_limit += BLOCKING_QUERY_WAIT + BLOCKING_QUERY_WAIT / 16;
         }
         self.consul
-            .call(Method::GET, &self.path, &parameters, None, patience)
+            .call(Method::GET, &self.path, &parameters, None, time_limit)
             .await
     }
 }
 
 impl Consul {
     pub fn new(url: &StoreUrl) -> Self {
-        let (token, datacenter) = (url.secret.clone(), url.datacenter.clone());
         Self {
             transport: Arc::new(Transport::new(url)),
-            token,
-            datacenter,
+            token: url.secret.clone(),
+            datacenter: url.datacenter.clone(),
         }
     }
 
-    /// `path` follows `/v1/`, as in `health/service/web`, and is escaped here.
+    /// Prepares a query. `path` is the part after `/v1/`, such as `health/service/web`, and must
+    /// not be escaped yet.
     pub fn query(&self, path: &str, parameters: &[(&'static str, &str)]) -> Query {
         let parameters = parameters
             .iter()
@@ -110,7 +118,7 @@ impl Consul {
             path: path.to_owned(),
             parameters,
             index: 0,
-            rests_until: Instant::now(),
+            next_request_at: Instant::now(),
         }
     }
 
@@ -123,17 +131,18 @@ impl Consul {
     }
 
     pub(super) async fn list(&self, prefix: &str) -> Result<Listing, Error> {
-        self.next_listing(prefix, &mut self.keys(prefix)).await
+        self.next_listing(prefix, &mut self.prefix_query(prefix))
+            .await
     }
 
     pub(super) async fn watch(&self, prefix: &str, mirror: &Mirror) -> Result<(), Error> {
-        let mut query = self.keys(prefix);
+        let mut query = self.prefix_query(prefix);
         loop {
             mirror.replace(self.next_listing(prefix, &mut query).await?);
         }
     }
 
-    fn keys(&self, prefix: &str) -> Query {
+    fn prefix_query(&self, prefix: &str) -> Query {
         self.query(
             &format!("kv/{prefix}"),
             &[("recurse", ""), ("consistent", "")],
@@ -141,9 +150,10 @@ impl Consul {
     }
 
     async fn next_listing(&self, prefix: &str, query: &mut Query) -> Result<Listing, Error> {
-        let pairs: Vec<Pair> = query.next().await?.unwrap_or_default();
+        let pairs: Vec<KeyValue> = query.next().await?.unwrap_or_default();
         if pairs.is_empty() && !prefix.is_empty() {
-            // A listing leaves out what the token may not read. Only the read of one key is refused.
+            // A listing silently leaves out the keys that the token may not read, so an empty one
+            // may mean that access is denied. Reading a single key returns an error in that case.
             self.get(prefix).await?;
         }
         Ok(listing(prefix, pairs))
@@ -169,12 +179,12 @@ impl Consul {
                 Write::Put(key, value) => {
                     operations.push(json!({ "Verb": "set", "Key": key, "Value": encode(value) }))
                 }
-                Write::Hold(key, value, Lease(id)) => operations.extend([
+                Write::PutWithLease(key, value, Lease(id)) => operations.extend([
                     json!({ "Verb": "delete", "Key": key }),
                     json!({ "Verb": "lock", "Key": key, "Value": encode(value), "Session": id }),
                 ]),
                 Write::Delete(key) => operations.push(json!({ "Verb": "delete", "Key": key })),
-                Write::DeleteUnder(prefix) => {
+                Write::DeletePrefix(prefix) => {
                     operations.push(json!({ "Verb": "delete-tree", "Key": prefix }))
                 }
             }
@@ -183,16 +193,20 @@ impl Consul {
             .into_iter()
             .map(|operation| json!({ "KV": operation }))
             .collect();
-        let answer = self.put("txn", Some(body)).await?;
-        if answer.status != StatusCode::CONFLICT {
-            return parse::<Value>(&answer)?
+        let response = self.put("txn", Some(body)).await?;
+        if response.status != StatusCode::CONFLICT {
+            return parse::<Value>(&response)?
                 .get("Results")
                 .map(|_| true)
-                .ok_or(GARBLED);
+                .ok_or(UNEXPECTED_RESPONSE);
         }
-        let body: Value = serde_json::from_slice(&answer.body).map_err(|_| GARBLED)?;
+        let body: Value =
+            serde_json::from_slice(&response.body).map_err(|_| UNEXPECTED_RESPONSE)?;
         let error = &body["Errors"][0];
-        let what = error["What"].as_str().ok_or(GARBLED)?.to_owned();
+        let what = error["What"]
+            .as_str()
+            .ok_or(UNEXPECTED_RESPONSE)?
+            .to_owned();
         match error["OpIndex"].as_u64() {
             _ if what.contains("Permission denied") => Err(Error::Denied(what)),
             Some(index) if index < expected.len() as u64 => Ok(false),
@@ -201,30 +215,32 @@ impl Consul {
     }
 
     pub(super) async fn grant(&self, ttl: Duration) -> Result<Lease, Error> {
-        // With no checks, the session depends on its renewals alone, and not on an agent's health.
+        // Without checks, the session depends only on being renewed, and not on the health of a
+        // Consul agent.
         let mut body = json!({
             "Name": "cutover", "Behavior": "delete", "LockDelay": "0s", "Checks": [], "NodeChecks": [],
-            "TTL": format!("{}s", ttl.max(SHORTEST_SESSION).as_secs()),
+            "TTL": format!("{}s", ttl.max(MIN_SESSION_TTL).as_secs()),
         });
-        let mut answer = self.put("session/create", Some(body.clone())).await?;
-        if self.datacenter.is_some() && answer.excerpt().contains(UNKNOWN_NODE) {
-            // A session belongs to a node of its own datacenter, which the agent is not.
+        let mut response = self.put("session/create", Some(body.clone())).await?;
+        if self.datacenter.is_some() && response.excerpt().contains(UNKNOWN_NODE) {
+            // A session must belong to a node in its own datacenter, and the local agent is in
+            // another one. Use one of that datacenter's servers instead.
             let servers: Option<Value> = self.query("catalog/service/consul", &[]).next().await?;
             body["Node"] = servers.unwrap_or_default()[0]["Node"].clone();
-            answer = self.put("session/create", Some(body)).await?;
+            response = self.put("session/create", Some(body)).await?;
         }
-        parse::<Value>(&answer)?["ID"]
+        parse::<Value>(&response)?["ID"]
             .as_str()
             .map(|id| Lease(id.to_owned()))
-            .ok_or(GARBLED)
+            .ok_or(UNEXPECTED_RESPONSE)
     }
 
     pub(super) async fn renew(&self, Lease(id): &Lease) -> Result<bool, Error> {
-        let answer = self.put(&format!("session/renew/{id}"), None).await?;
-        if answer.status == StatusCode::NOT_FOUND {
+        let response = self.put(&format!("session/renew/{id}"), None).await?;
+        if response.status == StatusCode::NOT_FOUND {
             Ok(false)
         } else {
-            parse::<Value>(&answer).map(|_| true)
+            parse::<Value>(&response).map(|_| true)
         }
     }
 
@@ -232,8 +248,16 @@ impl Consul {
         parse::<Value>(&self.put(&format!("session/destroy/{id}"), None).await?).map(drop)
     }
 
-    async fn put(&self, path: &str, body: Option<Value>) -> Result<Answer, Error> {
-        self.call(Method::PUT, path, &[], body, PATIENCE).await
+    /// Returns once a request to the endpoint that is now in use has failed.
+    async fn endpoint_abandoned(&self) {
+        if let Ok(attempt) = self.transport.attempt() {
+            attempt.abandoned().await;
+        }
+    }
+
+    async fn put(&self, path: &str, body: Option<Value>) -> Result<BufferedResponse, Error> {
+        self.call(Method::PUT, path, &[], body, REQUEST_TIMEOUT)
+            .await
     }
 
     async fn call(
@@ -242,8 +266,8 @@ impl Consul {
         path: &str,
         parameters: &[(&str, String)],
         body: Option<Value>,
-        patience: Duration,
-    ) -> Result<Answer, Error> {
+        time_limit: Duration,
+    ) -> Result<BufferedResponse, Error> {
         let token = self.token.as_ref().map(Secret::read).transpose()?;
         let build = |client: &Client, mut url: Url| {
             if let Ok(mut segments) = url.path_segments_mut() {
@@ -252,28 +276,30 @@ impl Consul {
             url.query_pairs_mut()
                 .extend_pairs(parameters)
                 .extend_pairs(self.datacenter.iter().map(|name| ("dc", name)));
-            let request = client.request(method.clone(), url);
-            let request = token.iter().fold(request, |request, token| {
-                request.header("x-consul-token", token)
-            });
-            body.iter()
-                .fold(request, |request, body| request.json(body))
+            let mut request = client.request(method.clone(), url);
+            if let Some(token) = &token {
+                request = request.header("x-consul-token", token);
+            }
+            if let Some(body) = &body {
+                request = request.json(body);
+            }
+            request
         };
-        let is_unavailable = |answer: &Answer| {
-            let is_down =
-                answer.status.is_server_error() || answer.status == StatusCode::TOO_MANY_REQUESTS;
+        let unavailable_reason = |response: &BufferedResponse| {
+            let is_down = response.status.is_server_error()
+                || response.status == StatusCode::TOO_MANY_REQUESTS;
             is_down
-                .then(|| answer.excerpt())
+                .then(|| response.excerpt())
                 .filter(|reason| !reason.contains(UNKNOWN_NODE))
         };
-        self.transport.call(patience, build, is_unavailable).await
+        self.transport
+            .call(time_limit, build, unavailable_reason)
+            .await
     }
 }
 
-const UNKNOWN_NODE: &str = "Missing node registration";
-
-fn index_of(answer: &Answer) -> Option<u64> {
-    answer
+fn index_of(response: &BufferedResponse) -> Option<u64> {
+    response
         .headers
         .get("x-consul-index")?
         .to_str()
@@ -282,36 +308,34 @@ fn index_of(answer: &Answer) -> Option<u64> {
         .ok()
 }
 
-/// The index tells Consul's own "nothing here" from that of some other server.
-fn found<T: DeserializeOwned>(answer: &Answer) -> Result<Option<T>, Error> {
-    match (answer.status, index_of(answer)) {
+/// Returns `None` for a 404. Only Consul sends the index header, so a response without it comes
+/// from some other server, and must not be taken to mean that a key is absent.
+fn parse_optional<T: DeserializeOwned>(response: &BufferedResponse) -> Result<Option<T>, Error> {
+    match (response.status, index_of(response)) {
         (StatusCode::NOT_FOUND, Some(_)) => Ok(None),
-        (StatusCode::NOT_FOUND | StatusCode::OK, None) => Err(GARBLED),
-        _ => parse(answer).map(Some),
+        (StatusCode::NOT_FOUND | StatusCode::OK, None) => Err(UNEXPECTED_RESPONSE),
+        _ => parse(response).map(Some),
     }
 }
 
-fn parse<T: DeserializeOwned>(answer: &Answer) -> Result<T, Error> {
-    match answer.status {
-        StatusCode::OK => serde_json::from_slice(&answer.body).map_err(|_| GARBLED),
-        StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED => Err(Error::Denied(answer.excerpt())),
-        _ => Err(Error::Refused(answer.excerpt())),
+fn parse<T: DeserializeOwned>(response: &BufferedResponse) -> Result<T, Error> {
+    match response.status {
+        StatusCode::OK => serde_json::from_slice(&response.body).map_err(|_| UNEXPECTED_RESPONSE),
+        StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED => Err(Error::Denied(response.excerpt())),
+        _ => Err(Error::Refused(response.excerpt())),
     }
 }
 
-fn listing(prefix: &str, pairs: Vec<Pair>) -> Listing {
-    let entry = |Pair {
-                     key,
-                     value,
-                     modify_index,
-                 }| {
-        Some((
-            key.strip_prefix(prefix)?.to_owned(),
-            Entry {
-                value,
-                version: Version(modify_index),
-            },
-        ))
-    };
-    pairs.into_iter().filter_map(entry).collect()
+fn listing(prefix: &str, pairs: Vec<KeyValue>) -> Listing {
+    let mut listing = Listing::new();
+    for pair in pairs {
+        if let Some(key) = pair.key.strip_prefix(prefix) {
+            let entry = Entry {
+                value: pair.value,
+                version: Version(pair.modify_index),
+            };
+            listing.insert(key.to_owned(), entry);
+        }
+    }
+    listing
 }

@@ -1,4 +1,4 @@
-//! etcd 3.4 and later, through its JSON gateway.
+//! The client for etcd 3.4 and later, through its JSON gateway.
 
 use std::time::Duration;
 
@@ -14,14 +14,14 @@ use tokio::{
 
 use super::{
     Entry, Error, Lease, Listing, StoreUrl, Version, Write,
-    follow::Mirror,
-    transport::{Answer, Attempt, PATIENCE, Transport, from_base64},
+    transport::{Attempt, BufferedResponse, REQUEST_TIMEOUT, Transport, from_base64},
     url::Secret,
+    watch::Mirror,
 };
 
-/// A watch is begun afresh about this often, in case its connection has died in silence.
-const WATCH_LIFE: Duration = Duration::from_secs(120);
-const GARBLED: Error = Error::Garbled("etcd's JSON gateway");
+/// A watch is restarted about this often, in case its connection has died without an error.
+const WATCH_RESTART_INTERVAL: Duration = Duration::from_secs(120);
+const UNEXPECTED_RESPONSE: Error = Error::UnexpectedResponse("etcd's JSON gateway");
 
 pub struct Etcd {
     transport: Transport,
@@ -29,7 +29,8 @@ pub struct Etcd {
     token: Mutex<Option<String>>,
 }
 
-/// The gateway writes 64-bit numbers as text, and leaves out zeros.
+/// A 64-bit number. The gateway writes these as strings, and leaves out a field whose value is
+/// zero.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
 struct Number(u64);
@@ -42,7 +43,8 @@ impl TryFrom<String> for Number {
     }
 }
 
-/// Required of every answer, so that a stray `{}` is not taken for an empty store.
+/// Every response must have a header, so that a `{}` from some other server is not mistaken for an
+/// empty store.
 #[derive(Deserialize)]
 struct Header {
     #[serde(default)]
@@ -53,11 +55,11 @@ struct Header {
 struct Range {
     header: Header,
     #[serde(default)]
-    kvs: Vec<Pair>,
+    kvs: Vec<KeyValue>,
 }
 
 #[derive(Deserialize)]
-struct Pair {
+struct KeyValue {
     #[serde(deserialize_with = "from_base64")]
     key: Bytes,
     #[serde(default, deserialize_with = "from_base64")]
@@ -65,8 +67,9 @@ struct Pair {
     mod_revision: Number,
 }
 
-impl Pair {
-    fn under(self, prefix: &str) -> (String, Entry) {
+impl KeyValue {
+    /// Returns the key without `prefix`, and its entry.
+    fn into_entry(self, prefix: &str) -> (String, Entry) {
         let key =
             String::from_utf8_lossy(self.key.get(prefix.len()..).unwrap_or_default()).into_owned();
         (
@@ -79,8 +82,14 @@ impl Pair {
     }
 }
 
+/// One line of a watch's response body.
 #[derive(Deserialize)]
-struct Watched {
+struct WatchLine {
+    result: Option<WatchResponse>,
+}
+
+#[derive(Deserialize)]
+struct WatchResponse {
     #[serde(default)]
     canceled: bool,
     #[serde(default)]
@@ -93,7 +102,7 @@ struct Watched {
 struct Event {
     #[serde(default, rename = "type")]
     kind: String,
-    kv: Pair,
+    kv: KeyValue,
 }
 
 impl Etcd {
@@ -108,17 +117,17 @@ impl Etcd {
 
     pub async fn get(&self, key: &str) -> Result<Option<Entry>, Error> {
         let mut range: Range = self.call("kv/range", json!({ "key": encode(key) })).await?;
-        Ok(range.kvs.pop().map(|pair| pair.under(key).1))
+        Ok(range.kvs.pop().map(|kv| kv.into_entry(key).1))
     }
 
-    /// With the store's revision.
+    /// Also returns the store's revision at the time of the listing.
     pub async fn list(&self, prefix: &str) -> Result<(Listing, u64), Error> {
-        let range: Range = self.call("kv/range", span(prefix)).await?;
+        let range: Range = self.call("kv/range", prefix_range(prefix)).await?;
         Ok((
             range
                 .kvs
                 .into_iter()
-                .map(|pair| pair.under(prefix))
+                .map(|kv| kv.into_entry(prefix))
                 .collect(),
             range.header.revision.0,
         ))
@@ -136,37 +145,37 @@ impl Etcd {
             Write::Put(key, value) => {
                 json!({ "request_put": { "key": encode(key), "value": encode(value) } })
             }
-            Write::Hold(key, value, Lease(id)) => {
+            Write::PutWithLease(key, value, Lease(id)) => {
                 json!({ "request_put": { "key": encode(key), "value": encode(value), "lease": id } })
             }
             Write::Delete(key) => json!({ "request_delete_range": { "key": encode(key) } }),
-            Write::DeleteUnder(prefix) => json!({ "request_delete_range": span(prefix) }),
+            Write::DeletePrefix(prefix) => json!({ "request_delete_range": prefix_range(prefix) }),
         });
         let body =
             json!({ "compare": Value::from_iter(compare), "success": Value::from_iter(success) });
-        let answer: Value = self.call("kv/txn", body).await?;
-        answer
+        let response: Value = self.call("kv/txn", body).await?;
+        response
             .get("header")
-            .map(|_| answer["succeeded"] == true)
-            .ok_or(GARBLED)
+            .map(|_| response["succeeded"] == true)
+            .ok_or(UNEXPECTED_RESPONSE)
     }
 
     pub async fn grant(&self, ttl: Duration) -> Result<Lease, Error> {
-        let answer: Value = self
+        let response: Value = self
             .call("lease/grant", json!({ "TTL": ttl.as_secs() }))
             .await?;
-        answer["ID"]
+        response["ID"]
             .as_str()
             .map(|id| Lease(id.to_owned()))
-            .ok_or(GARBLED)
+            .ok_or(UNEXPECTED_RESPONSE)
     }
 
     pub async fn renew(&self, Lease(id): &Lease) -> Result<bool, Error> {
-        let answer: Value = self.call("lease/keepalive", json!({ "ID": id })).await?;
-        answer
+        let response: Value = self.call("lease/keepalive", json!({ "ID": id })).await?;
+        response
             .get("result")
             .map(|result| result.get("TTL").is_some())
-            .ok_or(GARBLED)
+            .ok_or(UNEXPECTED_RESPONSE)
     }
 
     pub async fn revoke(&self, Lease(id): &Lease) -> Result<(), Error> {
@@ -175,19 +184,21 @@ impl Etcd {
             .map(drop)
     }
 
-    /// Lists, and then applies changes until the watch breaks, is compacted or grows old. Only a
-    /// failure that the next listing would not show is an error.
+    /// Lists the keys, and then applies each change, until the watch breaks, falls behind a
+    /// compaction or is due for a restart. The caller then starts again. So this returns an error
+    /// only for a failure that the next listing would not reveal.
     pub async fn watch(&self, prefix: &str, mirror: &Mirror) -> Result<(), Error> {
         let (listing, revision) = self.list(prefix).await?;
         mirror.replace(listing);
         let attempt = self.transport.attempt()?;
         tokio::select! {
-            ended = self.stream(&attempt, prefix, revision + 1, mirror) => ended,
-            () = attempt.is_given_up() => Ok(()),
-            () = sleep(WATCH_LIFE.mul_f64(0.5 + fastrand::f64())) => Ok(()),
+            result = self.stream(&attempt, prefix, revision + 1, mirror) => result,
+            () = attempt.abandoned() => Ok(()),
+            () = sleep(WATCH_RESTART_INTERVAL.mul_f64(0.5 + fastrand::f64())) => Ok(()),
         }
     }
 
+    /// Opens a watch that starts at the revision `from`, and applies its events to `mirror`.
     async fn stream(
         &self,
         attempt: &Attempt<'_>,
@@ -195,12 +206,13 @@ impl Etcd {
         from: u64,
         mirror: &Mirror,
     ) -> Result<(), Error> {
-        let mut create = span(prefix);
+        let mut create = prefix_range(prefix);
         create["start_revision"] = from.to_string().into();
-        let (body, token) = (json!({ "create_request": create }), self.token().await?);
+        let body = json!({ "create_request": create });
+        let token = self.token().await?;
         let opening =
             attempt.send(|client, base| request(client, base, "watch", &body, token.as_deref()));
-        let mut response = timeout(PATIENCE, opening)
+        let mut response = timeout(REQUEST_TIMEOUT, opening)
             .await
             .map_err(|_| attempt.unreachable("it did not open a watch".into()))??;
         if !response.status().is_success() {
@@ -209,26 +221,25 @@ impl Etcd {
         let mut buffer = Vec::new();
         while let Ok(true) = attempt.read_more(&mut response, &mut buffer).await {
             while let Some(end) = buffer.iter().position(|byte| *byte == b'\n') {
-                #[derive(Deserialize)]
-                struct Line {
-                    result: Option<Watched>,
-                }
-                let line: Line = serde_json::from_slice(&buffer[..end]).map_err(|_| GARBLED)?;
+                let line: WatchLine =
+                    serde_json::from_slice(&buffer[..end]).map_err(|_| UNEXPECTED_RESPONSE)?;
                 buffer.drain(..=end);
                 match line.result {
-                    Some(Watched { cancel_reason, .. }) if cancel_reason.contains("denied") => {
+                    Some(WatchResponse { cancel_reason, .. })
+                        if cancel_reason.contains("denied") =>
+                    {
                         return Err(Error::Denied(cancel_reason));
                     }
-                    Some(Watched { canceled: true, .. }) | None => return Ok(()),
-                    Some(Watched { events, .. }) if events.is_empty() => {}
-                    Some(Watched { events, .. }) => mirror.edit(|listing| {
+                    Some(WatchResponse { canceled: true, .. }) | None => return Ok(()),
+                    Some(WatchResponse { events, .. }) if events.is_empty() => {}
+                    Some(WatchResponse { events, .. }) => mirror.edit(|listing| {
                         for Event { kind, kv } in events {
-                            let (key, entry) = kv.under(prefix);
+                            let (key, entry) = kv.into_entry(prefix);
                             if kind == "DELETE" {
-                                listing.remove(&key)
+                                listing.remove(&key);
                             } else {
-                                listing.insert(key, entry)
-                            };
+                                listing.insert(key, entry);
+                            }
                         }
                     }),
                 }
@@ -237,23 +248,31 @@ impl Etcd {
         Ok(())
     }
 
-    /// Logs in again once if the token has expired, or the member does not know it.
+    /// Sends a request with the current token. If the token has expired, or this member of the
+    /// cluster does not know it, logs in again and retries once.
     async fn call<T: DeserializeOwned>(&self, path: &str, body: Value) -> Result<T, Error> {
         let token = self.token().await?;
         match self.post(path, &body, token.as_deref()).await {
             Err(Error::Denied(reason))
                 if token.is_some() && !reason.contains("permission denied") =>
             {
-                self.token
-                    .lock()
-                    .await
-                    .take_if(|current| Some(&*current) == token.as_ref());
+                self.forget_token(token.as_deref()).await;
                 self.post(path, &body, self.token().await?.as_deref()).await
             }
-            answer => answer,
+            response => response,
         }
     }
 
+    /// Drops the cached token, unless another request has already replaced the rejected one.
+    async fn forget_token(&self, rejected: Option<&str>) {
+        let mut token = self.token.lock().await;
+        if token.as_deref() == rejected {
+            *token = None;
+        }
+    }
+
+    /// Returns the cached token, and logs in if there is none. It is `None` if no user is
+    /// configured.
     async fn token(&self) -> Result<Option<String>, Error> {
         let Some((name, password)) = &self.login else {
             return Ok(None);
@@ -261,8 +280,13 @@ impl Etcd {
         let mut token = self.token.lock().await;
         if token.is_none() {
             let body = json!({ "name": name, "password": password.read()? });
-            let answer: Value = self.post("auth/authenticate", &body, None).await?;
-            *token = Some(answer["token"].as_str().ok_or(GARBLED)?.to_owned());
+            let response: Value = self.post("auth/authenticate", &body, None).await?;
+            *token = Some(
+                response["token"]
+                    .as_str()
+                    .ok_or(UNEXPECTED_RESPONSE)?
+                    .to_owned(),
+            );
         }
         Ok(token.clone())
     }
@@ -273,19 +297,22 @@ impl Etcd {
         body: &Value,
         token: Option<&str>,
     ) -> Result<T, Error> {
-        let is_unavailable = |answer: &Answer| {
+        let unavailable_reason = |response: &BufferedResponse| {
             let is_down =
-                answer.status.is_server_error() || answer.status == StatusCode::REQUEST_TIMEOUT;
+                response.status.is_server_error() || response.status == StatusCode::REQUEST_TIMEOUT;
             is_down
-                .then(|| message(answer))
+                .then(|| message(response))
                 .filter(|message| !is_denial(message))
         };
         let build = |client: &Client, base| request(client, base, path, body, token);
-        let answer = self.transport.call(PATIENCE, build, is_unavailable).await?;
-        if answer.status.is_success() {
-            return serde_json::from_slice(&answer.body).map_err(|_| GARBLED);
+        let response = self
+            .transport
+            .call(REQUEST_TIMEOUT, build, unavailable_reason)
+            .await?;
+        if response.status.is_success() {
+            return serde_json::from_slice(&response.body).map_err(|_| UNEXPECTED_RESPONSE);
         }
-        Err(match message(&answer) {
+        Err(match message(&response) {
             message if is_denial(&message) => Error::Denied(message),
             message if message.contains("CommonName") => Error::Denied(
                 "with authentication on, etcd's gateway takes only a client certificate that has no common name; \
@@ -308,25 +335,28 @@ fn request(
     token: Option<&str>,
 ) -> RequestBuilder {
     url.set_path(&format!("/v3/{path}"));
-    // A member that is cut off from the leader then fails at once, and ends its watches.
+    // With this header, a member that is cut off from etcd's leader fails requests at once, and
+    // ends its watches.
     let request = client
         .post(url)
         .header("grpc-metadata-hasleader", "true")
         .json(body);
-    token.into_iter().fold(request, |request, token| {
-        request.header("authorization", token)
-    })
+    match token {
+        Some(token) => request.header("authorization", token),
+        None => request,
+    }
 }
 
-fn message(answer: &Answer) -> String {
-    let body: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
+fn message(response: &BufferedResponse) -> String {
+    let body: Value = serde_json::from_slice(&response.body).unwrap_or_default();
     let message = body["message"]
         .as_str()
         .or(body["error"]["message"].as_str());
-    message.map_or_else(|| answer.excerpt(), str::to_owned)
+    message.map_or_else(|| response.excerpt(), str::to_owned)
 }
 
-/// The status codes of these differ between versions.
+/// Recognizes an authentication or permission error by its message, because the status codes differ
+/// between etcd's versions.
 fn is_denial(message: &str) -> bool {
     [
         "permission denied",
@@ -337,15 +367,16 @@ fn is_denial(message: &str) -> bool {
         "revision in header is old",
     ]
     .iter()
-    .any(|words| message.contains(words))
+    .any(|phrase| message.contains(phrase))
 }
 
 fn encode(bytes: impl AsRef<[u8]>) -> String {
     BASE64_STANDARD.encode(bytes)
 }
 
-/// The range of all keys that start with `prefix`. No byte of UTF-8 is 0xff, so the last can be raised.
-fn span(prefix: &str) -> Value {
+/// The range of all keys that start with `prefix`. Its end is the prefix with the last byte
+/// incremented, which cannot overflow because UTF-8 never has the byte 0xff.
+fn prefix_range(prefix: &str) -> Value {
     let mut end = prefix.as_bytes().to_vec();
     match end.last_mut() {
         Some(last) => *last += 1,

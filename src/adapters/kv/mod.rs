@@ -1,14 +1,15 @@
-//! etcd and Consul behind one interface: ordered keys, transactions, leases and watches.
+//! A key-value client with one interface for etcd and Consul: ordered keys, transactions, leases
+//! and watches.
 //!
-//! Every read is linearizable, so an answer is never older than an earlier one. Both stores are
-//! spoken to in JSON over HTTP.
+//! Every read is linearizable, so it never returns older data than an earlier read did. The client
+//! talks to both stores in JSON over HTTP.
 
 mod backoff;
 mod consul;
 mod etcd;
-mod follow;
 mod transport;
 mod url;
+mod watch;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,13 +17,14 @@ pub use backoff::Backoff;
 use bytes::Bytes;
 pub use consul::Consul;
 use etcd::Etcd;
-pub use follow::{Seen, listings};
 pub use url::{Kind, StoreUrl};
+pub use watch::{WatchState, listings};
 
-/// Consul takes 64 operations in a transaction, and a write may need two.
-pub const MOST_WRITES: usize = 30;
-/// For the values of one transaction together. Consul takes 512 KiB, after base64.
-pub const LARGEST_VALUE: usize = 256 << 10;
+/// Consul allows 64 operations in a transaction, and one [`Write`] may need two of them.
+pub const MAX_WRITES_PER_TRANSACTION: usize = 30;
+/// The limit on the total size of the values in one transaction. Consul allows 512 KiB, and counts
+/// the values after they have been encoded as base64.
+pub const MAX_VALUE_BYTES: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -34,8 +36,9 @@ pub enum Error {
     Denied(String),
     #[error("the store refuses the request: {0}")]
     Refused(String),
-    #[error("the answer is not that of {0}")]
-    Garbled(&'static str),
+    #[error("the response does not seem to come from {0}")]
+    UnexpectedResponse(&'static str),
+    /// The client cannot be set up, for instance because a certificate or token file is unreadable.
     #[error("{0}")]
     Setup(String),
 }
@@ -46,11 +49,13 @@ pub struct Entry {
     pub version: Version,
 }
 
-/// Changes whenever its key's value does.
+/// The version of one key, which changes whenever its value does. It is the modification revision
+/// in etcd, and the modify index in Consul.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(u64);
 
 impl Version {
+    /// The version of a key that does not exist.
     pub const ABSENT: Self = Self(0);
 
     pub fn of(entry: Option<&Entry>) -> Self {
@@ -58,25 +63,38 @@ impl Version {
     }
 }
 
-/// The keys under a prefix at one moment, each without that prefix.
+/// A consistent snapshot of the keys under a prefix. The prefix is removed from each key.
 pub type Listing = BTreeMap<String, Entry>;
 
 /// An etcd lease, or a Consul session.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease(String);
 
-/// A transaction may touch each key once.
+/// One change in a transaction. A transaction may change each key only once.
 #[derive(Clone, Debug)]
 pub enum Write {
-    /// For a key that is never held.
+    /// Use this only for a key that is never written with a lease.
     Put(String, Bytes),
-    /// The key goes when the lease does. It is taken from any other lease.
-    Hold(String, Bytes, Lease),
+    /// The store deletes the key when the lease ends. If another lease had the key, this one takes
+    /// it over.
+    PutWithLease(String, Bytes, Lease),
     Delete(String),
-    DeleteUnder(String),
+    DeletePrefix(String),
 }
 
-/// Keys are relative to the URL's prefix. Clones share their connections.
+impl Write {
+    fn key_mut(&mut self) -> &mut String {
+        match self {
+            Self::Put(key, _)
+            | Self::PutWithLease(key, ..)
+            | Self::Delete(key)
+            | Self::DeletePrefix(key) => key,
+        }
+    }
+}
+
+/// A client for one store. All keys are relative to the prefix in the store's URL. Clones share
+/// their connections.
 #[derive(Clone)]
 pub struct Store {
     backend: Backend,
@@ -90,9 +108,9 @@ enum Backend {
 }
 
 impl Store {
-    /// Connects at the first request.
+    /// Does not connect until the first request.
     pub fn new(url: &StoreUrl) -> Self {
-        let folder = if url.prefix.is_empty() {
+        let prefix = if url.prefix.is_empty() {
             String::new()
         } else {
             format!("{}/", url.prefix)
@@ -100,11 +118,11 @@ impl Store {
         match url.kind {
             Kind::Etcd => Self {
                 backend: Backend::Etcd(Etcd::new(url).into()),
-                root: format!("/{folder}").into(),
+                root: format!("/{prefix}").into(),
             },
             Kind::Consul => Self {
                 backend: Backend::Consul(Consul::new(url)),
-                root: folder.into(),
+                root: prefix.into(),
             },
         }
     }
@@ -128,10 +146,11 @@ impl Store {
         }
     }
 
-    /// Makes all the writes if each key in `expected` has that version, and otherwise none.
+    /// A compare-and-swap. If every key in `expected` has the given version, makes all the writes
+    /// and returns `true`. Otherwise makes none, and returns `false`.
     ///
-    /// A request whose answer is lost is sent again, so after `false` or an error the writes may
-    /// have been made all the same. A caller to whom that matters reads again.
+    /// A request whose response is lost is sent again. So even after `false` or an error, the
+    /// writes may have been made. If that matters, read the keys again.
     pub async fn commit(
         &self,
         expected: &[(&str, Version)],
@@ -141,12 +160,8 @@ impl Store {
             .iter()
             .map(|(key, version)| (self.key(key), *version))
             .collect();
-        for Write::Put(key, _)
-        | Write::Hold(key, ..)
-        | Write::Delete(key)
-        | Write::DeleteUnder(key) in &mut writes
-        {
-            key.insert_str(0, &self.root);
+        for write in &mut writes {
+            write.key_mut().insert_str(0, &self.root);
         }
         match &self.backend {
             Backend::Etcd(etcd) => etcd.commit(&expected, &writes).await,
@@ -154,15 +169,17 @@ impl Store {
         }
     }
 
-    /// Any number of small writes, which are not atomic together.
+    /// Makes any number of small writes, unconditionally. They may be split over several
+    /// transactions, so they are not atomic.
     pub async fn write(&self, writes: &[Write]) -> Result<(), Error> {
-        for batch in writes.chunks(MOST_WRITES) {
+        for batch in writes.chunks(MAX_WRITES_PER_TRANSACTION) {
             self.commit(&[], batch.to_vec()).await?;
         }
         Ok(())
     }
 
-    /// Consul grants no less than 10 s, and lets a session last up to twice its time.
+    /// Creates a lease, which ends unless it is renewed within `ttl`. Consul uses at least 10 s,
+    /// and may take up to twice the time to end a session.
     pub async fn grant(&self, ttl: Duration) -> Result<Lease, Error> {
         match &self.backend {
             Backend::Etcd(etcd) => etcd.grant(ttl).await,
@@ -170,7 +187,7 @@ impl Store {
         }
     }
 
-    /// False if the lease has ended.
+    /// Renews a lease. Returns `false` if the lease has already ended.
     pub async fn renew(&self, lease: &Lease) -> Result<bool, Error> {
         match &self.backend {
             Backend::Etcd(etcd) => etcd.renew(lease).await,
@@ -178,6 +195,7 @@ impl Store {
         }
     }
 
+    /// Ends a lease now, which deletes its keys.
     pub async fn revoke(&self, lease: &Lease) -> Result<(), Error> {
         match &self.backend {
             Backend::Etcd(etcd) => etcd.revoke(lease).await,
@@ -185,7 +203,8 @@ impl Store {
         }
     }
 
-    /// For what Consul has besides keys. `None` if this is etcd.
+    /// The client for Consul's other APIs, such as its service catalog. `None` if the store is
+    /// etcd.
     pub fn consul(&self) -> Option<&Consul> {
         match &self.backend {
             Backend::Consul(consul) => Some(consul),
@@ -193,7 +212,7 @@ impl Store {
         }
     }
 
-    /// The same store with no prefix, for keys that something else writes.
+    /// A client for the same store without the prefix, to read keys that other software writes.
     pub fn unprefixed(&self) -> Self {
         Self {
             backend: self.backend.clone(),

@@ -1,4 +1,4 @@
-//! HTTP to whichever of a store's endpoints answers.
+//! Sends HTTP requests to a store, and fails over to its next endpoint when one does not respond.
 
 use std::time::Duration;
 
@@ -16,27 +16,30 @@ use super::{
 };
 use crate::adapters::os::errors::root_cause;
 
-/// For one request to one endpoint.
-pub const PATIENCE: Duration = Duration::from_secs(5);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
-const LARGEST_ANSWER: usize = 64 << 20;
+/// The time limit for one request to one endpoint.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 pub struct Transport {
     endpoints: Vec<String>,
     tls: Option<Tls>,
-    /// Made again after a failure, which drops dead connections and reads renewed certificates.
+    /// Rebuilt after each failure, which drops dead connections and picks up renewed certificates.
     client: Mutex<Option<Client>>,
-    /// Counts the failures, and so names the endpoint in use.
-    turn: watch::Sender<usize>,
+    /// Rises each time an endpoint is abandoned. Modulo the number of endpoints, it is the index of
+    /// the endpoint in use.
+    failover_count: watch::Sender<usize>,
 }
 
-pub struct Answer {
+/// A response whose body has been read to the end.
+pub struct BufferedResponse {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
 }
 
-impl Answer {
+impl BufferedResponse {
+    /// The start of the body, or the status if the body is empty, for an error message.
     pub fn excerpt(&self) -> String {
         let text: String = String::from_utf8_lossy(&self.body)
             .trim()
@@ -51,12 +54,12 @@ impl Answer {
     }
 }
 
-/// One endpoint, for one try.
+/// One try of a request, against the endpoint that was in use when the try began.
 pub struct Attempt<'a> {
     transport: &'a Transport,
     client: Client,
     base: Url,
-    turn: usize,
+    failover_count: usize,
 }
 
 impl Transport {
@@ -65,31 +68,31 @@ impl Transport {
             endpoints: url.endpoints.clone(),
             tls: url.tls.clone(),
             client: Mutex::default(),
-            // Hosts spread over the endpoints.
-            turn: watch::channel(fastrand::usize(..url.endpoints.len())).0,
+            // Start at a random endpoint, so that the hosts of a fleet spread over all of them.
+            failover_count: watch::channel(fastrand::usize(..url.endpoints.len())).0,
         }
     }
 
     pub fn attempt(&self) -> Result<Attempt<'_>, Error> {
-        let turn = *self.turn.borrow();
+        let failover_count = *self.failover_count.borrow();
         let mut client = self.client.lock();
         let client = match &*client {
             Some(client) => client.clone(),
             None => client.insert(self.build()?).clone(),
         };
         let scheme = if self.tls.is_some() { "https" } else { "http" };
-        let base = Url::parse(&format!("{scheme}://{}", self.endpoint(turn)))
+        let base = Url::parse(&format!("{scheme}://{}", self.endpoint(failover_count)))
             .map_err(|error| Error::Setup(error.to_string()))?;
         Ok(Attempt {
             transport: self,
             client,
             base,
-            turn,
+            failover_count,
         })
     }
 
-    fn endpoint(&self, turn: usize) -> &str {
-        &self.endpoints[turn % self.endpoints.len()]
+    fn endpoint(&self, failover_count: usize) -> &str {
+        &self.endpoints[failover_count % self.endpoints.len()]
     }
 
     fn build(&self) -> Result<Client, Error> {
@@ -99,7 +102,7 @@ impl Transport {
         let mut builder = Client::builder()
             .no_proxy()
             .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_PATIENCE)
+            .connect_timeout(CONNECT_TIMEOUT)
             .tls_built_in_root_certs(self.tls.as_ref().is_some_and(|tls| tls.ca.is_none()));
         if let Some(ca) = self.tls.as_ref().and_then(|tls| tls.ca.as_ref()) {
             let authorities = Certificate::from_pem_bundle(&read(ca)?).map_err(unusable)?;
@@ -109,9 +112,9 @@ impl Transport {
                     ca.display()
                 )));
             }
-            builder = authorities
-                .into_iter()
-                .fold(builder, |builder, ca| builder.add_root_certificate(ca));
+            for authority in authorities {
+                builder = builder.add_root_certificate(authority);
+            }
         }
         if let Some((cert, key)) = self.tls.as_ref().and_then(|tls| tls.identity.as_ref()) {
             let pem = [read(cert)?, read(key)?].join(&b'\n');
@@ -120,24 +123,26 @@ impl Transport {
         builder.build().map_err(unusable)
     }
 
-    /// Sends the request to one endpoint after another, until one can serve.
+    /// Sends the request to one endpoint after another, until one serves it or all have been tried.
+    /// `unavailable_reason` returns a reason if a response means that the next endpoint should be
+    /// tried.
     pub async fn call(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         request: impl Fn(&Client, Url) -> RequestBuilder,
-        is_unavailable: impl Fn(&Answer) -> Option<String>,
-    ) -> Result<Answer, Error> {
+        unavailable_reason: impl Fn(&BufferedResponse) -> Option<String>,
+    ) -> Result<BufferedResponse, Error> {
         let mut tries_left = self.endpoints.len();
         loop {
             let attempt = self.attempt()?;
             let exchange = async { attempt.read(attempt.send(&request).await?).await };
-            let failure = match timeout(patience, exchange).await {
-                Ok(Ok(answer)) => match is_unavailable(&answer) {
+            let failure = match timeout(time_limit, exchange).await {
+                Ok(Ok(response)) => match unavailable_reason(&response) {
                     Some(reason) => attempt.unavailable(reason),
-                    None => return Ok(answer),
+                    None => return Ok(response),
                 },
                 Ok(Err(error)) => error,
-                Err(_) => attempt.unreachable("it did not answer in time".into()),
+                Err(_) => attempt.unreachable("it did not respond in time".into()),
             };
             tries_left -= 1;
             if tries_left == 0 {
@@ -158,17 +163,17 @@ impl Attempt<'_> {
             .map_err(|error| self.unreachable(root_cause(&error)))
     }
 
-    pub async fn read(&self, mut response: Response) -> Result<Answer, Error> {
+    pub async fn read(&self, mut response: Response) -> Result<BufferedResponse, Error> {
         let mut body = Vec::new();
         while self.read_more(&mut response, &mut body).await? {}
-        Ok(Answer {
+        Ok(BufferedResponse {
             status: response.status(),
             headers: response.headers().clone(),
             body: body.into(),
         })
     }
 
-    /// False at the end of the body.
+    /// Appends the next chunk of the body to `buffer`. Returns `false` at the end of the body.
     pub async fn read_more(
         &self,
         response: &mut Response,
@@ -179,55 +184,61 @@ impl Attempt<'_> {
             .await
             .map_err(|error| self.unreachable(root_cause(&error)))?;
         buffer.extend_from_slice(chunk.as_deref().unwrap_or_default());
-        if buffer.len() > LARGEST_ANSWER {
+        if buffer.len() > MAX_RESPONSE_BYTES {
             return Err(Error::Refused(format!(
-                "its answer passes {} MiB",
-                LARGEST_ANSWER >> 20
+                "its response is larger than {} MiB",
+                MAX_RESPONSE_BYTES >> 20
             )));
         }
         Ok(chunk.is_some())
     }
 
-    /// Returns once any request to this endpoint has failed. A watch is silent on a dead
-    /// connection too, so this is how it learns of one.
-    pub async fn is_given_up(&self) {
+    /// Returns once any request to this endpoint has failed. A watch cannot tell a dead connection
+    /// from an idle one, so it uses this to learn that it should reconnect.
+    pub async fn abandoned(&self) {
         let _ = self
             .transport
-            .turn
+            .failover_count
             .subscribe()
-            .wait_for(|turn| *turn != self.turn)
+            .wait_for(|failover_count| *failover_count != self.failover_count)
             .await;
     }
 
+    /// Abandons the endpoint because it does not respond, and returns the error.
     pub fn unreachable(&self, cause: String) -> Error {
         Error::Unreachable {
-            endpoint: self.give_up(),
+            endpoint: self.abandon_endpoint(),
             cause,
         }
     }
 
+    /// Abandons the endpoint because it has responded that it cannot serve, and returns the error.
     pub fn unavailable(&self, reason: String) -> Error {
         Error::Unavailable {
-            endpoint: self.give_up(),
+            endpoint: self.abandon_endpoint(),
             reason,
         }
     }
 
-    /// Requests that fail together move on by one endpoint, not by one each.
-    fn give_up(&self) -> String {
-        self.transport.turn.send_if_modified(|turn| {
-            let is_current = *turn == self.turn;
-            if is_current {
-                *turn += 1;
-            }
-            is_current
-        });
+    /// Switches to the next endpoint, and returns the address of the abandoned one. When several
+    /// requests to one endpoint fail together, only the first of them switches.
+    fn abandon_endpoint(&self) -> String {
+        self.transport
+            .failover_count
+            .send_if_modified(|failover_count| {
+                let is_current = *failover_count == self.failover_count;
+                if is_current {
+                    *failover_count += 1;
+                }
+                is_current
+            });
         self.transport.client.lock().take();
-        self.transport.endpoint(self.turn).to_owned()
+        self.transport.endpoint(self.failover_count).to_owned()
     }
 }
 
-/// Both stores send bytes as base64, and an empty value as `null` or not at all.
+/// Deserializes bytes. Both stores send them as base64, and send an empty value as `null` or leave
+/// it out.
 pub fn from_base64<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
     use base64::{Engine, prelude::BASE64_STANDARD};
     let text: Option<String> = serde::Deserialize::deserialize(deserializer)?;

@@ -1,6 +1,8 @@
-//! `etcd://HOST:PORT[,HOST:PORT]/PREFIX?OPTIONS`, and the same for `consul://`.
+//! Parses a store's URL: `etcd://HOST:PORT[,HOST:PORT]/PREFIX?OPTIONS`, or the same with
+//! `consul://`.
 //!
-//! A URL shows in process lists and logs, so it names files and never holds a secret.
+//! A URL appears in process lists and logs. So it never holds a secret, and only names files that
+//! do.
 
 use std::{
     env, fmt, fs,
@@ -22,7 +24,7 @@ pub struct StoreUrl {
     pub kind: Kind,
     /// Each is `HOST:PORT`. Never empty.
     pub endpoints: Vec<String>,
-    /// With no slash at either end. It may be empty.
+    /// Has no slash at either end, and may be empty.
     pub prefix: String,
     pub(super) tls: Option<Tls>,
     pub(super) user: Option<String>,
@@ -33,9 +35,9 @@ pub struct StoreUrl {
 
 #[derive(Clone, Debug)]
 pub(super) struct Tls {
-    /// The system's authorities when not set.
+    /// The certificate authorities to trust. If this is not set, the system's are trusted.
     pub ca: Option<PathBuf>,
-    /// A certificate and its key.
+    /// A client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
@@ -46,7 +48,7 @@ pub(super) enum Secret {
 }
 
 impl Secret {
-    /// Read at each use, so that it can be rotated.
+    /// Reads the secret again on each call, so that it can be rotated without a restart.
     pub fn read(&self) -> Result<String, Error> {
         match self {
             Self::File(path) => read_secret(path).map_err(Error::Setup),
@@ -70,7 +72,8 @@ impl Kind {
         }
     }
 
-    /// Each option, with the variable of the store's own client that stands in for it.
+    /// The options that a URL may have. Each comes with the environment variable that is used if
+    /// the URL lacks the option. They are the variables of the store's own command-line client.
     fn options(self) -> &'static [(&'static str, Option<&'static str>)] {
         match self {
             Self::Etcd => &[
@@ -92,14 +95,15 @@ impl Kind {
         }
     }
 
+    /// Validates one endpoint, and adds the default port if it has none.
     fn endpoint(self, text: &str) -> Result<String, String> {
-        let refusal = || format!("{text:?} is not HOST:PORT");
-        // A scheme that has no default port, so that every port is kept.
-        let url = ::url::Url::parse(&format!("store://{text}")).map_err(|_| refusal())?;
+        let error = || format!("{text:?} is not HOST:PORT");
+        // The parser drops a port that is the default of its scheme, so use a scheme that has none.
+        let url = ::url::Url::parse(&format!("store://{text}")).map_err(|_| error())?;
         let host = url
             .host_str()
             .filter(|host| ::url::Host::parse(host).is_ok())
-            .ok_or_else(refusal)?;
+            .ok_or_else(error)?;
         Ok(format!(
             "{host}:{}",
             url.port()
@@ -109,7 +113,7 @@ impl Kind {
 }
 
 impl StoreUrl {
-    /// `None` for a source that is a path.
+    /// Parses the argument of `-f` if it looks like a URL. Returns `None` if it is a path.
     pub fn of_source(source: &Path) -> Option<Result<Self, String>> {
         let text = source.to_str()?;
         let (scheme, _) = text.split_once("://")?;
@@ -119,6 +123,7 @@ impl StoreUrl {
             .then(|| text.parse())
     }
 
+    /// `variable` looks up an environment variable.
     fn parse(text: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let (kind, rest) = match text.split_once("://") {
             Some(("etcd", rest)) => (Kind::Etcd, rest),
@@ -129,13 +134,13 @@ impl StoreUrl {
                 );
             }
         };
-        let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
-        if place.contains('@') {
+        let (location, query) = rest.split_once('?').unwrap_or((rest, ""));
+        if location.contains('@') {
             return Err(
                 "a store's URL must not hold credentials; use passwordFile= or tokenFile=".into(),
             );
         }
-        let (hosts, prefix) = place.split_once('/').unwrap_or((place, ""));
+        let (hosts, prefix) = location.split_once('/').unwrap_or((location, ""));
         let prefix = prefix.trim_end_matches('/');
         let is_segment = |segment: &str| {
             !matches!(segment, "" | "." | "..")
@@ -162,11 +167,11 @@ impl StoreUrl {
             ));
         }
         let option = |name: &str| {
-            let typed = given
+            let from_url = given
                 .iter()
                 .rfind(|(given, _)| given == name)
                 .map(|(_, value)| value.to_string());
-            typed.or_else(|| variable(known(name)?.1?))
+            from_url.or_else(|| variable(known(name)?.1?))
         };
         let file =
             |name: &str| option(name).map(|path| path::absolute(&path).unwrap_or(path.into()));
@@ -176,10 +181,11 @@ impl StoreUrl {
             (None, None) => None,
             _ => return Err("cert= and key= go together".into()),
         };
-        // A variable must not turn off what the URL asks for, or the token would go in plain text.
-        let is_typed = |name: &str| given.iter().any(|(given, _)| given == name);
+        // If the URL names a certificate, a variable must not turn TLS off. The token would then be
+        // sent in plain text.
+        let is_in_url = |name: &str| given.iter().any(|(given, _)| given == name);
         let tls =
-            option("tls").filter(|_| is_typed("tls") || !(is_typed("ca") || is_typed("cert")));
+            option("tls").filter(|_| is_in_url("tls") || !(is_in_url("ca") || is_in_url("cert")));
         let uses_tls = match tls.as_deref() {
             Some("true" | "1") => true,
             Some("false" | "0") => false,
@@ -229,7 +235,7 @@ impl FromStr for StoreUrl {
     }
 }
 
-/// Without the options.
+/// Leaves out the options.
 impl fmt::Display for StoreUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
@@ -288,10 +294,10 @@ mod tests {
             ("consul://a/b/../c", "prefix"),
             ("consul://a/b?cert=c", "go together"),
         ] {
-            let refusal = StoreUrl::parse(text, |_| None).unwrap_err();
+            let error = StoreUrl::parse(text, |_| None).unwrap_err();
             assert!(
-                refusal.contains(reason) && !refusal.contains("hunter2"),
-                "{text}: {refusal}"
+                error.contains(reason) && !error.contains("hunter2"),
+                "{text}: {error}"
             );
         }
     }

@@ -1,4 +1,5 @@
-//! One HTTP exchange, bounded in time and size, that gives away no token.
+//! The HTTP client for checks and notices. It limits the time and size of each response, and keeps
+//! tokens out of error messages.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -15,7 +16,8 @@ use crate::adapters::os::errors::root_cause;
 pub(super) const MAX_BODY_BYTES: usize = 1 << 20;
 const MAX_QUOTE_CHARS: usize = 200;
 
-/// Shorter parts of a URL or a header, such as `api` or `v1`, are not taken for tokens.
+/// Parts of a URL or a header that are shorter than this, such as `api` or `v1`, are not treated as
+/// tokens.
 const MIN_TOKEN_CHARS: usize = 6;
 
 /// Clones share their connections.
@@ -24,9 +26,10 @@ pub struct Client {
     http: Arc<OnceCell<reqwest::Client>>,
 }
 
-/// Why there is no answer. The causes are text, as they go into a verdict and must not hold the URL.
+/// Why a call got no response. The causes are strings and not the original errors, because they end
+/// up in a check's result, and the original errors may contain the URL.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum CallError {
     #[error("the URL is not valid: {0}")]
     Url(String),
     #[error("the header {0:?} has a name or a value that HTTP does not allow")]
@@ -39,16 +42,17 @@ pub(super) enum Failure {
     Transport { host: String, cause: String },
 }
 
+/// A parsed URL, with the headers to send to it.
 #[derive(Clone)]
 pub(super) struct Endpoint {
     pub url: Url,
     headers: HeaderMap,
 }
 
-pub(super) struct Answer {
+pub(super) struct Response {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
-    /// At most `MAX_BODY_BYTES`, and less than all if it broke off or came too late.
+    /// At most `MAX_BODY_BYTES`. It is incomplete if the connection broke or the time ran out.
     pub body: Vec<u8>,
 }
 
@@ -63,7 +67,7 @@ impl Client {
         endpoint: &Endpoint,
         timeout: Duration,
         add_content: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Response, CallError> {
         let http = self.http.get_or_try_init(build).await?;
         let request = http
             .request(method, endpoint.url.clone())
@@ -72,9 +76,9 @@ impl Client {
         let mut response = add_content(request).send().await.map_err(|error| {
             let host = endpoint.host();
             if error.is_timeout() {
-                Failure::Timeout { host, timeout }
+                CallError::Timeout { host, timeout }
             } else {
-                Failure::Transport {
+                CallError::Transport {
                     host,
                     cause: root_cause(&error.without_url()),
                 }
@@ -92,7 +96,7 @@ impl Client {
             body.extend_from_slice(&chunk);
         }
         body.truncate(MAX_BODY_BYTES);
-        Ok(Answer {
+        Ok(Response {
             status: response.status(),
             retry_after: retry_after.map(Duration::from_secs),
             body,
@@ -100,26 +104,28 @@ impl Client {
     }
 }
 
-/// Reading the system's TLS roots takes a while, and most controllers never need them.
-async fn build() -> Result<reqwest::Client, Failure> {
+/// Builds the client on first use and on a blocking thread, because reading the system's root
+/// certificates is slow, and most controllers never need them.
+async fn build() -> Result<reqwest::Client, CallError> {
     let builder = reqwest::Client::builder()
         .user_agent(concat!("cutover/", env!("CARGO_PKG_VERSION")))
-        // A redirect would carry the headers to another host, or let a login page pass a check.
+        // Following a redirect would send the headers to another host, or let a login page pass a
+        // check.
         .redirect(redirect::Policy::none());
     tokio::task::spawn_blocking(|| builder.build())
         .await
-        .map_err(|error| Failure::Setup(error.to_string()))?
-        .map_err(|error| Failure::Setup(root_cause(&error.without_url())))
+        .map_err(|error| CallError::Setup(error.to_string()))?
+        .map_err(|error| CallError::Setup(root_cause(&error.without_url())))
 }
 
 impl Endpoint {
-    pub fn new(url: &Secret, headers: &BTreeMap<String, Secret>) -> Result<Self, Failure> {
-        let url = Url::parse(url.expose()).map_err(|error| Failure::Url(error.to_string()))?;
+    pub fn new(url: &Secret, headers: &BTreeMap<String, Secret>) -> Result<Self, CallError> {
+        let url = Url::parse(url.expose()).map_err(|error| CallError::Url(error.to_string()))?;
         let header = |(name, value): (&String, &Secret)| {
             let parsed = HeaderName::try_from(name)
                 .ok()
                 .zip(HeaderValue::try_from(value.expose().trim()).ok());
-            let (name, mut value) = parsed.ok_or_else(|| Failure::Header(name.clone()))?;
+            let (name, mut value) = parsed.ok_or_else(|| CallError::Header(name.clone()))?;
             value.set_sensitive(true);
             Ok((name, value))
         };
@@ -136,8 +142,8 @@ impl Endpoint {
             .map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"))
     }
 
-    /// The start of a server's text, quoted and escaped. Error pages often repeat the request, so whatever
-    /// could be one of this endpoint's tokens is taken out.
+    /// Quotes and escapes the start of a server's text, for a message. Error pages often repeat the
+    /// request, so anything that could be one of this endpoint's tokens is hidden.
     pub fn quote(&self, text: &str) -> String {
         let mut text = text.trim().to_owned();
         for token in self.tokens() {
@@ -150,7 +156,8 @@ impl Endpoint {
         )
     }
 
-    /// Longest first, so that no token is broken up by hiding a part of it.
+    /// Every part of the URL and the headers that could be a token. The longest come first: hiding
+    /// a short one that is part of a long one would leave the rest of the long one visible.
     fn tokens(&self) -> Vec<String> {
         let url = &self.url;
         let in_url = [
@@ -177,16 +184,17 @@ impl Endpoint {
         tokens
     }
 
-    /// Who answered, with what status, and the start of the body.
-    pub fn describe(&self, answer: &Answer) -> String {
-        let summary = format!("{} answered {}", self.host(), answer.status.as_u16());
-        // A redirect's body repeats where it leads, which may hold another token.
-        if answer.body.trim_ascii().is_empty() || answer.status.is_redirection() {
+    /// Describes a response for a message: the host, the status and the start of the body.
+    pub fn describe(&self, response: &Response) -> String {
+        let summary = format!("{} answered {}", self.host(), response.status.as_u16());
+        // The body of a redirect repeats the target URL, which may hold a token that is unknown
+        // here.
+        if response.body.trim_ascii().is_empty() || response.status.is_redirection() {
             summary
         } else {
             format!(
                 "{summary}: {}",
-                self.quote(&String::from_utf8_lossy(&answer.body))
+                self.quote(&String::from_utf8_lossy(&response.body))
             )
         }
     }

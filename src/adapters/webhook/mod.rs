@@ -1,6 +1,7 @@
-//! Calls to the user's own systems: a rollout's checks, and its notices.
+//! HTTP calls to the user's own systems: the `checks` of a rollout (Prometheus queries and
+//! webhooks), and the delivery of notices.
 //!
-//! A URL or a header may hold a token, so messages and logs name the host alone.
+//! A URL or a header may hold a token, so messages and logs name only the host.
 
 mod check;
 mod client;

@@ -1,8 +1,12 @@
-//! Delivers notices in the background, in order for each target.
+//! Delivers notices to the `notify` targets in the background. Each target has its own queue, so it
+//! gets its notices in order, and a slow target does not delay another.
 
 use std::{collections::VecDeque, time::Duration};
 
-use cutover_core::manifest::{Notify, NotifyFormat};
+use cutover_core::{
+    base::exponential_backoff,
+    manifest::{Notify, NotifyFormat},
+};
 use reqwest::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -11,12 +15,13 @@ use tracing::warn;
 
 use super::client::{Client, Endpoint};
 
-/// For each target. Beyond it the oldest notice gives way, as the newest say how things stand.
-pub(super) const MAX_WAITING: usize = 100;
-pub(super) const ATTEMPTS: u32 = 10;
+/// How many notices may wait for one target. When the queue is full, the oldest is dropped, because
+/// the newest describe the current situation.
+pub(super) const MAX_QUEUED: usize = 100;
+pub(super) const MAX_ATTEMPTS: u32 = 10;
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const INITIAL_RETRY_DELAY: Duration = Duration::from_millis(500);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// What a target with the JSON format receives.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -32,31 +37,32 @@ pub struct Notice {
 #[derive(Clone, Debug)]
 pub struct Notifier {
     client: Client,
-    /// A queue is here for exactly as long as a task is working through it.
+    /// A target has a queue in this list for exactly as long as a task is draining that queue.
     queues: watch::Sender<Vec<Queue>>,
-    first_pause: Duration,
+    initial_retry_delay: Duration,
 }
 
 #[derive(Debug)]
 struct Queue {
     target: Notify,
-    waiting: VecDeque<Notice>,
+    notices: VecDeque<Notice>,
 }
 
 impl Notifier {
     pub fn new(client: Client) -> Self {
-        Self::with_first_pause(client, FIRST_PAUSE)
+        Self::with_initial_retry_delay(client, INITIAL_RETRY_DELAY)
     }
 
-    pub(super) fn with_first_pause(client: Client, first_pause: Duration) -> Self {
+    pub(super) fn with_initial_retry_delay(client: Client, initial_retry_delay: Duration) -> Self {
         Self {
             client,
             queues: watch::Sender::default(),
-            first_pause,
+            initial_retry_delay,
         }
     }
 
-    /// Returns at once. It must be called within a tokio runtime.
+    /// Queues the notice for each target, and returns at once. It must be called within a tokio
+    /// runtime.
     pub fn send(&self, targets: &[Notify], notice: Notice) {
         for target in targets {
             let mut is_new = false;
@@ -66,19 +72,19 @@ impl Notifier {
                     None => {
                         queues.push(Queue {
                             target: target.clone(),
-                            waiting: [notice.clone()].into(),
+                            notices: [notice.clone()].into(),
                         });
                         is_new = true;
                     }
                 }
             });
             if is_new {
-                tokio::spawn(self.clone().work_through(target.clone()));
+                tokio::spawn(self.clone().drain_queue(target.clone()));
             }
         }
     }
 
-    /// Waits until every notice is delivered or given up, for at most `deadline`.
+    /// Waits until every notice has been delivered or dropped, but for at most `deadline`.
     pub async fn flush(&self, deadline: Duration) {
         let mut queues = self.queues.subscribe();
         if time::timeout(deadline, queues.wait_for(Vec::is_empty))
@@ -92,7 +98,7 @@ impl Notifier {
         }
     }
 
-    async fn work_through(self, target: Notify) {
+    async fn drain_queue(self, target: Notify) {
         while let Some(notice) = self.take_next(&target) {
             if let Err(reason) = self.deliver(&target, &notice).await {
                 warn!(service = notice.service, kind = notice.kind, %reason, "gave up on a notice");
@@ -100,14 +106,15 @@ impl Notifier {
         }
     }
 
-    /// Removes the target's queue once it is empty, under the same lock that `send` takes.
+    /// Takes the target's next notice, or removes its queue if that is empty. Both happen under the
+    /// lock that `send` takes, so a notice is never added to a queue whose task has ended.
     fn take_next(&self, target: &Notify) -> Option<Notice> {
         let mut next = None;
         self.queues.send_modify(|queues| {
             next = queues
                 .iter_mut()
                 .find(|queue| queue.target == *target)
-                .and_then(|queue| queue.waiting.pop_front());
+                .and_then(|queue| queue.notices.pop_front());
             if next.is_none() {
                 queues.retain(|queue| queue.target != *target);
             }
@@ -115,39 +122,37 @@ impl Notifier {
         next
     }
 
+    /// Posts one notice, and retries after failures that may be temporary.
     async fn deliver(&self, target: &Notify, notice: &Notice) -> Result<(), String> {
         let endpoint =
-            Endpoint::new(&target.url, &target.headers).map_err(|failure| failure.to_string())?;
+            Endpoint::new(&target.url, &target.headers).map_err(|error| error.to_string())?;
         let body = notice.body(target.format);
         let mut attempt = 1;
         loop {
-            let answer = self
+            let response = self
                 .client
                 .call(Method::POST, &endpoint, ATTEMPT_TIMEOUT, |post| {
                     post.json(&body)
                 })
                 .await;
-            let (reason, retry_after) = match answer {
-                Ok(answer) => match answer.status.as_u16() {
+            let (reason, retry_after) = match response {
+                Ok(response) => match response.status.as_u16() {
                     200..300 => return Ok(()),
-                    408 | 429 | 500.. => (endpoint.describe(&answer), answer.retry_after),
-                    _ => return Err(endpoint.describe(&answer)),
+                    408 | 429 | 500.. => (endpoint.describe(&response), response.retry_after),
+                    _ => return Err(endpoint.describe(&response)),
                 },
-                Err(failure) => (failure.to_string(), None),
+                Err(error) => (error.to_string(), None),
             };
-            if attempt == ATTEMPTS {
+            if attempt == MAX_ATTEMPTS {
                 return Err(reason);
             }
-            let jittered = cutover_core::base::exponential_backoff(
-                self.first_pause,
-                attempt - 1,
-                LONGEST_PAUSE,
-            )
-            .mul_f64(0.5 + fastrand::f64() / 2.0);
+            let jittered =
+                exponential_backoff(self.initial_retry_delay, attempt - 1, MAX_RETRY_DELAY)
+                    .mul_f64(0.5 + fastrand::f64() / 2.0);
             time::sleep(
                 jittered
                     .max(retry_after.unwrap_or_default())
-                    .min(LONGEST_PAUSE),
+                    .min(MAX_RETRY_DELAY),
             )
             .await;
             attempt += 1;
@@ -157,8 +162,8 @@ impl Notifier {
 
 impl Queue {
     fn push(&mut self, notice: Notice) {
-        if self.waiting.len() >= MAX_WAITING
-            && let Some(oldest) = self.waiting.pop_front()
+        if self.notices.len() >= MAX_QUEUED
+            && let Some(oldest) = self.notices.pop_front()
         {
             let host = Endpoint::new(&self.target.url, &self.target.headers)
                 .map(|endpoint| endpoint.host())
@@ -170,7 +175,7 @@ impl Queue {
                 "dropped a notice, as too many are waiting"
             );
         }
-        self.waiting.push_back(notice);
+        self.notices.push_back(notice);
     }
 }
 
@@ -183,8 +188,9 @@ impl Notice {
                     "{} ({}, revision {}): {}",
                     self.service, self.kind, self.revision, self.message
                 );
-                // Slack's mentions and links are written in angle brackets. The options stop it from
-                // finding more of them, or any formatting, in the plain text.
+                // Slack reads text in angle brackets as mentions and links, so those are escaped.
+                // The options stop Slack from finding mentions, links or formatting in the
+                // remaining text.
                 let text = text
                     .replace('&', "&amp;")
                     .replace('<', "&lt;")

@@ -1,4 +1,4 @@
-//! A Prometheus instant query, and its answer held against bounds.
+//! The Prometheus check: builds an instant query, and compares its result with the check's bounds.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,13 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     Subject,
-    client::{Answer, Endpoint, MAX_BODY_BYTES},
+    client::{Endpoint, MAX_BODY_BYTES, Response},
 };
 
 const QUERY_API: &str = "/api/v1/query";
 
-/// The manifest may name the server, with or without a path prefix, or the API itself.
+/// Adds the path of the query API to a URL, unless it already has it. A manifest may give either
+/// the server's URL, with or without a path prefix, or the URL of the API itself.
 pub(super) fn point_at_query_api(url: &mut Url) {
     let path = url.path().trim_end_matches('/');
     let path = format!(
@@ -24,7 +25,7 @@ pub(super) fn point_at_query_api(url: &mut Url) {
 }
 
 /// Replaces `{{service}}`, `{{version}}` and `{{revision}}`, which may have spaces inside the braces.
-pub(super) fn fill_in(query: &str, subject: &Subject) -> String {
+pub(super) fn expand_placeholders(query: &str, subject: &Subject) -> String {
     let mut pieces = query.split("{{");
     let mut filled = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
@@ -42,7 +43,8 @@ pub(super) fn fill_in(query: &str, subject: &Subject) -> String {
     filled
 }
 
-/// Hex escapes mean the same between single and double quotes.
+/// Escapes a value for a PromQL string. It uses hex escapes, because they are valid inside both
+/// single and double quotes.
 fn escape(value: &str) -> String {
     let escape_char = |each: char| match each {
         '"' | '\'' | '`' | '\\' | '\0'..' ' => format!("\\x{:02x}", u32::from(each)),
@@ -51,15 +53,17 @@ fn escape(value: &str) -> String {
     value.chars().map(escape_char).collect()
 }
 
+/// Fails the check if any series is out of bounds. Otherwise, a response with no series, or with a
+/// value that is not a number, makes the check unreachable.
 pub(super) fn compare(
     endpoint: &Endpoint,
-    answer: &Answer,
+    response: &Response,
     min: Option<f64>,
     max: Option<f64>,
 ) -> CheckResult {
-    let series = match read(endpoint, answer) {
+    let series = match parse_series(endpoint, response) {
         Ok(series) => series,
-        Err(why) => return CheckResult::Unreachable(why),
+        Err(reason) => return CheckResult::Unreachable(reason),
     };
     let mut result = CheckResult::Passed;
     for Series {
@@ -68,12 +72,12 @@ pub(super) fn compare(
     } in series
     {
         let Some(value) = value.parse::<f64>().ok().filter(|value| !value.is_nan()) else {
-            let why = format!(
+            let reason = format!(
                 "the query gave {}{}, not a number",
                 endpoint.quote(&value),
                 labels(endpoint, &metric)
             );
-            result = CheckResult::Unreachable(why);
+            result = CheckResult::Unreachable(reason);
             continue;
         };
         let breach = match (min, max) {
@@ -115,15 +119,15 @@ struct Series {
 /// A time and a value.
 type Sample = (IgnoredAny, String);
 
-/// At least one series, or why there is none.
-fn read(endpoint: &Endpoint, answer: &Answer) -> Result<Vec<Series>, String> {
+/// Returns at least one series, or a message that says why the response has none.
+fn parse_series(endpoint: &Endpoint, response: &Response) -> Result<Vec<Series>, String> {
     let host = endpoint.host();
-    match serde_json::from_slice(&answer.body) {
+    match serde_json::from_slice(&response.body) {
         Ok(Reply::Error { error }) => Err(format!(
             "{host} refused the query: {}",
             endpoint.quote(&error)
         )),
-        _ if !answer.status.is_success() => Err(endpoint.describe(answer)),
+        _ if !response.status.is_success() => Err(endpoint.describe(response)),
         Ok(Reply::Success { data }) => match data {
             Data::Vector(series) if series.is_empty() => {
                 Err(format!("the query matched no series on {host}"))
@@ -137,13 +141,13 @@ fn read(endpoint: &Endpoint, answer: &Answer) -> Result<Vec<Series>, String> {
                 Err("the query must give an instant vector or a scalar".into())
             }
         },
-        Err(_) if answer.body.len() >= MAX_BODY_BYTES => Err(format!(
+        Err(_) if response.body.len() >= MAX_BODY_BYTES => Err(format!(
             "{host} answered with more than {} MiB; aggregate the query",
             MAX_BODY_BYTES >> 20
         )),
         Err(_) => Err(format!(
             "{}, which is not a query's numeric result",
-            endpoint.describe(answer)
+            endpoint.describe(response)
         )),
     }
 }

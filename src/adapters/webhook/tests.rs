@@ -1,3 +1,5 @@
+//! Tests of checks and notices, against an HTTP server inside the test.
+
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use bytes::Bytes;
@@ -12,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, time::timeout};
 
 use super::{
-    notify::{ATTEMPTS, MAX_WAITING},
+    notify::{MAX_ATTEMPTS, MAX_QUEUED},
     *,
 };
 
@@ -24,7 +26,8 @@ struct Server {
 }
 
 impl Server {
-    /// Answers with each status in turn and then keeps to the last. With no status it never answers.
+    /// Responds with each status in turn, and then repeats the last. If there is no status, it
+    /// never responds.
     async fn start(statuses: &[u16], body: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!(
@@ -124,7 +127,7 @@ fn notice(message: &str) -> Notice {
 }
 
 fn notifier() -> Notifier {
-    Notifier::with_first_pause(Client::new(), Duration::from_micros(100))
+    Notifier::with_initial_retry_delay(Client::new(), Duration::from_micros(100))
 }
 
 fn between_0_and_1(query: &str) -> CheckKind {
@@ -172,7 +175,7 @@ async fn a_webhook_gets_the_subject_and_the_headers() {
 }
 
 #[tokio::test]
-async fn a_webhook_fails_a_check_only_with_a_status_of_its_own() {
+async fn a_webhook_fails_a_check_only_with_a_status_that_is_not_from_a_proxy() {
     let client = Client::new();
     for status in [400, 404, 500] {
         assert!(
@@ -203,14 +206,14 @@ async fn a_quoted_body_is_short_escaped_and_free_of_tokens() {
         "no\n\x1b[2J /path-token?key=query-token header-token {}",
         "é".repeat(1 << 20)
     );
-    let Failed(why) = result(&Client::new(), CheckKind::Webhook, 400, &body).await else {
+    let Failed(reason) = result(&Client::new(), CheckKind::Webhook, 400, &body).await else {
         panic!("did not fail")
     };
     assert!(
-        why.contains(r#"answered 400: "no\n\u{1b}[2J /(hidden)?key=(hidden) (hidden) é"#),
-        "{why}"
+        reason.contains(r#"answered 400: "no\n\u{1b}[2J /(hidden)?key=(hidden) (hidden) é"#),
+        "{reason}"
     );
-    assert!(why.chars().count() < 300, "{why}");
+    assert!(reason.chars().count() < 300, "{reason}");
 }
 
 #[tokio::test]
@@ -231,7 +234,7 @@ async fn silence_and_a_failed_connection_are_unreachable_and_name_only_the_host(
     ] {
         let result = client.check(&check, &subject()).await;
         assert!(
-            matches!(&result, Unreachable(why) if why.contains(expected) && !why.contains("token")),
+            matches!(&result, Unreachable(reason) if reason.contains(expected) && !reason.contains("token")),
             "{result:?}"
         );
     }
@@ -300,7 +303,7 @@ async fn a_query_without_a_number_is_unreachable() {
     ] {
         let result = result(&client, between_0_and_1("up"), status, body).await;
         assert!(
-            matches!(&result, Unreachable(why) if why.contains(expected)),
+            matches!(&result, Unreachable(reason) if reason.contains(expected)),
             "{result:?}"
         );
     }
@@ -327,12 +330,12 @@ async fn a_notice_is_given_up_after_its_attempts() {
     let (server, notifier) = (Server::start(&[500], "").await, notifier());
     notifier.send(&[server.target(NotifyFormat::Json)], notice("a"));
     notifier.flush(DEADLINE).await;
-    assert_eq!(server.messages().len(), ATTEMPTS as usize);
+    assert_eq!(server.messages().len(), MAX_ATTEMPTS as usize);
 }
 
 #[tokio::test]
 async fn a_silent_target_delays_neither_another_nor_the_exit() {
-    let (silent, mut sound, notifier) = (
+    let (silent, mut healthy, notifier) = (
         Server::start(&[], "").await,
         Server::start(&[200], "").await,
         notifier(),
@@ -341,14 +344,14 @@ async fn a_silent_target_delays_neither_another_nor_the_exit() {
         notifier.send(
             &[
                 silent.target(NotifyFormat::Json),
-                sound.target(NotifyFormat::Json),
+                healthy.target(NotifyFormat::Json),
             ],
             notice(message),
         );
     }
     timeout(
         DEADLINE,
-        sound.requests.wait_for(|requests| requests.len() == 2),
+        healthy.requests.wait_for(|requests| requests.len() == 2),
     )
     .await
     .unwrap()
@@ -362,7 +365,7 @@ async fn a_silent_target_delays_neither_another_nor_the_exit() {
 #[tokio::test]
 async fn a_full_queue_keeps_the_newest_notices() {
     let (server, notifier) = (Server::start(&[200], "").await, notifier());
-    let messages: Vec<_> = (0..MAX_WAITING + 5)
+    let messages: Vec<_> = (0..MAX_QUEUED + 5)
         .map(|number| number.to_string())
         .collect();
     for message in &messages {

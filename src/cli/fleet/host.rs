@@ -1,4 +1,4 @@
-//! What `cutover run` adds when its source is a store.
+//! The part of `cutover run` that joins a fleet, when the source is etcd or Consul.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -14,30 +14,32 @@ use crate::{
     cli::{args::Run, node::hostname},
     controller::{Controller, FleetSource, SourceKind, Statuses},
     fleet::{
-        Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, Settings, default_address, refuse_newer,
-        steering::Steering,
+        Agent, DEFAULT_LEASE, FleetSnapshot, FleetWatch, RolloutDriver, Settings,
+        check_cache_format, default_address,
     },
 };
 
 #[derive(Args)]
 pub struct JoinArgs {
-    /// The name or IP address at which the fleet's other hosts reach this one [default: its address
-    /// on the way to the store, else the hostname]
+    /// The name or IP address at which the fleet's other hosts reach this one [default: the local
+    /// address of its connection to the store, or else the hostname]
     #[arg(long, value_name = "HOST", value_parser = parse_address)]
     advertise: Option<String>,
-    /// How long the host may be out of touch with the store before it counts as silent [default: 20s]
+    /// How long the host may go without contacting the store before it counts as silent [default:
+    /// 20s]
     #[arg(long, value_name = "DURATION", value_parser = parse_lease)]
     lease: Option<Duration>,
 }
 
+/// A host's agent that is ready to start.
 pub struct Joined {
     agent: Agent,
-    feed: FleetWatch,
+    fleet_watch: FleetWatch,
     layout: Layout,
 }
 
-/// Makes the host's agent, and has `source` take its releases from that. Only `--once` needs the
-/// store to answer.
+/// Creates the host's agent, and makes `source` get its releases from that agent. The store needs
+/// to be reachable now only for `--once`.
 pub async fn join(
     layout: &Layout,
     args: &Run,
@@ -46,9 +48,9 @@ pub async fn join(
 ) -> anyhow::Result<Joined> {
     let host = args.source.node.facts();
     let url = source.url()?;
-    refuse_newer(&layout.fleet())?;
+    check_cache_format(&layout.fleet())?;
     let fleet = source.connect()?;
-    let first = if args.once {
+    let initial = if args.once {
         source.fetch_release(Some(&host.name)).await?
     } else if stored.source == source.stored_form() {
         FleetSnapshot::cached(&layout.fleet())
@@ -67,65 +69,71 @@ pub async fn join(
         host,
         address,
         lease,
-        folder: layout.fleet(),
-        is_visitor: args.once,
+        cache_dir: layout.fleet(),
+        run_once: args.once,
     };
-    let (agent, feed) = Agent::new(settings, first);
-    source.follow_agent(fleet, feed.clone());
+    let (agent, fleet_watch) = Agent::new(settings, initial);
+    source.follow_agent(fleet, fleet_watch.clone());
     Ok(Joined {
         agent,
-        feed,
+        fleet_watch,
         layout: layout.clone(),
     })
 }
 
 impl Joined {
-    /// The controller has the state directory by now. This runs until the process ends.
+    /// Starts the agent, which runs until the process ends. This must not happen before the
+    /// controller has locked the state directory, because the agent writes its cache there.
     pub fn start(self, controller: &Controller) {
         let (to_agent, statuses) = watch::channel(None);
         tokio::spawn(self.agent.run(statuses));
-        tokio::spawn(steer(
+        tokio::spawn(drive_rollouts(
             self.layout,
-            self.feed.subscribe(),
+            self.fleet_watch.subscribe(),
             controller.statuses(),
             to_agent,
         ));
     }
 }
 
-/// Gives the controller the commands that a person would, through the same socket. It passes each
-/// status on to the agent, except one with an old failure that would count against a new release.
-async fn steer(
+/// Sends the controller the commands that the fleet state calls for, through the same control
+/// socket that an operator's commands use.
+///
+/// It also forwards each status to the agent, except while a retry is due. That status still shows
+/// a failure from the previous release, which would fail the new one if it were reported.
+async fn drive_rollouts(
     layout: Layout,
-    mut supply: watch::Receiver<FleetSnapshot>,
+    mut snapshots: watch::Receiver<FleetSnapshot>,
     mut statuses: Statuses,
     to_agent: watch::Sender<Option<Arc<Status>>>,
 ) {
-    let mut steering = Steering::default();
+    let mut driver = RolloutDriver::default();
     loop {
-        let (now, status) = (
-            supply.borrow_and_update().clone(),
-            statuses.borrow_and_update().clone(),
-        );
+        let snapshot = snapshots.borrow_and_update().clone();
+        let status = statuses.borrow_and_update().clone();
         let command = status
             .as_ref()
-            .and_then(|status| steering.next(&now, status));
+            .and_then(|status| driver.next_command(&snapshot, status));
         let is_retry = matches!(command, Some(Command::Retry(_)));
         if !is_retry {
-            to_agent.send_if_modified(|old| std::mem::replace(old, status) != *old);
+            to_agent.send_if_modified(|forwarded| {
+                let is_changed = *forwarded != status;
+                *forwarded = status;
+                is_changed
+            });
         }
         if let Some(command) = command
             && let Ok(Some(mut connection)) =
                 Connection::open(&layout, &Request::Command(command)).await
             && let Ok(Some(Reply::Refused(refusal))) = connection.next().await
         {
-            tracing::warn!("cannot steer as the fleet asks: {refusal}");
+            tracing::warn!("the controller refused a command from the fleet: {refusal}");
         }
         if is_retry {
             continue;
         }
         tokio::select! {
-            Ok(()) = supply.changed() => {}
+            Ok(()) = snapshots.changed() => {}
             Ok(()) = statuses.changed() => {}
             else => return,
         }

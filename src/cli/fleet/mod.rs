@@ -1,10 +1,10 @@
-//! `cutover publish` and `cutover fleet`.
+//! `cutover publish` and `cutover fleet`, and the part of `cutover run` that joins a fleet.
 
+mod commands;
 mod host;
 mod publish;
 mod secrets;
 mod status;
-mod steer;
 mod wait;
 
 use std::{env, time::Duration};
@@ -17,17 +17,17 @@ use humantime::parse_duration;
 use super::{Outcome, args::Format, node::hostname};
 use crate::{
     adapters::kv::StoreUrl,
-    fleet::{Fleet, Head, Instruction},
+    fleet::{Fleet, FleetCommand, FleetState},
 };
 
 #[derive(Subcommand)]
 pub enum Commands {
-    /// Check manifests, and store them as a fleet's next release
+    /// Validate manifests, and store them as a fleet's next release
     #[command(after_help = "Examples:
   cutover publish -f manifests --to etcd://10.0.0.2:2379/shop --dry-run
   cutover publish --to consul://127.0.0.1:8500/shop --waves 1,25%,100% --wait")]
     Publish(publish::Publish),
-    /// See and steer a fleet's release
+    /// Inspect and control a fleet's release
     #[command(
         subcommand,
         after_help = "Examples:
@@ -43,34 +43,35 @@ pub enum Command {
     #[command(after_help = "Examples:
   cutover fleet status -f etcd://10.0.0.2:2379/shop
   cutover fleet status -f consul://127.0.0.1:8500/shop --json")]
-    Status(Target),
+    Status(FleetArgs),
     /// Show who published what, and how it ended
     #[command(after_help = "Examples:
   cutover fleet history -f etcd://10.0.0.2:2379/shop")]
-    History(Target),
-    /// End the step that the hosts' rollouts are at; if there is none, open the next wave
+    History(FleetArgs),
+    /// End the current step of the hosts' rollouts, or open the next wave if no host is in a
+    /// rollout
     #[command(after_help = "Examples:
   cutover fleet promote -f etcd://10.0.0.2:2379/shop
   cutover fleet promote -f etcd://10.0.0.2:2379/shop --full")]
     Promote {
         #[command(flatten)]
-        target: Target,
-        /// Put the latest release in force on every host now, even if it has failed
+        target: FleetArgs,
+        /// Assign the latest release to every host now, even if it has failed
         #[arg(long)]
         full: bool,
     },
     /// Fail the release, and return its hosts to the last good one
     #[command(after_help = "Examples:
   cutover fleet abort -f etcd://10.0.0.2:2379/shop")]
-    Abort(Target),
-    /// Open no further wave, and hold the hosts' rollouts
+    Abort(FleetArgs),
+    /// Stop opening waves, and pause the hosts' rollouts
     #[command(after_help = "Examples:
   cutover fleet pause -f etcd://10.0.0.2:2379/shop")]
-    Pause(Target),
-    /// Let a paused release go on
+    Pause(FleetArgs),
+    /// Resume a paused release
     #[command(after_help = "Examples:
   cutover fleet resume -f etcd://10.0.0.2:2379/shop")]
-    Resume(Target),
+    Resume(FleetArgs),
     /// Publish an earlier release again
     #[command(after_help = "Examples:
   cutover fleet rollback -f etcd://10.0.0.2:2379/shop --wait
@@ -79,7 +80,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Target {
+pub struct FleetArgs {
     /// etcd://HOST:PORT/PREFIX or consul://HOST:PORT/PREFIX
     #[arg(short = 'f', long = "file", value_name = "URL")]
     url: String,
@@ -88,23 +89,25 @@ pub struct Target {
 }
 
 #[derive(Args)]
-struct Waiting {
+struct WaitArgs {
     /// Show progress, and exit 0 once every live host has converged or 1 if the release fails
     #[arg(long)]
     wait: bool,
-    /// With --wait, give up after this long; the release goes on
+    /// With --wait, stop waiting after this long; the release continues
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// How long a host may be degraded, or not take the release, before it has failed [default: 5m]
+    /// How long a host may be degraded, or not pick up the release, before that counts as a failure
+    /// [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = parse_patience)]
     patience: Option<Duration>,
 }
 
 fn parse_patience(text: &str) -> Result<Duration, String> {
-    let patience = parse_duration(text).map_err(|error| error.to_string())?;
-    (patience.as_secs() >= 1)
-        .then_some(patience)
-        .ok_or_else(|| "it must be at least 1s".to_owned())
+    let timeout = parse_duration(text).map_err(|error| error.to_string())?;
+    if timeout < Duration::from_secs(1) {
+        return Err("it must be at least 1s".to_owned());
+    }
+    Ok(timeout)
 }
 
 pub async fn dispatch(command: &Commands) -> Outcome {
@@ -118,34 +121,34 @@ pub async fn dispatch(command: &Commands) -> Outcome {
         Command::Promote {
             target,
             full: false,
-        } => steer::promote(target).await,
+        } => commands::promote(target).await,
         Command::Promote { target, full: true } => {
-            steer::instruct(target, Instruction::Finish).await
+            commands::run(target, FleetCommand::Finish).await
         }
-        Command::Abort(target) => {
-            steer::instruct(target, Instruction::Abort { by: whoami() }).await
-        }
-        Command::Pause(target) => steer::instruct(target, Instruction::Pause).await,
-        Command::Resume(target) => steer::instruct(target, Instruction::Resume).await,
+        Command::Abort(target) => commands::run(target, FleetCommand::Abort { by: whoami() }).await,
+        Command::Pause(target) => commands::run(target, FleetCommand::Pause).await,
+        Command::Resume(target) => commands::run(target, FleetCommand::Resume).await,
         Command::Rollback(args) => publish::rollback(args).await,
     }
 }
 
-/// Not left to clap, which would repeat a URL that has a password in it.
+/// Parses a store's URL. This is not left to clap, whose error message would repeat the URL with
+/// any password in it.
 fn open(url: &str) -> anyhow::Result<Fleet> {
     Ok(Fleet::new(
         &url.parse::<StoreUrl>().map_err(anyhow::Error::msg)?,
     )?)
 }
 
-async fn require_head(fleet: &Fleet) -> anyhow::Result<Head> {
+async fn require_state(fleet: &Fleet) -> anyhow::Result<FleetState> {
     fleet
         .state()
         .await?
         .context("nothing has been published there")
 }
 
-/// For the history. It proves nothing: the store's own log has who was authenticated.
+/// The `user@host` to record in the history. It is not authenticated; only the store's own log
+/// shows who really wrote.
 fn whoami() -> String {
     let user = ["SUDO_USER", "USER", "LOGNAME"]
         .into_iter()

@@ -11,12 +11,14 @@ use cutover_core::{
 use serde_json::json;
 use similar::TextDiff;
 
-use super::{Target, Waiting, open, require_head, secrets, status::waves_in_words, wait, whoami};
+use super::{
+    FleetArgs, WaitArgs, open, require_state, secrets, status::describe_waves, wait, whoami,
+};
 use crate::{
     adapters::source::Reader,
     cli::{Exit, Outcome, args::Format, input, output},
     controller::{Manifests, Source},
-    fleet::{Fleet, Head, HostReports, Proposal, Publication, Record, Stage, waves::Waves},
+    fleet::{Fleet, FleetState, HostReports, Proposal, Publication, ReleaseRecord, Stage, Waves},
 };
 
 #[derive(Args)]
@@ -27,7 +29,7 @@ pub struct Publish {
     /// etcd://HOST:PORT/PREFIX or consul://HOST:PORT/PREFIX
     #[arg(long, value_name = "URL")]
     to: String,
-    /// How many of each role's hosts have the release after each wave, as in 1,25%,100%
+    /// How many hosts of each role have the release after each wave, as in 1,25%,100%
     #[arg(long, value_name = "WAVES", default_value = "100%")]
     waves: Waves,
     /// Show the difference from the current release and the waves, and store nothing
@@ -37,7 +39,7 @@ pub struct Publish {
     #[arg(short, long, value_name = "TEXT")]
     message: Option<String>,
     #[command(flatten)]
-    waiting: Waiting,
+    waiting: WaitArgs,
     #[command(flatten)]
     format: Format,
 }
@@ -46,18 +48,20 @@ pub struct Publish {
 pub struct Rollback {
     /// A number from `fleet history` [default: the last good release before the latest]
     release: Option<u64>,
-    /// Go in waves, and turn back on failure [default: every host at once, skipping rollout steps]
+    /// Release in waves, and roll back on failure [default: every host at once, skipping rollout
+    /// steps]
     #[arg(long, value_name = "WAVES")]
     waves: Option<Waves>,
     #[command(flatten)]
-    waiting: Waiting,
+    waiting: WaitArgs,
     #[command(flatten)]
-    target: Target,
+    target: FleetArgs,
 }
 
 pub async fn publish(args: &Publish) -> Outcome {
     input::refuse_stdin(&args.file)?;
     if let Some(fleet) = args.file.as_fleet() {
+        // A malformed URL gets its own error, before the more general one below.
         fleet.url()?;
     }
     let path = args
@@ -73,98 +77,96 @@ pub async fn publish(args: &Publish) -> Outcome {
     {
         return Ok(Exit::Refused);
     }
-    let (texts, waves) = (Arc::new(manifests.texts()), Some(args.waves.clone()));
-    let (patience, message) = (
-        args.waiting.patience,
-        args.message.clone().unwrap_or_default(),
-    );
     let proposal = Proposal {
-        texts,
-        waves,
-        patience,
+        texts: Arc::new(manifests.texts()),
+        waves: Some(args.waves.clone()),
+        stall_timeout: args.waiting.patience,
         restores: None,
         by: whoami(),
-        message,
+        message: args.message.clone().unwrap_or_default(),
     };
     let folder = if path.is_dir() {
         Some(path)
     } else {
         path.parent()
     };
-    let census = fleet.host_reports().await?;
-    if !suits_every_host(
+    let reports = fleet.host_reports().await?;
+    if !validate_for_every_host(
         &proposal.texts,
         &folder.unwrap_or(path).display().to_string(),
-        &census,
+        &reports,
         &args.format,
     )? {
         return Ok(Exit::Refused);
     }
     if args.dry_run {
-        return preview(&fleet, &proposal, &census, &args.format).await;
+        return preview(&fleet, &proposal, &reports, &args.format).await;
     }
-    store(&fleet, &proposal, &census, &args.waiting, &args.format).await
+    publish_and_wait(&fleet, &proposal, &reports, &args.waiting, &args.format).await
 }
 
 pub async fn rollback(args: &Rollback) -> Outcome {
-    let (fleet, format) = (open(&args.target.url)?, &args.target.format);
-    let (head, history) = (require_head(&fleet).await?, fleet.history().await?);
+    let fleet = open(&args.target.url)?;
+    let format = &args.target.format;
+    let state = require_state(&fleet).await?;
+    let history = fleet.history().await?;
     let record = match args.release {
-        Some(number) => (history.iter().find(|record| record.number == number))
+        Some(number) => history
+            .iter()
+            .find(|record| record.number == number)
             .with_context(|| format!("release {number} is not in `fleet history`"))?,
-        None => previous(&head, &history)?,
+        None => default_rollback_target(&state, &history)?,
     };
     anyhow::ensure!(
         matches!(record.stage, Stage::Finished { .. }) || args.waves.is_some(),
-        "release {} never finished, so it is no good release to return to; give --waves to try it again",
+        "release {} never finished, so it is not known to be good; give --waves to try it again",
         record.number
     );
     let texts = fleet.release(record).await?.texts;
-    let census = fleet.host_reports().await?;
-    if !suits_every_host(
+    let reports = fleet.host_reports().await?;
+    if !validate_for_every_host(
         &texts,
         &format!("release {}", record.number),
-        &census,
+        &reports,
         format,
     )? {
         return Ok(Exit::Refused);
     }
-    let message = format!("rollback to release {}", record.number);
-    let (waves, patience, restores) = (
-        args.waves.clone(),
-        args.waiting.patience,
-        Some(record.number),
-    );
     let proposal = Proposal {
         texts,
-        waves,
-        patience,
-        restores,
+        waves: args.waves.clone(),
+        stall_timeout: args.waiting.patience,
+        restores: Some(record.number),
         by: whoami(),
-        message,
+        message: format!("rollback to release {}", record.number),
     };
-    store(&fleet, &proposal, &census, &args.waiting, format).await
+    publish_and_wait(&fleet, &proposal, &reports, &args.waiting, format).await
 }
 
-fn previous<'a>(
-    Head { latest, before }: &Head,
-    history: &'a [Record],
-) -> anyhow::Result<&'a Record> {
-    if let (Stage::Failed { .. }, Some(good)) = (&latest.stage, before) {
+/// The release that `fleet rollback` returns to if none is named: the newest finished release whose
+/// text differs from the latest.
+fn default_rollback_target<'a>(
+    FleetState {
+        latest,
+        previous_good,
+    }: &FleetState,
+    history: &'a [ReleaseRecord],
+) -> anyhow::Result<&'a ReleaseRecord> {
+    if let (Stage::Failed { .. }, Some(good)) = (&latest.stage, previous_good) {
         anyhow::bail!(
             "release {} has failed, and its hosts return to release {} by themselves; name a release to go further back",
             latest.number,
             good.number
         );
     }
-    // Two people may be answering the same incident, and the second would undo what the first did.
+    // Two operators may be handling the same incident, and a second rollback would undo the first.
     if let Some(restored) = latest.restores {
         anyhow::bail!(
             "release {} is already a rollback, to release {restored}; name a release to go to another",
             latest.number
         );
     }
-    let is_good = |record: &&Record| {
+    let is_good = |record: &&ReleaseRecord| {
         matches!(record.stage, Stage::Finished { .. }) && record.digest != latest.digest
     };
     history
@@ -173,67 +175,75 @@ fn previous<'a>(
         .context("the history has no earlier good release")
 }
 
-/// Reads the very text that will be stored, once for each kind of live host, and reports what the
-/// first to reject it would.
-fn suits_every_host(
+/// Validates exactly the text that will be stored, once for each role and once for each live host
+/// that reads it differently. If a host would reject it, prints that host's problems and returns
+/// `false`. Otherwise prints any warnings, and returns `true`.
+fn validate_for_every_host(
     texts: &Arc<Texts>,
-    shown: &str,
-    census: &HostReports,
+    source_name: &str,
+    reports: &HostReports,
     format: &Format,
 ) -> anyhow::Result<bool> {
-    let (outline, mut checked, mut warnings) =
-        (Outline::of(texts), BTreeSet::new(), BTreeSet::new());
-    let mut source = Reader::for_texts(texts.clone(), shown.to_owned());
-    source.skip_named_files();
+    let outline = Outline::of(texts);
+    let mut checked = BTreeSet::new();
+    let mut warnings = BTreeSet::new();
+    let mut reader = Reader::for_texts(texts.clone(), source_name.to_owned());
+    reader.skip_named_files();
     let hosts = outline
         .samples()
         .into_iter()
-        .chain(census.live().map(|(host, _)| host));
-    for host in hosts.filter(|host| checked.insert((host.is_sample(), outline.host_key(host)))) {
-        source.set_host(host.clone());
-        let reading = source.read(&[]);
-        warnings.extend(secrets::likely(&reading));
-        let mut problems = [secrets::certain(&reading), reading.problems].concat();
+        .chain(reports.live().map(|(host, _)| host));
+    for host in hosts {
+        if !checked.insert((host.is_sample(), outline.host_key(&host))) {
+            continue;
+        }
+        reader.set_host(host.clone());
+        let reading = reader.read(&[]);
+        warnings.extend(secrets::env_warnings(&reading));
+        let mut problems = [secrets::inline_secrets(&reading), reading.problems].concat();
         if !problems.is_empty() {
-            for problem in problems.iter_mut().filter(|_| !host.is_sample()) {
-                problem.message = format!("on {}: {}", host.name, problem.message);
+            if !host.is_sample() {
+                for problem in &mut problems {
+                    problem.message = format!("on {}: {}", host.name, problem.message);
+                }
             }
             input::report(&problems, format)?;
             return Ok(false);
         }
     }
-    warnings
-        .iter()
-        .for_each(|warning| output::note(&printable(warning)));
+    for warning in &warnings {
+        output::note(&printable(warning));
+    }
     Ok(true)
 }
 
+/// `--dry-run`: prints the difference from the current release, and the waves.
 async fn preview(
     fleet: &Fleet,
     proposal: &Proposal,
-    census: &HostReports,
+    reports: &HostReports,
     format: &Format,
 ) -> Outcome {
-    let draft = fleet.draft(proposal, census).await?;
+    let draft = fleet.draft(proposal, reports).await?;
     let current = match draft.current() {
         Some(record) => fleet.release(record).await?.texts,
         None => Arc::default(),
     };
-    let diff = difference(&current, &proposal.texts);
+    let diff = unified_diff(&current, &proposal.texts);
     if format.json {
         let base = draft.current().map(|record| record.number);
         output::json(
-            &json!({ "differs": !diff.is_empty(), "current": base, "diff": diff, "waves": draft.tickets }),
+            &json!({ "differs": !diff.is_empty(), "current": base, "diff": diff, "waves": draft.assignments }),
         )?;
     } else if diff.is_empty() {
         output::line("No difference from the current release.")?;
     } else {
-        let Record {
+        let ReleaseRecord {
             number, changes, ..
-        } = &draft.head.latest;
+        } = &draft.state.latest;
         output::text(&printable(&format!(
             "{diff}\nRelease {number} {changes}.\n{}",
-            waves_in_words(&draft.tickets)
+            describe_waves(&draft.assignments)
         )))?;
     }
     Ok(if diff.is_empty() {
@@ -243,7 +253,7 @@ async fn preview(
     })
 }
 
-fn difference(old: &Texts, new: &Texts) -> String {
+fn unified_diff(old: &Texts, new: &Texts) -> String {
     let names: BTreeSet<_> = old.keys().chain(new.keys()).collect();
     let diff = |name: &String| {
         let [old, new] = [old, new].map(|texts| texts.get(name).map_or("", String::as_str));
@@ -255,64 +265,46 @@ fn difference(old: &Texts, new: &Texts) -> String {
     names.into_iter().map(diff).collect()
 }
 
-async fn store(
+/// Publishes the proposal, waits for the hosts if `--wait` was given, and prints the outcome.
+async fn publish_and_wait(
     fleet: &Fleet,
     proposal: &Proposal,
-    census: &HostReports,
-    waiting: &Waiting,
+    reports: &HostReports,
+    waiting: &WaitArgs,
     format: &Format,
 ) -> Outcome {
-    let (latest, is_new, words) = match fleet.publish(proposal, census).await? {
-        Publication::New(Head { latest, .. }, tickets) => {
-            let waves = if proposal.waves.is_some() {
-                waves_in_words(&tickets)
-            } else {
-                String::new()
-            };
-            let again = latest
-                .restores
-                .map(|number| format!(" It is release {number} again."));
-            let again = again.unwrap_or_default();
-            let words = format!(
-                "Published release {}, which {}.{again}\n{waves}",
-                latest.number, latest.changes
-            );
-            (latest, true, words)
-        }
-        Publication::Already(Head { latest, .. }) => {
-            let words = format!(
-                "Nothing to publish: release {} is the same, and {}.\n",
-                latest.number, latest.stage
-            );
-            (latest, false, words)
-        }
-    };
+    let publication = fleet.publish(proposal, reports).await?;
     if !format.json {
-        output::text(&printable(&words))?;
+        output::text(&printable(&describe_publication(&publication, proposal)))?;
     }
-    let (live, failure) = match waiting.wait {
-        true => match wait::until_in_force(fleet, &latest, waiting).await {
-            Ok(live) => (Some(live), None),
-            Err(failure) => (None, Some(failure)),
-        },
-        false => (None, None),
-    };
+    let (Publication::New(state, _) | Publication::Unchanged(state)) = &publication;
+    let number = state.latest.number;
+
+    let mut live_hosts = None;
+    let mut failure = None;
+    if waiting.wait {
+        match wait::until_converged(fleet, &state.latest, waiting).await {
+            Ok(count) => live_hosts = Some(count),
+            Err(message) => failure = Some(message),
+        }
+    }
     if format.json {
-        let converged = waiting.wait.then_some(failure.is_none());
-        output::json(
-            &json!({ "release": latest.number, "published": is_new, "converged": converged, "hosts": live, "message": failure }),
-        )?;
+        output::json(&json!({
+            "release": number,
+            "published": matches!(publication, Publication::New(..)),
+            "converged": waiting.wait.then_some(failure.is_none()),
+            "hosts": live_hosts,
+            "message": failure,
+        }))?;
     } else if let Some(failure) = &failure {
         output::error(failure);
-    } else if live == Some(0) {
+    } else if live_hosts == Some(0) {
         output::line(&format!(
-            "No host is live, so release {} runs nowhere yet.",
-            latest.number
+            "No host is live, so release {number} runs nowhere yet."
         ))?;
     } else if waiting.wait {
         output::line(&format!(
-            "Every live host has converged on release {}.",
-            latest.number
+            "Every live host has converged on release {number}."
         ))?;
     }
     Ok(if failure.is_some() {
@@ -320,4 +312,27 @@ async fn store(
     } else {
         Exit::AsDesired
     })
+}
+
+fn describe_publication(publication: &Publication, proposal: &Proposal) -> String {
+    match publication {
+        Publication::New(FleetState { latest, .. }, assignments) => {
+            let mut text = format!(
+                "Published release {}, which {}.",
+                latest.number, latest.changes
+            );
+            if let Some(number) = latest.restores {
+                text += &format!(" It is release {number} again.");
+            }
+            text.push('\n');
+            if proposal.waves.is_some() {
+                text += &describe_waves(assignments);
+            }
+            text
+        }
+        Publication::Unchanged(FleetState { latest, .. }) => format!(
+            "Nothing to publish: release {} is the same, and {}.\n",
+            latest.number, latest.stage
+        ),
+    }
 }

@@ -1,4 +1,5 @@
-//! Secrets that are written in the manifests themselves, and would be published with them.
+//! Finds secrets that are written in the manifests themselves, and so would be published to the
+//! store.
 
 use cutover_core::{
     manifest::{Content, JwtKeys, StepAction, Version},
@@ -7,8 +8,9 @@ use cutover_core::{
 
 use crate::adapters::source::Reading;
 
-/// Those that are secrets beyond doubt.
-pub fn certain(reading: &Reading) -> Vec<Problem> {
+/// A problem for each JWT secret and each basic-auth user list that is written inline. These are
+/// certainly secrets, so they prevent publishing.
+pub fn inline_secrets(reading: &Reading) -> Vec<Problem> {
     let mut problems = Vec::new();
     for object in &reading.objects {
         for step in object
@@ -19,16 +21,18 @@ pub fn certain(reading: &Reading) -> Vec<Problem> {
             let StepAction::Validate(validate) = &step.action else {
                 continue;
             };
-            let has_key = (validate.jwt.iter())
+            let has_key = validate
+                .jwt
+                .iter()
                 .any(|jwt| matches!(jwt.keys, JwtKeys::Secret(Content::Inline(_))));
             let has_users = validate
                 .basic_auth
                 .iter()
                 .any(|auth| matches!(auth.users, Content::Inline(_)));
-            for (key, _) in [("secret", has_key), ("users", has_users)]
-                .into_iter()
-                .filter(|(_, has)| *has)
-            {
+            for (key, is_inline) in [("secret", has_key), ("users", has_users)] {
+                if !is_inline {
+                    continue;
+                }
                 let message = format!(
                     "`{key}` in step {} of {} would be published to the store",
                     step.name, object.name
@@ -42,8 +46,8 @@ pub fn certain(reading: &Reading) -> Vec<Problem> {
     problems
 }
 
-/// A warning for each variable that looks like one.
-pub fn likely(reading: &Reading) -> Vec<String> {
+/// A warning for each `env` variable whose value looks like a secret.
+pub fn env_warnings(reading: &Reading) -> Vec<String> {
     let mut warnings = Vec::new();
     for service in &reading.services {
         for version in service.versions.values() {

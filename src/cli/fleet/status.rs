@@ -6,15 +6,16 @@ use cutover_core::state::status::{Phase, columns, printable, word};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Target, open};
+use super::{FleetArgs, open};
 use crate::{
     cli::{Exit, Outcome, output},
-    fleet::{Report, Stage, waves::Tickets},
+    fleet::{Report, Stage, WaveAssignments},
 };
 
+/// One row of `fleet status`, and one item of `hosts` in its JSON.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Host<'a> {
+struct HostStatus<'a> {
     name: &'a str,
     silent: bool,
     /// The release that it should be running.
@@ -26,33 +27,34 @@ struct Host<'a> {
     report: &'a Report,
 }
 
-pub async fn status(target: &Target) -> Outcome {
+pub async fn status(target: &FleetArgs) -> Outcome {
     let fleet = open(&target.url)?;
-    let (head, census) = (fleet.state().await?, fleet.host_reports().await?);
-    let tickets = match &head {
-        Some(head) => fleet.tickets(&head.latest).await?,
-        None => Tickets::new(),
+    let state = fleet.state().await?;
+    let reports = fleet.host_reports().await?;
+    let assignments = match &state {
+        Some(state) => fleet.wave_assignments(&state.latest).await?,
+        None => WaveAssignments::new(),
     };
-    let hosts = census.hosts.iter().map(|(name, member)| {
-        let wave = head
+    let hosts = reports.hosts.iter().map(|(name, host)| {
+        let wave = state
             .as_ref()
-            .and_then(|head| head.latest.wave_of(name, tickets.get(name).copied()));
-        let expected = head.as_ref().and_then(|head| head.assigned(wave));
-        Host {
+            .and_then(|state| state.latest.wave_of(name, assignments.get(name).copied()));
+        let expected = state
+            .as_ref()
+            .and_then(|state| state.assigned_release(wave));
+        HostStatus {
             name,
-            silent: !member.is_live,
+            silent: !host.is_live,
             expected: expected.map(|record| record.number),
-            wrong_release: expected.is_some_and(|record| !member.runs(record)),
+            wrong_release: expected.is_some_and(|record| !host.runs(record)),
             wave,
-            reported_at: &member.reported_at,
-            report: &member.report,
+            reported_at: &host.reported_at,
+            report: &host.report,
         }
     });
     let hosts: Vec<_> = hosts.collect();
-    let (latest, good) = (
-        head.as_ref().map(|head| &head.latest),
-        head.as_ref().and_then(|head| head.good()),
-    );
+    let latest = state.as_ref().map(|state| &state.latest);
+    let good = state.as_ref().and_then(|state| state.last_good());
     if target.format.json {
         let converged = latest.is_some_and(|latest| matches!(latest.stage, Stage::Finished { .. }))
             && hosts.iter().all(|host| {
@@ -68,38 +70,36 @@ pub async fn status(target: &Target) -> Outcome {
         Some(latest) => format!("Release {} {}.\n", latest.number, latest.stage),
         None => "Nothing has been published.\n".to_owned(),
     };
-    text.extend(
-        good.filter(|_| good != latest)
-            .map(|good| format!("The last good release is {}.\n", good.number)),
-    );
-    text += &match hosts.is_empty() {
-        true => "No host has reported.\n".to_owned(),
-        false => format!(
-            "\n{}",
-            table(
-                ["HOST", "RELEASE", "WAVE", "PHASE", "TRAFFIC", "NOTE"],
-                hosts.iter().map(row)
-            )
-        ),
-    };
+    if let Some(good) = good
+        && Some(good) != latest
+    {
+        text += &format!("The last good release is {}.\n", good.number);
+    }
+    if hosts.is_empty() {
+        text += "No host has reported.\n";
+    } else {
+        let headings = ["HOST", "RELEASE", "WAVE", "PHASE", "TRAFFIC", "NOTE"];
+        text.push('\n');
+        text += &table(headings, hosts.iter().map(row));
+    }
     output::text(&printable(&text))?;
     Ok(Exit::AsDesired)
 }
 
-fn row(host: &Host<'_>) -> [String; 6] {
+fn row(host: &HostStatus<'_>) -> [String; 6] {
     let or_dash = |text: Option<String>| {
         text.filter(|text| !text.is_empty())
             .unwrap_or_else(|| "-".to_owned())
     };
-    let traffic = host.report.traffic.iter().map(|(service, shares)| {
-        let shares = shares
+    let traffic = host.report.traffic.iter().map(|(service, weights)| {
+        let weights = weights
             .iter()
-            .map(|(version, share)| format!("{version} {}", share.0));
-        format!("{service}: {}", shares.collect::<Vec<_>>().join(", "))
+            .map(|(version, weight)| format!("{version} {}", weight.0));
+        format!("{service}: {}", weights.collect::<Vec<_>>().join(", "))
     });
     let notes = [
         host.silent
-            .then(|| format!("last report at {}", seconds(host.reported_at))),
+            .then(|| format!("last report at {}", whole_seconds(host.reported_at))),
         host.expected
             .filter(|_| host.wrong_release)
             .map(|number| format!("should be on release {number}")),
@@ -125,7 +125,7 @@ fn row(host: &Host<'_>) -> [String; 6] {
     ]
 }
 
-pub async fn history(target: &Target) -> Outcome {
+pub async fn history(target: &FleetArgs) -> Outcome {
     let history = open(&target.url)?.history().await?;
     if target.format.json {
         output::json(&json!({ "releases": history }))?;
@@ -148,7 +148,7 @@ pub async fn history(target: &Target) -> Outcome {
         let what = what.collect::<Vec<_>>().join("; ");
         [
             record.number.to_string(),
-            seconds(&record.at),
+            whole_seconds(&record.at),
             record.by.clone(),
             outcome.to_owned(),
             what,
@@ -158,33 +158,30 @@ pub async fn history(target: &Target) -> Outcome {
     Ok(Exit::AsDesired)
 }
 
-pub fn waves_in_words(tickets: &Tickets) -> String {
-    const NAMED: usize = 5;
-    let mut waves: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    tickets
-        .iter()
-        .for_each(|(name, wave)| waves.entry(wave).or_default().push(name.as_str()));
-    let lines = waves
-        .iter()
-        .map(|(wave, names)| match names.split_at_checked(NAMED) {
-            Some((named, others @ [_, ..])) => {
-                format!(
-                    "  wave {wave}: {} and {} more\n",
-                    named.join(", "),
-                    others.len()
-                )
-            }
-            _ => format!("  wave {wave}: {}\n", names.join(", ")),
-        });
-    if tickets.is_empty() {
-        "It changes no live host, so it has no waves.\n".to_owned()
-    } else {
-        lines.collect()
+/// One line for each wave, which names the first few of its hosts.
+pub fn describe_waves(assignments: &WaveAssignments) -> String {
+    const MAX_NAMES: usize = 5;
+    if assignments.is_empty() {
+        return "It changes no live host, so it has no waves.\n".to_owned();
     }
+    let mut waves: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (name, wave) in assignments {
+        waves.entry(wave).or_default().push(name.as_str());
+    }
+    let mut text = String::new();
+    for (wave, names) in waves {
+        let (named, others) = names.split_at(names.len().min(MAX_NAMES));
+        text += &format!("  wave {wave}: {}", named.join(", "));
+        if !others.is_empty() {
+            text += &format!(" and {} more", others.len());
+        }
+        text.push('\n');
+    }
+    text
 }
 
-/// An RFC 3339 time without its fraction.
-fn seconds(time: &str) -> String {
+/// Removes the fraction of a second from an RFC 3339 time.
+fn whole_seconds(time: &str) -> String {
     time.split_once('.')
         .map_or_else(|| time.to_owned(), |(whole, _)| format!("{whole}Z"))
 }

@@ -1,4 +1,5 @@
-//! What an agent keeps in the state directory.
+//! The agent's files in the state directory. They let a host restart while the store is
+//! unreachable, and roll back when the store has lost its data.
 
 use std::{
     fs,
@@ -23,26 +24,28 @@ use crate::{
     },
 };
 
-const RELEASE: &str = "release.json";
-const GOOD: &str = "good.json";
+const CURRENT_RELEASE: &str = "release.json";
+const LAST_GOOD_RELEASE: &str = "good.json";
 const IDENTITY: &str = "identity.json";
 
 impl FleetSnapshot {
-    /// The release that the host took last, so that a restart needs no store. If it is lost, the
-    /// controller still has the last good definitions.
-    pub fn cached(folder: &Path) -> Self {
+    /// A snapshot with the release that the host picked up last, so that a restart does not need
+    /// the store. If the file is lost, the controller still has its own last good definitions.
+    pub fn cached(dir: &Path) -> Self {
         Self {
-            release: read(&folder.join(RELEASE)),
+            release: read(&dir.join(CURRENT_RELEASE)),
             ..Self::default()
         }
     }
 }
 
-/// What a newer cutover wrote must not be taken for damage, and written over.
-pub fn refuse_newer(folder: &Path) -> Result<(), Error> {
-    for path in [RELEASE, GOOD, IDENTITY].map(|name| folder.join(name)) {
+/// Fails if a newer cutover wrote any of the files. Without this check, the agent would treat such
+/// a file as damaged, and overwrite it.
+pub fn check_cache_format(dir: &Path) -> Result<(), Error> {
+    for name in [CURRENT_RELEASE, LAST_GOOD_RELEASE, IDENTITY] {
+        let path = dir.join(name);
         let bytes = fs::read(&path).unwrap_or_default();
-        if let Err(error @ Error::Newer { .. }) =
+        if let Err(error @ Error::NewerFormat { .. }) =
             decode::<IgnoredAny>(&path.display().to_string(), &bytes)
         {
             return Err(error);
@@ -51,32 +54,33 @@ pub fn refuse_newer(folder: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-pub async fn keep(folder: &Path, release: Arc<Release>) {
-    write(folder.join(RELEASE), release).await;
+pub async fn save_current(dir: &Path, release: Arc<Release>) {
+    write(dir.join(CURRENT_RELEASE), release).await;
 }
 
-/// The last finished release that the host ran, for when the store no longer has one.
-pub fn good(folder: &Path) -> Option<Arc<Release>> {
-    read(&folder.join(GOOD))
+/// The last finished release that this host ran. The host returns to it if a release fails and the
+/// store no longer has a good one.
+pub fn load_last_good(dir: &Path) -> Option<Arc<Release>> {
+    read(&dir.join(LAST_GOOD_RELEASE))
 }
 
-pub async fn keep_good(folder: &Path, release: Arc<Release>) {
-    write(folder.join(GOOD), release).await;
+pub async fn save_last_good(dir: &Path, release: Arc<Release>) {
+    write(dir.join(LAST_GOOD_RELEASE), release).await;
 }
 
-pub fn forget_releases(folder: &Path) {
-    for name in [RELEASE, GOOD] {
-        let _ = fs::remove_file(folder.join(name));
+pub fn remove_releases(dir: &Path) {
+    for name in [CURRENT_RELEASE, LAST_GOOD_RELEASE] {
+        let _ = fs::remove_file(dir.join(name));
     }
 }
 
-/// A random word that stays with the state directory.
-pub async fn identity(folder: &Path) -> String {
-    if let Some(id) = read(&folder.join(IDENTITY)) {
+/// The random id of this state directory, which is generated on first use.
+pub async fn identity(dir: &Path) -> String {
+    if let Some(id) = read(&dir.join(IDENTITY)) {
         return id;
     }
     let id = format!("{:016x}", fastrand::u64(..));
-    write(folder.join(IDENTITY), id.clone()).await;
+    write(dir.join(IDENTITY), id.clone()).await;
     id
 }
 
@@ -85,7 +89,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
     decoded.inspect_err(|error| tracing::warn!("{error}")).ok()
 }
 
-/// After a failure the old content goes too, as a restart must not return to it.
+/// If the write fails, the old file is removed, so that a restart cannot return to stale content.
 async fn write(path: PathBuf, value: impl Serialize + Send + 'static) {
     let replace = move || {
         if let Err(error) = replace_file(&path, &encode(&value), Durability::Power) {
@@ -102,13 +106,13 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_and_damage_is_not() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join(RELEASE), "{").unwrap();
-        assert!(refuse_newer(folder.path()).is_ok());
-        fs::write(folder.path().join(IDENTITY), r#"{"format": 2, "data": {}}"#).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(CURRENT_RELEASE), "{").unwrap();
+        assert!(check_cache_format(dir.path()).is_ok());
+        fs::write(dir.path().join(IDENTITY), r#"{"format": 2, "data": {}}"#).unwrap();
         assert!(matches!(
-            refuse_newer(folder.path()),
-            Err(Error::Newer { format: 2, .. })
+            check_cache_format(dir.path()),
+            Err(Error::NewerFormat { format: 2, .. })
         ));
     }
 }

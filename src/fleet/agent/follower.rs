@@ -1,283 +1,320 @@
-//! Takes the release that the head assigns to this host, and reports how it fares.
+//! Fetches the release that the fleet state assigns to this host, passes it to the controller, and
+//! writes the host's report on it.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, watch},
     time::{Instant, sleep_until},
 };
 
-use super::{FleetSnapshot, Settings, Statuses, cache, membership::Standing};
+use super::{
+    FleetSnapshot, Settings, Statuses, cache, membership::MembershipStatus,
+    snapshot::RefreshRequest,
+};
 use crate::{
     adapters::{
-        kv::{Backoff, Seen, Version, Write},
+        kv::{Backoff, Version, WatchState, Write},
         os::system,
     },
     fleet::{
-        Error, Head, Record, Release, Report, Stage, format::encode, head::entry_in, keys,
-        report::Dated,
+        Error, FleetState, Release, ReleaseRecord, Report, Stage, format::encode, keys,
+        report::StoredReport, state::watched_entry,
     },
 };
 
-/// How long a change that is only of interest to people may wait.
-const DETAILS_EVERY: Duration = Duration::from_secs(2);
-const REPORT_AT_LEAST_EVERY: Duration = Duration::from_secs(3600);
+/// A change to the report that only people read, such as its message, is written at most this
+/// often.
+const DETAIL_INTERVAL: Duration = Duration::from_secs(2);
+/// An unchanged report is written again this often, so that its time shows when the host was last
+/// alive.
+const MAX_REPORT_INTERVAL: Duration = Duration::from_secs(3600);
 
 struct Follower<'a> {
     settings: &'a Settings,
-    supply: &'a watch::Sender<FleetSnapshot>,
-    standing: watch::Receiver<Standing>,
-    /// `None` until the store has answered.
-    known: Option<(Option<Head>, Version)>,
-    /// The watch's last word on the head.
-    watched: Option<Version>,
-    /// A release's id, and this host's ticket for it.
-    ticket: Option<(String, Option<u32>)>,
+    snapshot: &'a watch::Sender<FleetSnapshot>,
+    membership: watch::Receiver<MembershipStatus>,
+    /// The newest fleet state from either the watch or a direct read, with its version. The outer
+    /// `None` means that the store has not responded yet, and the inner that it has no release.
+    known_state: Option<(Option<FleetState>, Version)>,
+    /// The version of the fleet state that the watch delivered last.
+    watched_version: Option<Version>,
+    /// A release's id, and the wave that this host was assigned in that release.
+    assigned_wave: Option<(String, Option<u32>)>,
     /// The last finished release that this host ran.
-    good: Option<Arc<Release>>,
+    last_good: Option<Arc<Release>>,
     report: Report,
-    sent: Option<Sent>,
+    sent: Option<SentReport>,
 }
 
-struct Sent {
+/// The report that the store is known to hold.
+struct SentReport {
     report: Report,
     at: Instant,
-    arrivals: u64,
+    /// The value of [`MembershipStatus::join_count`] when the report was written.
+    join_count: u64,
 }
 
-/// Never ends.
-pub async fn follow(
+/// Never returns.
+pub async fn run(
     settings: &Settings,
-    mut top: watch::Receiver<Seen>,
-    standing: watch::Receiver<Standing>,
+    mut state_watch: watch::Receiver<WatchState>,
+    membership: watch::Receiver<MembershipStatus>,
     mut statuses: Statuses,
-    supply: &watch::Sender<FleetSnapshot>,
-    mut refreshes: mpsc::Receiver<oneshot::Sender<()>>,
+    snapshot: &watch::Sender<FleetSnapshot>,
+    mut refresh_requests: mpsc::Receiver<RefreshRequest>,
 ) {
-    let first = supply.borrow().release.clone();
-    let report = Report::opening(settings.host.labels.clone(), first.as_deref());
-    let good = resume(settings, first).await;
+    let initial = snapshot.borrow().release.clone();
+    let report = Report::initial(settings.host.labels.clone(), initial.as_deref());
+    let last_good = prepare_cache(settings, initial).await;
     let mut follower = Follower {
         settings,
-        supply,
-        standing,
-        known: None,
-        watched: None,
-        ticket: None,
-        good,
+        snapshot,
+        membership,
+        known_state: None,
+        watched_version: None,
+        assigned_wave: None,
+        last_good,
         report,
         sent: None,
     };
-    let (mut backoff, mut askers, mut has_failed) = (Backoff::default(), Vec::new(), false);
+    let mut backoff = Backoff::default();
+    let mut pending_refreshes = Vec::new();
+    let mut has_failed = false;
     loop {
-        askers.extend(std::iter::from_fn(|| refreshes.try_recv().ok()));
-        let seen = top.borrow_and_update().clone();
-        let membership = follower.standing.borrow_and_update().trouble.clone();
-        let taken = follower.take(&seen, has_failed || !askers.is_empty()).await;
+        while let Ok(request) = refresh_requests.try_recv() {
+            pending_refreshes.push(request);
+        }
+        let watched = state_watch.borrow_and_update().clone();
+        let membership_error = follower.membership.borrow_and_update().error.clone();
+        let force_read = has_failed || !pending_refreshes.is_empty();
+        let synced = follower.sync_release(&watched, force_read).await;
         if let Some(status) = statuses.borrow_and_update().as_deref() {
             follower.report.update(status);
         }
-        // Even a host that cannot get its release says where it is.
+        // The host reports even if it could not fetch its release.
         let reported = follower.report_if_due().await;
-        let failure = taken.and(reported).err().map(|error| error.to_string());
+        let failure = synced.and(reported).err().map(|error| error.to_string());
         has_failed = failure.is_some();
-        follower.announce(failure.or(seen.trouble).or(membership));
-        askers.clear();
+        follower.set_error(failure.or(watched.error).or(membership_error));
+        // Dropping a request tells whoever sent it that the snapshot is up to date.
+        pending_refreshes.clear();
         if has_failed {
             backoff.wait().await;
             continue;
         }
         backoff.reset();
-        let due = follower.report_is_due_at();
+        let due = follower.next_report_at();
         tokio::select! {
-            Ok(()) = top.changed() => {}
-            Ok(()) = follower.standing.changed() => {}
+            Ok(()) = state_watch.changed() => {}
+            Ok(()) = follower.membership.changed() => {}
             Ok(()) = statuses.changed() => {}
-            Some(asker) = refreshes.recv() => askers.push(asker),
+            Some(request) = refresh_requests.recv() => pending_refreshes.push(request),
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
         }
     }
 }
 
-/// Gives the last good release of an earlier run. Unless this run began with the cached release, the
-/// cache is older than what the host runs, or of another fleet, and a restart must not return to it.
-async fn resume(settings: &Settings, first: Option<Arc<Release>>) -> Option<Arc<Release>> {
-    if first.is_some() && !settings.is_visitor {
-        return cache::good(&settings.folder);
+/// Returns the cached last good release, if this run started from the cache.
+///
+/// Otherwise the cache belongs to another fleet, or is older than the release that `--once` has
+/// just fetched. It is then replaced, so that a later restart cannot return to it.
+async fn prepare_cache(settings: &Settings, initial: Option<Arc<Release>>) -> Option<Arc<Release>> {
+    if initial.is_some() && !settings.run_once {
+        return cache::load_last_good(&settings.cache_dir);
     }
-    cache::forget_releases(&settings.folder);
-    cache::keep(&settings.folder, first?).await;
+    cache::remove_releases(&settings.cache_dir);
+    if let Some(release) = initial {
+        cache::save_current(&settings.cache_dir, release).await;
+    }
     None
 }
 
+fn is_same_release(old: Option<&Arc<Release>>, new: &Release) -> bool {
+    old.is_some_and(|old| old.id == new.id)
+}
+
 impl Follower<'_> {
-    async fn take(&mut self, seen: &Seen, must_ask: bool) -> Result<(), Error> {
-        self.learn_head(seen, must_ask).await?;
-        let Some((Some(head), _)) = self.known.clone() else {
+    /// Brings the snapshot's release in line with the fleet state.
+    async fn sync_release(&mut self, watched: &WatchState, force_read: bool) -> Result<(), Error> {
+        self.update_known_state(watched, force_read).await?;
+        let Some((Some(state), _)) = self.known_state.clone() else {
             return Ok(());
         };
-        let wave = self.wave(&head.latest).await?;
-        let current = self.supply.borrow().release.clone();
-        let release = match head.assigned(wave) {
-            Some(record) => match current
-                .iter()
-                .chain(&self.good)
-                .find(|held| held.id == record.id)
-            {
-                Some(held) => Some(held.clone()),
-                None => Some(Arc::new(self.settings.fleet.release(record).await?)),
-            },
+        let wave = self.wave(&state.latest).await?;
+        let current = self.snapshot.borrow().release.clone();
+        let release = match state.assigned_release(wave) {
+            Some(record) => Some(self.get_release(record, current.as_ref()).await?),
             // Either no release has finished yet, or the store has lost those that did.
-            None => self.good.clone().or(current.clone()),
+            None => self.last_good.clone().or(current.clone()),
         };
-        let differs = |old: &Option<Arc<Release>>, new: &Release| {
-            old.as_ref().is_none_or(|old| old.id != new.id)
-        };
-        if let Some(new) = release.as_ref().filter(|new| differs(&current, new)) {
-            let is_on_trial =
-                new.id == head.latest.id && matches!(head.latest.stage, Stage::Rolling(_));
-            self.begin(new, is_on_trial).await?;
+        if let Some(release) = &release
+            && !is_same_release(current.as_ref(), release)
+        {
+            let is_rolling =
+                release.id == state.latest.id && matches!(state.latest.stage, Stage::Rolling(_));
+            self.start_release(release, is_rolling).await?;
         }
         let finished = release
             .clone()
-            .filter(|release| head.good().is_some_and(|good| good.id == release.id));
-        self.supply.send_if_modified(|supply| {
-            let new = FleetSnapshot {
+            .filter(|release| state.last_good().is_some_and(|good| good.id == release.id));
+        self.snapshot.send_if_modified(|snapshot| {
+            let updated = FleetSnapshot {
                 release,
-                head: Some(head),
+                state: Some(state),
                 wave,
-                ..supply.clone()
+                ..snapshot.clone()
             };
-            std::mem::replace(supply, new) != *supply
+            let is_changed = updated != *snapshot;
+            *snapshot = updated;
+            is_changed
         });
-        if let Some(good) = finished.filter(|new| differs(&self.good, new)) {
-            cache::keep_good(&self.settings.folder, good.clone()).await;
-            self.good = Some(good);
-        }
-        Ok(())
-    }
-
-    /// The watch can be behind a direct read, so it is believed only when it moves forward.
-    async fn learn_head(&mut self, seen: &Seen, must_ask: bool) -> Result<(), Error> {
-        let entry = entry_in(seen, keys::HEAD);
-        let watched = seen.listing.as_ref().map(|_| Version::of(entry));
-        let news = watched.filter(|_| std::mem::replace(&mut self.watched, watched) != watched);
-        match news {
-            Some(version)
-                if !must_ask
-                    && self
-                        .known
-                        .as_ref()
-                        .is_none_or(|(_, known)| version > *known) =>
-            {
-                self.known = Some((Head::from_entry(entry)?, version));
-            }
-            None if !must_ask => {}
-            _ => self.known = Some(self.settings.fleet.versioned_head().await?),
-        }
-        Ok(())
-    }
-
-    async fn wave(&mut self, latest: &Record) -> Result<Option<u32>, Error> {
-        if matches!(latest.stage, Stage::Rolling(_))
-            && self.ticket.as_ref().is_none_or(|(id, _)| *id != latest.id)
+        if let Some(finished) = finished
+            && !is_same_release(self.last_good.as_ref(), &finished)
         {
-            let ticket = self
-                .settings
-                .fleet
-                .ticket(latest, &self.settings.host.name)
-                .await?;
-            self.ticket = Some((latest.id.clone(), ticket));
+            cache::save_last_good(&self.settings.cache_dir, finished.clone()).await;
+            self.last_good = Some(finished);
         }
-        let ticket = self
-            .ticket
-            .as_ref()
-            .filter(|(id, _)| *id == latest.id)
-            .and_then(|(_, ticket)| *ticket);
-        Ok(latest.wave_of(&self.settings.host.name, ticket))
+        Ok(())
     }
 
-    /// An unproven release is reported before it is run. One that killed a host before it could
-    /// report would otherwise pass over it as already silent, and go on to the next.
-    async fn begin(&mut self, release: &Arc<Release>, is_on_trial: bool) -> Result<(), Error> {
-        let opening = Report::opening(self.settings.host.labels.clone(), Some(release));
+    /// Downloads a release, unless it is one of the two that the host already has.
+    async fn get_release(
+        &self,
+        record: &ReleaseRecord,
+        current: Option<&Arc<Release>>,
+    ) -> Result<Arc<Release>, Error> {
+        for release in [current, self.last_good.as_ref()].into_iter().flatten() {
+            if release.id == record.id {
+                return Ok(release.clone());
+            }
+        }
+        Ok(Arc::new(self.settings.fleet.release(record).await?))
+    }
+
+    /// Takes a new fleet state from the watch, but only if its version is higher than the known
+    /// one. A lower version may mean that the watch lags behind an earlier direct read, or that the
+    /// store has been emptied or restored. Only another direct read can tell which.
+    async fn update_known_state(
+        &mut self,
+        watched: &WatchState,
+        force_read: bool,
+    ) -> Result<(), Error> {
+        let entry = watched_entry(watched, keys::STATE);
+        let version = Version::of(entry);
+        let has_changed = watched.listing.is_some() && self.watched_version != Some(version);
+        if has_changed {
+            self.watched_version = Some(version);
+        }
+        let known = self.known_state.as_ref();
+        let is_newer = known.is_none_or(|(_, known)| version > *known);
+        if force_read || (has_changed && !is_newer) {
+            self.known_state = Some(self.settings.fleet.versioned_state().await?);
+        } else if has_changed {
+            self.known_state = Some((FleetState::from_entry(entry)?, version));
+        }
+        Ok(())
+    }
+
+    /// This host's wave in the latest release. The assignment is read from the store only once, and
+    /// only while the release is rolling.
+    async fn wave(&mut self, latest: &ReleaseRecord) -> Result<Option<u32>, Error> {
+        let Settings { fleet, host, .. } = self.settings;
+        let assigned = match &self.assigned_wave {
+            Some((id, wave)) if *id == latest.id => *wave,
+            _ if matches!(latest.stage, Stage::Rolling(_)) => {
+                let wave = fleet.assigned_wave(latest, &host.name).await?;
+                self.assigned_wave = Some((latest.id.clone(), wave));
+                wave
+            }
+            _ => None,
+        };
+        Ok(latest.wave_of(&host.name, assigned))
+    }
+
+    /// Switches the report and the cache to a new release, before the controller gets it.
+    ///
+    /// If the release is still rolling, the host must first report that it has picked it up. A
+    /// release could kill the host before it reports. The leader would then skip the host as one
+    /// that was already silent, and give the release to the next host.
+    async fn start_release(
+        &mut self,
+        release: &Arc<Release>,
+        is_rolling: bool,
+    ) -> Result<(), Error> {
         let report = Report {
             traffic: self.report.traffic.clone(),
             drained: self.report.drained,
-            ..opening
+            ..Report::initial(self.settings.host.labels.clone(), Some(release))
         };
-        if is_on_trial && !self.settings.is_visitor {
-            let standing = self.standing.borrow().clone();
-            if standing.lease.is_none() {
-                return Err(Error::Refused(
-                    standing
-                        .trouble
-                        .unwrap_or_else(|| "joining the fleet".to_owned()),
-                ));
+        if is_rolling && !self.settings.run_once {
+            let membership = self.membership.borrow().clone();
+            if membership.lease.is_none() {
+                let reason = membership.error.as_deref().unwrap_or("joining the fleet");
+                return Err(Error::Refused(reason.to_owned()));
             }
-            self.send(report.clone()).await?;
+            self.send_report(report.clone()).await?;
         }
-        cache::keep(&self.settings.folder, release.clone()).await;
+        cache::save_current(&self.settings.cache_dir, release.clone()).await;
         tracing::info!("taking release {}", release.number);
         self.report = report;
         Ok(())
     }
 
-    /// `None` while the host may not report.
-    fn report_is_due_at(&self) -> Option<Instant> {
-        let standing = self.standing.borrow();
-        let may_report = standing.lease.is_some() && !self.settings.is_visitor;
-        may_report.then(|| {
-            match self
-                .sent
-                .as_ref()
-                .filter(|sent| sent.arrivals == standing.arrivals)
-            {
-                Some(sent) if sent.report == self.report => sent.at + REPORT_AT_LEAST_EVERY,
-                Some(sent) if !self.report.is_news_beside(&sent.report) => sent.at + DETAILS_EVERY,
-                _ => Instant::now(),
+    /// When the report should next be written. `None` while the host has not joined the fleet.
+    fn next_report_at(&self) -> Option<Instant> {
+        let membership = self.membership.borrow();
+        if membership.lease.is_none() || self.settings.run_once {
+            return None;
+        }
+        // The store may have lost a report that was written before the host last joined.
+        let sent = self.sent.as_ref();
+        let sent = sent.filter(|sent| sent.join_count == membership.join_count);
+        Some(match sent {
+            Some(sent) if sent.report == self.report => sent.at + MAX_REPORT_INTERVAL,
+            Some(sent) if !self.report.has_urgent_change_from(&sent.report) => {
+                sent.at + DETAIL_INTERVAL
             }
+            _ => Instant::now(),
         })
     }
 
     async fn report_if_due(&mut self) -> Result<(), Error> {
-        match self.report_is_due_at() {
-            Some(due) if due <= Instant::now() => self.send(self.report.clone()).await,
+        match self.next_report_at() {
+            Some(due) if due <= Instant::now() => self.send_report(self.report.clone()).await,
             _ => Ok(()),
         }
     }
 
-    async fn send(&mut self, report: Report) -> Result<(), Error> {
-        let (arrivals, dated) = (
-            self.standing.borrow().arrivals,
-            Dated {
-                at: system::rfc3339(system::now()),
-                report,
-            },
-        );
-        // After a failure the store may hold either.
+    async fn send_report(&mut self, report: Report) -> Result<(), Error> {
+        let join_count = self.membership.borrow().join_count;
+        let stored = StoredReport {
+            at: system::rfc3339(system::now()),
+            report,
+        };
+        // If the write fails, the store may hold either the old report or the new one.
         self.sent = None;
         let key = format!("{}{}", keys::REPORTS, self.settings.host.name);
-        self.settings
-            .fleet
-            .store
-            .write(&[Write::Put(key, encode(&dated))])
-            .await?;
-        self.sent = Some(Sent {
-            report: dated.report,
+        let write = Write::Put(key, encode(&stored));
+        self.settings.fleet.store.write(&[write]).await?;
+        self.sent = Some(SentReport {
+            report: stored.report,
             at: Instant::now(),
-            arrivals,
+            join_count,
         });
         Ok(())
     }
 
-    fn announce(&self, trouble: Option<String>) {
-        self.supply.send_if_modified(|supply| {
-            let is_emptied = matches!(self.known, Some((None, _))) && supply.release.is_some();
-            let trouble = trouble.or_else(|| {
-                is_emptied.then(|| "the store holds no release; publish again".to_owned())
-            });
-            std::mem::replace(&mut supply.error, trouble) != supply.error
+    /// Sets the snapshot's error. A store that has lost its releases counts as an error too.
+    fn set_error(&self, mut error: Option<String>) {
+        let is_store_empty = matches!(self.known_state, Some((None, _)));
+        self.snapshot.send_if_modified(|snapshot| {
+            if error.is_none() && is_store_empty && snapshot.release.is_some() {
+                error = Some("the store holds no release; publish again".to_owned());
+            }
+            let is_changed = snapshot.error != error;
+            snapshot.error = error;
+            is_changed
         });
     }
 }

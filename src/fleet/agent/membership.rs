@@ -1,4 +1,5 @@
-//! Keeps the host's lease, and its presence under it.
+//! Keeps this host in the fleet: renews its lease, and keeps its presence up to date under that
+//! lease.
 
 use std::time::Duration;
 
@@ -12,159 +13,181 @@ use super::{Settings, Statuses, cache};
 use crate::{
     adapters::kv::{Backoff, Lease, Version, Write},
     fleet::{
-        Error,
+        Error, Presence,
         format::{decode, encode},
         keys,
-        report::Presence,
     },
 };
 
-/// A controller that has just started has seen nothing ready yet, though Envoy serves on. Until it
-/// converges, or for this long, what the last one offered stands.
-const FIRST_LOOK: Duration = Duration::from_secs(10);
+/// A controller that has just started has not yet seen any instance ready, although Envoy is still
+/// serving. So that ingress hosts do not drop this host, its presence keeps the services that the
+/// previous controller listed until the new one has converged, or for at most this long.
+const STARTUP_GRACE: Duration = Duration::from_secs(10);
 
+/// What the agent's other tasks need to know about the host's membership.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Standing {
-    /// `None` until the host is present under its name.
+pub struct MembershipStatus {
+    /// `None` until the host has joined, which means that it has written its presence.
     pub lease: Option<Lease>,
-    /// Rises whenever the store may have lost what this host wrote.
-    pub arrivals: u64,
-    pub trouble: Option<String>,
+    /// How many times the host has joined. When this rises, the store may have lost whatever the
+    /// host wrote before.
+    pub join_count: u64,
+    pub error: Option<String>,
 }
 
 struct Membership<'a> {
     settings: &'a Settings,
+    /// The value of [`Presence::id`].
     id: String,
     lease: Option<Lease>,
-    /// What the store holds under `lease`.
+    /// The presence that the store holds under `lease`.
     written: Option<Presence>,
-    arrivals: u64,
-    renews_at: Instant,
-    first_look_until: Option<Instant>,
+    join_count: u64,
+    renew_at: Instant,
+    /// `None` once the [`STARTUP_GRACE`] is over.
+    startup_grace_ends: Option<Instant>,
 }
 
-/// Never ends.
-pub async fn keep(settings: &Settings, mut statuses: Statuses, standing: watch::Sender<Standing>) {
-    let mut member = Membership {
+/// Never returns.
+pub async fn run(
+    settings: &Settings,
+    mut statuses: Statuses,
+    sender: watch::Sender<MembershipStatus>,
+) {
+    let mut membership = Membership {
         settings,
-        id: cache::identity(&settings.folder).await,
+        id: cache::identity(&settings.cache_dir).await,
         lease: None,
         written: None,
-        arrivals: 0,
-        renews_at: Instant::now(),
-        first_look_until: Some(Instant::now() + FIRST_LOOK),
+        join_count: 0,
+        renew_at: Instant::now(),
+        startup_grace_ends: Some(Instant::now() + STARTUP_GRACE),
     };
-    let mut backoff = Backoff::within(settings.lease / 4);
+    // Several retries must fit into the time that the lease has left.
+    let mut backoff = Backoff::with_max(settings.lease / 4);
     loop {
         let status = statuses.borrow_and_update().clone();
-        let trouble = member
-            .step(status.as_deref())
-            .await
-            .err()
-            .map(|error| error.to_string());
-        let lease = member
-            .lease
-            .clone()
-            .filter(|_| member.written.is_some() || settings.is_visitor);
-        let now = Standing {
-            lease,
-            arrivals: member.arrivals,
-            trouble: trouble.clone(),
+        let result = membership.sync(status.as_deref()).await;
+        let has_joined = membership.written.is_some() || settings.run_once;
+        let membership_status = MembershipStatus {
+            lease: membership.lease.clone().filter(|_| has_joined),
+            join_count: membership.join_count,
+            error: result.as_ref().err().map(|error| error.to_string()),
         };
-        standing.send_if_modified(|before| std::mem::replace(before, now) != *before);
-        if trouble.is_some() {
+        if *sender.borrow() != membership_status {
+            sender.send_replace(membership_status);
+        }
+        if result.is_err() {
             backoff.wait().await;
             continue;
         }
         backoff.reset();
         tokio::select! {
-            () = sleep_until(member.renews_at) => {}
+            () = sleep_until(membership.renew_at) => {}
             Ok(()) = statuses.changed() => {}
         }
     }
 }
 
 impl Membership<'_> {
-    async fn step(&mut self, status: Option<&Status>) -> Result<(), Error> {
+    /// Renews the lease if that is due, and writes the presence if it has changed or is missing.
+    async fn sync(&mut self, status: Option<&Status>) -> Result<(), Error> {
+        let (lease, is_renewed) = match self.lease.clone() {
+            Some(lease) if Instant::now() < self.renew_at => (lease, false),
+            _ => (self.renew_lease().await?, true),
+        };
+        if let Some(ends) = self.startup_grace_ends
+            && (Instant::now() >= ends || status.is_some_and(|status| status.converged))
+        {
+            self.startup_grace_ends = None;
+        }
+        if self.settings.run_once {
+            return Ok(());
+        }
+        let written = self.written.as_ref();
+        let is_unchanged = written.is_some_and(|old| *old == self.updated_presence(old, status));
+        // The key is checked at each renewal too, because it can be deleted while the lease lives.
+        if is_renewed || !is_unchanged {
+            self.sync_presence(lease, status).await?;
+        }
+        Ok(())
+    }
+
+    /// Renews the lease, or gets a new one if there is none or it has expired.
+    async fn renew_lease(&mut self) -> Result<Lease, Error> {
+        let store = &self.settings.fleet.store;
+        let ttl = self.settings.lease;
+        let lease = match self.lease.clone() {
+            Some(lease) if store.renew(&lease).await? => lease,
+            _ => {
+                // Clear both first, so that they stay cleared if the request fails.
+                self.lease = None;
+                self.written = None;
+                let lease = store.grant(ttl).await?;
+                self.lease = Some(lease.clone());
+                lease
+            }
+        };
+        self.renew_at = Instant::now() + ttl.mul_f64(0.2 + 0.1 * fastrand::f64());
+        Ok(lease)
+    }
+
+    /// Reads the host's presence from the store, and writes it if needed. Fails if another live
+    /// host has the same name.
+    async fn sync_presence(&mut self, lease: Lease, status: Option<&Status>) -> Result<(), Error> {
         let Settings {
             fleet,
             host,
             address,
-            is_visitor,
             ..
         } = self.settings;
-        let (lease, is_renewed) = self.lease().await?;
-        self.first_look_until.take_if(|until| {
-            Instant::now() >= *until || status.is_some_and(|status| status.converged)
-        });
-        if *is_visitor
-            || (!is_renewed
-                && self
-                    .written
-                    .as_ref()
-                    .is_some_and(|old| *old == self.presence(old, status)))
-        {
-            return Ok(());
-        }
-
-        // Read at each renewal too, since keys can be deleted from under a lease.
         let key = format!("{}{}", keys::PRESENCES, host.name);
         let entry = fleet.store.get(&key).await?;
         let stored: Option<Presence> = entry
             .as_ref()
             .and_then(|entry| decode(&key, &entry.value).ok());
-        self.written
-            .take_if(|_| stored.as_ref().is_none_or(|stored| stored.id != self.id));
-        if let Some(other) = stored.as_ref().filter(|stored| stored.id != self.id) {
-            let (name, other) = (&host.name, &other.address);
-            return Err(Error::Refused(format!(
-                "the host at {other} is also named {name}; give each its own --node"
-            )));
+        match &stored {
+            None => self.written = None,
+            Some(other) if other.id != self.id => {
+                self.written = None;
+                return Err(Error::Refused(format!(
+                    "the host at {} is also named {}; give each its own --node",
+                    other.address, host.name
+                )));
+            }
+            Some(_) => {}
         }
-        let earlier = Presence {
+        let previous = Presence {
             id: self.id.clone(),
             address: address.clone(),
             ..stored.clone().unwrap_or_default()
         };
-        let presence = self.presence(&earlier, status);
+        let presence = self.updated_presence(&previous, status);
         if self.written.is_none() || stored.as_ref() != Some(&presence) {
-            let hold = Write::Hold(key.clone(), encode(&presence), lease);
-            if !fleet
-                .store
-                .commit(&[(&key, Version::of(entry.as_ref()))], vec![hold])
-                .await?
-            {
-                self.renews_at = Instant::now();
+            let expected = [(key.as_str(), Version::of(entry.as_ref()))];
+            let write = Write::PutWithLease(key.clone(), encode(&presence), lease);
+            if !fleet.store.commit(&expected, vec![write]).await? {
+                // The key has changed since it was read, so start again at once.
+                self.renew_at = Instant::now();
                 return Ok(());
             }
         }
-        self.arrivals += u64::from(self.written.replace(presence).is_none());
+        if self.written.is_none() {
+            self.join_count += 1;
+        }
+        self.written = Some(presence);
         Ok(())
     }
 
-    fn presence(&self, earlier: &Presence, status: Option<&Status>) -> Presence {
-        let mut presence = earlier.clone();
-        status.inspect(|status| presence.update(status));
-        if self.first_look_until.is_some() && !earlier.services.is_empty() {
-            presence.services.clone_from(&earlier.services);
+    /// The presence that the host should have now, given the one that it had before.
+    fn updated_presence(&self, previous: &Presence, status: Option<&Status>) -> Presence {
+        let mut presence = previous.clone();
+        if let Some(status) = status {
+            presence.update(status);
+        }
+        if self.startup_grace_ends.is_some() && !previous.services.is_empty() {
+            presence.services.clone_from(&previous.services);
         }
         presence
-    }
-
-    /// Also says whether it has just been granted or renewed.
-    async fn lease(&mut self) -> Result<(Lease, bool), Error> {
-        let Settings {
-            fleet, lease: ttl, ..
-        } = self.settings;
-        let lease = match self.lease.clone() {
-            Some(lease) if Instant::now() < self.renews_at => return Ok((lease, false)),
-            Some(lease) if fleet.store.renew(&lease).await? => lease,
-            _ => {
-                (self.lease, self.written) = (None, None);
-                self.lease.insert(fleet.store.grant(*ttl).await?).clone()
-            }
-        };
-        self.renews_at = Instant::now() + ttl.mul_f64(0.2 + 0.1 * fastrand::f64());
-        Ok((lease, true))
     }
 }

@@ -1,124 +1,135 @@
-//! A host's part in the fleet. Its duties run side by side, so that none waits for another.
+//! The agent, which connects one host's controller to the fleet. It has four tasks, which run
+//! concurrently so that none of them delays another:
+//!
+//! - `membership` keeps the host's lease and presence;
+//! - `follower` fetches the host's release for the controller, and writes the host's report;
+//! - `hooks` decides with the other hosts which of them runs a hook with `scope: fleet`;
+//! - [`campaign`] stands for election, and does the leader's work if it wins.
 
 mod cache;
-mod feed;
 mod follower;
 mod hooks;
 mod membership;
-pub mod steering;
+mod rollouts;
+mod snapshot;
 
 use std::{
-    net::{IpAddr, UdpSocket},
+    io,
+    net::{IpAddr, SocketAddr, UdpSocket},
     path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
-pub use cache::refuse_newer;
+pub use cache::check_cache_format;
 use cutover_core::{manifest::HostFacts, state::status::Status};
-pub use feed::{FleetSnapshot, FleetWatch};
 pub use hooks::HookResult;
-use tokio::sync::{mpsc, oneshot, watch};
+pub use rollouts::RolloutDriver;
+pub use snapshot::{FleetSnapshot, FleetWatch};
+use tokio::{net::lookup_host, sync::watch};
 
-use self::membership::Standing;
+use self::{membership::MembershipStatus, snapshot::AgentEnd};
 use super::{Fleet, leader::campaign};
 use crate::adapters::kv::StoreUrl;
 
+/// The default of `--lease`.
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(20);
 
-/// The statuses that the agent reports for its host. It is `None` before the first pass.
+/// The controller's latest status, which the agent reports. It is `None` before the first pass.
 type Statuses = watch::Receiver<Option<Arc<Status>>>;
 
 pub struct Settings {
     pub fleet: Fleet,
     pub host: HostFacts,
-    /// Where other hosts can reach this one.
+    /// The address at which other hosts can reach this one.
     pub address: String,
+    /// How long the host may go without contacting the store before it counts as silent.
     pub lease: Duration,
-    /// In the state directory.
-    pub folder: PathBuf,
-    /// It will exit once converged, so it neither reports nor conducts.
-    pub is_visitor: bool,
+    /// The folder in the state directory where the agent caches releases.
+    pub cache_dir: PathBuf,
+    /// Set for `run --once`. The process exits when it has converged, so it does not join the
+    /// fleet: it writes no presence and no report, and does not stand for election.
+    pub run_once: bool,
 }
 
 pub struct Agent {
     settings: Settings,
-    supply: watch::Sender<FleetSnapshot>,
-    refreshes: mpsc::Receiver<oneshot::Sender<()>>,
+    controller: AgentEnd,
 }
 
 impl Agent {
-    /// The feed has `first` until the agent runs.
-    pub fn new(settings: Settings, first: FleetSnapshot) -> (Self, FleetWatch) {
-        let (feed, supply, refreshes) = FleetWatch::open(first);
-        (
-            Self {
-                settings,
-                supply,
-                refreshes,
-            },
-            feed,
-        )
+    /// Returns the agent, and the watch for the controller. The watch holds `initial` until the
+    /// agent runs.
+    pub fn new(settings: Settings, initial: FleetSnapshot) -> (Self, FleetWatch) {
+        let (fleet_watch, controller) = FleetWatch::open(initial);
+        let agent = Self {
+            settings,
+            controller,
+        };
+        (agent, fleet_watch)
     }
 
-    /// Never ends. To drop it leaves the lease to run out, so that a restart goes unnoticed.
+    /// Never returns. Dropping the future does not revoke the host's lease, so the fleet does not
+    /// notice a controller that restarts before the lease expires.
     pub async fn run(self, statuses: Statuses) {
-        let Self {
-            settings,
-            supply,
-            refreshes,
-        } = self;
-        let top = settings.fleet.follow_head();
-        let (standing_to, standing) = watch::channel(Standing::default());
-        let conduct = async {
-            let lease = || standing.borrow().lease.clone();
-            if !settings.is_visitor {
+        let settings = &self.settings;
+        let AgentEnd {
+            snapshot,
+            refresh_requests,
+        } = self.controller;
+        let state_watch = settings.fleet.watch_state();
+        let (membership_sender, membership) = watch::channel(MembershipStatus::default());
+        let election = async {
+            if !settings.run_once {
                 campaign(
                     &settings.fleet,
                     &settings.host.name,
-                    top.clone(),
-                    lease,
+                    state_watch.clone(),
+                    || membership.borrow().lease.clone(),
                     settings.lease,
                 )
                 .await;
             }
         };
         tokio::join!(
-            membership::keep(&settings, statuses.clone(), standing_to),
-            follower::follow(
-                &settings,
-                top.clone(),
-                standing.clone(),
+            membership::run(settings, statuses.clone(), membership_sender),
+            follower::run(
+                settings,
+                state_watch.clone(),
+                membership.clone(),
                 statuses.clone(),
-                &supply,
-                refreshes
+                &snapshot,
+                refresh_requests
             ),
-            hooks::take_turns(&settings, standing.clone(), statuses, &supply),
-            conduct,
+            hooks::run(settings, membership.clone(), statuses, &snapshot),
+            election,
         );
     }
 }
 
-/// This host's address on its way to the store, unless the store is reached by loopback.
+/// The default of `--advertise`: the local address from which this host reaches the store. It is
+/// `None` if that is a loopback address, which would be of no use to other hosts.
 pub async fn default_address(url: &StoreUrl) -> Option<IpAddr> {
     for endpoint in &url.endpoints {
-        for peer in tokio::net::lookup_host(endpoint)
-            .await
-            .into_iter()
-            .flatten()
-        {
-            // To connect a datagram socket only chooses a route, and sends nothing.
-            let socket = UdpSocket::bind(if peer.is_ipv4() {
-                "0.0.0.0:0"
-            } else {
-                "[::]:0"
-            });
-            let own =
-                socket.and_then(|socket| socket.connect(peer).and_then(|()| socket.local_addr()));
-            if let Some(own) = own.ok().filter(|own| !own.ip().is_loopback()) {
-                return Some(own.ip());
+        for peer in lookup_host(endpoint).await.into_iter().flatten() {
+            if let Ok(address) = local_address_towards(peer)
+                && !address.is_loopback()
+            {
+                return Some(address);
             }
         }
     }
     None
+}
+
+fn local_address_towards(peer: SocketAddr) -> io::Result<IpAddr> {
+    let any = if peer.is_ipv4() {
+        "0.0.0.0:0"
+    } else {
+        "[::]:0"
+    };
+    let socket = UdpSocket::bind(any)?;
+    // Connecting a UDP socket only makes the kernel choose a route. It sends nothing.
+    socket.connect(peer)?;
+    Ok(socket.local_addr()?.ip())
 }

@@ -1,6 +1,7 @@
-//! Tests of the fleet's pure logic and stored formats. Those that need a store are in `tests/fleet`.
+//! Tests of the fleet's pure logic and stored formats. Those that need a store are in
+//! `tests/fleet`.
 
 mod formats;
-mod steering;
+mod rollouts;
 mod verdicts;
 mod waves;

@@ -1,3 +1,5 @@
+//! When the leader opens the next wave, and when it fails a release.
+
 use std::{collections::BTreeMap, time::Duration};
 
 use cutover_core::{
@@ -6,8 +8,8 @@ use cutover_core::{
 };
 
 use crate::fleet::{
-    DEFAULT_PATIENCE, HostReports, Member, Record, Report, Stage, Stalls,
-    head::{Pace, Rolling},
+    DEFAULT_STALL_TIMEOUT, HostReports, ReleaseRecord, Report, ReportedHost, Stage, StallTracker,
+    state::{PauseState, Rolling},
     verdict::{Evidence, judge},
 };
 
@@ -17,75 +19,83 @@ fn web(version: &str) -> String {
     )
 }
 
-fn member(words: &str) -> Member {
-    let phases = [
-        ("converged", Phase::Converged),
-        ("failed", Phase::Failed),
-        ("degraded", Phase::Degraded),
-    ];
-    let phase = phases.iter().find(|(word, _)| words.contains(word));
-    let labels = [(
-        "role".into(),
-        if words.contains("job") { "job" } else { "web" }.into(),
-    )]
-    .into();
-    let report = Report {
-        release_id: Some(if words.contains("old") { "old" } else { "new" }.into()),
-        phase: phase.map_or(Phase::Progressing, |(_, phase)| *phase),
-        message: "no image".into(),
-        drained: words.contains("drained"),
-        ..Report::opening(labels, None)
+/// A host that matches a description such as "silent old drained". "old" means that it has not
+/// picked up the release, and "job" gives it the role `job` instead of `web`.
+fn reported_host(description: &str) -> ReportedHost {
+    let is = |word| description.contains(word);
+    let phase = if is("converged") {
+        Phase::Converged
+    } else if is("failed") {
+        Phase::Failed
+    } else if is("degraded") {
+        Phase::Degraded
+    } else {
+        Phase::Progressing
     };
-    Member {
+    let role = if is("job") { "job" } else { "web" };
+    let release_id = if is("old") { "old" } else { "new" };
+    let report = Report {
+        release_id: Some(release_id.into()),
+        phase,
+        message: "no image".into(),
+        drained: is("drained"),
+        ..Report::initial([("role".into(), role.into())].into(), None)
+    };
+    ReportedHost {
         report,
         reported_at: String::new(),
-        is_live: !words.contains("silent"),
+        is_live: !is("silent"),
         version: Default::default(),
     }
 }
 
-/// In wave 2 of 3, where `a` is in the first wave, `b` in the second, and `c` and `d` in the third.
+/// Judges a release that is in wave 2 of 3, given descriptions of the hosts `a` to `d`. Host `a` is
+/// in the first wave, `b` in the second, and `c` and `d` in the third.
+///
+/// Four words in any description change the situation instead: "paused" pauses the release,
+/// "outage" puts the leader in its grace period, "overdue" makes `b` stalled for too long, and
+/// "substitute" has `c` moved up into wave 2.
 fn verdict(hosts: [&str; 4]) -> String {
-    let says = |word| hosts.iter().any(|words| words.contains(word));
-    let members = ["a", "b", "c", "d"]
+    let mentions = |word| hosts.iter().any(|description| description.contains(word));
+    let named = ["a", "b", "c", "d"]
         .into_iter()
         .zip(hosts)
         .chain([("stranger", "failed")]);
-    let census = HostReports {
-        hosts: members
-            .map(|(name, words)| (name.into(), member(words)))
+    let reports = HostReports {
+        hosts: named
+            .map(|(name, description)| (name.into(), reported_host(description)))
             .collect(),
     };
-    let pace = if says("paused") {
-        Pace::Paused
+    let pause = if mentions("paused") {
+        PauseState::Paused
     } else {
-        Pace::Running
+        PauseState::Running
     };
-    let substitutes = says("called")
+    let substitutes = mentions("substitute")
         .then(|| ("c".to_owned(), 2))
         .into_iter()
         .collect();
     let rolling = Rolling {
         wave: 2,
         waves: 3,
-        pace,
+        pause,
         substitutes,
         ..Rolling::default()
     };
     let text = format!("{}---\n{}nodes: {{role: job}}\n", web("v1"), web("v1"));
     let evidence = Evidence {
-        id: "new",
+        release_id: "new",
         outline: &Outline::of(&Texts::from([("desired.yaml".into(), text)])),
-        tickets: &[
+        assignments: &[
             ("a".into(), 1),
             ("b".into(), 2),
             ("c".into(), 3),
             ("d".into(), 3),
         ]
         .into(),
-        census: &census,
-        trusts_silence: !says("outage"),
-        overdue: says("overdue")
+        reports: &reports,
+        in_grace_period: mentions("outage"),
+        overdue: mentions("overdue")
             .then(|| ("b".to_owned(), "is stalled".to_owned()))
             .into_iter()
             .collect(),
@@ -97,7 +107,7 @@ fn verdict(hosts: [&str; 4]) -> String {
             ..
         })) => {
             format!(
-                "calls {}",
+                "substitutes {}",
                 Vec::from_iter(substitutes.into_keys()).join(", ")
             )
         }
@@ -121,7 +131,7 @@ fn a_wave_opens_only_when_those_before_it_have_converged() {
         ("failed paused", "has failed: b: no image"),
         (
             "silent converged",
-            "has failed: b went silent after taking it",
+            "has failed: b went silent after picking it up",
         ),
         ("silent converged outage", "waits"),
         ("silent old", "is in wave 3 of 3"),
@@ -138,24 +148,39 @@ fn a_wave_opens_only_when_those_before_it_have_converged() {
 
 #[test]
 fn a_role_whose_hosts_were_skipped_tries_the_release_on_one_more() {
-    let gone = "silent old";
+    let silent = "silent old";
     for (hosts, expected) in [
-        ([gone, gone, "old", "old"], "calls c"),
-        ([gone, "silent drained", "old drained", "old"], "calls d"),
-        (["converged", "silent old job", "old", "old job"], "calls d"),
-        ([gone, "silent old job", "old", "old job"], "calls c, d"),
-        ([gone, gone, "called progressing", "old"], "waits"),
+        ([silent, silent, "old", "old"], "substitutes c"),
         (
-            [gone, gone, "called failed", "old"],
+            [silent, "silent drained", "old drained", "old"],
+            "substitutes d",
+        ),
+        (
+            ["converged", "silent old job", "old", "old job"],
+            "substitutes d",
+        ),
+        (
+            [silent, "silent old job", "old", "old job"],
+            "substitutes c, d",
+        ),
+        ([silent, silent, "substitute progressing", "old"], "waits"),
+        (
+            [silent, silent, "substitute failed", "old"],
             "has failed: c: no image",
         ),
-        ([gone, gone, "called converged", "old"], "is in wave 3 of 3"),
-        ([gone, gone, "called silent old", "old"], "calls c, d"),
+        (
+            [silent, silent, "substitute converged", "old"],
+            "is in wave 3 of 3",
+        ),
+        (
+            [silent, silent, "substitute silent old", "old"],
+            "substitutes c, d",
+        ),
         (
             ["converged", "silent old job", "old", "old"],
             "is in wave 3 of 3",
         ),
-        ([gone; 4], "has failed: no host was left to try it"),
+        ([silent; 4], "has failed: no host was left to try it"),
     ] {
         assert_eq!(verdict(hosts), expected, "{hosts:?}");
     }
@@ -163,12 +188,12 @@ fn a_role_whose_hosts_were_skipped_tries_the_release_on_one_more() {
 
 #[test]
 fn only_an_unbroken_stall_becomes_overdue() {
-    let release = Record {
+    let release = ReleaseRecord {
         id: "new".into(),
-        ..super::formats::head().latest
+        ..super::formats::state().latest
     };
-    let (mut stalls, began) = (Stalls::default(), std::time::Instant::now());
-    for (minute, words, expected) in [
+    let (mut stalls, start) = (StallTracker::default(), std::time::Instant::now());
+    for (minute, description, expected) in [
         (0, "degraded", None),
         (4, "progressing", None),
         (10, "degraded", None),
@@ -176,11 +201,11 @@ fn only_an_unbroken_stall_becomes_overdue() {
         (15, "degraded", Some("has been degraded for 5m: no image")),
         (16, "silent old", None),
         (17, "old converged", None),
-        (22, "old converged", Some("has not taken it in 5m")),
+        (22, "old converged", Some("has not picked it up in 5m")),
     ] {
-        let hosts = BTreeMap::from([("a".to_owned(), member(words))]);
-        let now = began + Duration::from_secs(60 * minute);
-        let overdue = stalls.overdue(&release, hosts.iter(), DEFAULT_PATIENCE, now);
+        let hosts = BTreeMap::from([("a".to_owned(), reported_host(description))]);
+        let now = start + Duration::from_secs(60 * minute);
+        let overdue = stalls.update(&release, hosts.iter(), DEFAULT_STALL_TIMEOUT, now);
         assert_eq!(overdue.get("a").map(String::as_str), expected, "{minute}");
     }
 }

@@ -1,9 +1,11 @@
+//! How `--waves` is parsed, and how hosts are assigned to waves.
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use crate::fleet::waves::{Changed, Tickets, Waves};
+use crate::fleet::waves::{ChangedHost, WaveAssignments, Waves};
 
-fn role(name: &str, count: usize) -> Vec<Changed> {
-    let host = |index| Changed {
+fn role(name: &str, count: usize) -> Vec<ChangedHost> {
+    let host = |index| ChangedHost {
         is_ingress: name == "edge",
         role: [[("role".into(), name.into())].into()].into(),
         is_drained: false,
@@ -13,19 +15,19 @@ fn role(name: &str, count: usize) -> Vec<Changed> {
 }
 
 /// How many hosts of a role each wave has.
-fn sizes(tickets: &Tickets, role: &str) -> Vec<usize> {
+fn sizes(assignments: &WaveAssignments, role: &str) -> Vec<usize> {
     let count = |wave| {
-        tickets
+        assignments
             .iter()
             .filter(|(name, its)| name.starts_with(role) && **its == wave)
             .count()
     };
-    (1..=tickets.values().copied().max().unwrap_or(0))
+    (1..=assignments.values().copied().max().unwrap_or(0))
         .map(count)
         .collect()
 }
 
-fn assign(waves: &str, hosts: Vec<Changed>) -> Tickets {
+fn assign(waves: &str, hosts: Vec<ChangedHost>) -> WaveAssignments {
     waves.parse::<Waves>().unwrap().assign(hosts)
 }
 
@@ -52,15 +54,15 @@ fn waves_are_cumulative_round_up_and_are_never_empty() {
 fn roles_are_counted_apart_with_ingress_last_and_drained_hosts_never_first() {
     let mut hosts = [role("edge", 2), role("job", 2), role("web", 8)].concat();
     hosts[2].is_drained = true;
-    let tickets = assign("1,25%,100%", hosts);
-    assert_eq!(sizes(&tickets, "web"), [1, 1, 6, 0, 0]);
-    assert_eq!(sizes(&tickets, "job"), [1, 0, 1, 0, 0]);
-    assert_eq!(sizes(&tickets, "edge"), [0, 0, 0, 1, 1]);
-    assert_eq!(tickets["job001"], 1);
+    let assignments = assign("1,25%,100%", hosts);
+    assert_eq!(sizes(&assignments, "web"), [1, 1, 6, 0, 0]);
+    assert_eq!(sizes(&assignments, "job"), [1, 0, 1, 0, 0]);
+    assert_eq!(sizes(&assignments, "edge"), [0, 0, 0, 1, 1]);
+    assert_eq!(assignments["job001"], 1);
 }
 
 #[test]
-fn waves_that_make_no_sense_are_refused() {
+fn waves_that_are_invalid_are_refused() {
     for waves in [
         "", "0", "0%", "101%", "1,,2", "-1", "2,2", "50%,25%", "100%,3", "one",
     ] {
@@ -78,11 +80,11 @@ proptest! {
         hosts in (1..40usize, 1..40usize).prop_flat_map(|(web, edge)| Just([role("web", web), role("edge", edge)].concat()).prop_shuffle()),
     ) {
         let waves = format!("{first},{percent}%");
-        let tickets = assign(&waves, hosts.clone());
-        prop_assert_eq!(&tickets, &assign(&waves, hosts.iter().rev().cloned().collect()));
-        prop_assert_eq!(tickets.len(), hosts.len());
-        prop_assert!(!sizes(&tickets, "").contains(&0));
-        let (web, edge) = (sizes(&tickets, "web"), sizes(&tickets, "edge"));
+        let assignments = assign(&waves, hosts.clone());
+        prop_assert_eq!(&assignments, &assign(&waves, hosts.iter().rev().cloned().collect()));
+        prop_assert_eq!(assignments.len(), hosts.len());
+        prop_assert!(!sizes(&assignments, "").contains(&0));
+        let (web, edge) = (sizes(&assignments, "web"), sizes(&assignments, "edge"));
         prop_assert_eq!(web[0], first.min(web.iter().sum()));
         prop_assert!(web.iter().rposition(|size| *size > 0) < edge.iter().position(|size| *size > 0));
     }

@@ -1,10 +1,13 @@
+//! Which commands a host gives its own rollouts, for each fleet state.
+
 use std::sync::Arc;
 
 use cutover_core::state::status::{FleetStatus, Status};
 use serde_json::json;
 
 use crate::fleet::{
-    FleetSnapshot, Head, Instruction, Record, Release, Stage, head::Rolling, steering::Steering,
+    FleetCommand, FleetSnapshot, FleetState, Release, ReleaseRecord, RolloutDriver, Stage,
+    state::Rolling,
 };
 
 fn blank_status() -> Status {
@@ -13,40 +16,41 @@ fn blank_status() -> Status {
     serde_json::from_str(json).unwrap()
 }
 
-fn record(number: u64, stage: Stage) -> Record {
-    Record {
+fn record(number: u64, stage: Stage) -> ReleaseRecord {
+    ReleaseRecord {
         number,
         id: number.to_string(),
         stage,
-        ..super::formats::head().latest
+        ..super::formats::state().latest
     }
 }
 
-/// A host of `wave` whose rollout is in `state` at `step`, after these orders were given in wave 1.
+/// The snapshot and status of a host in `wave` whose rollout is in `rollout_state` at `step`, after
+/// `commands` were given during wave 1.
 fn situation(
-    orders: &[Instruction],
+    commands: &[FleetCommand],
     wave: u32,
     step: usize,
-    state: &str,
+    rollout_state: &str,
 ) -> (FleetSnapshot, Status) {
     let mut stage = Stage::Rolling(Rolling {
         wave: 1,
         waves: 2,
         ..Rolling::default()
     });
-    orders
-        .iter()
-        .for_each(|order| stage = stage.after(order).unwrap());
+    for command in commands {
+        stage = stage.after(command).unwrap();
+    }
     if let Stage::Rolling(rolling) = &mut stage {
         rolling.wave = wave;
     }
-    let head = Head {
+    let state = FleetState {
         latest: record(2, stage),
-        before: Some(record(1, Stage::Finished { hurried: false })),
+        previous_good: Some(record(1, Stage::Finished { skip_steps: false })),
     };
-    let Record { number, id, .. } = head.assigned(Some(wave)).unwrap().clone();
+    let ReleaseRecord { number, id, .. } = state.assigned_release(Some(wave)).unwrap().clone();
     let service = json!({"name": "web", "phase": "progressing", "message": "", "traffic": {}, "revisions": [], "history": [],
-        "stale": false, "rollout": {"step": step, "steps": 3, "state": state, "message": ""}});
+        "stale": false, "rollout": {"step": step, "steps": 3, "state": rollout_state, "message": ""}});
     let fleet = Some(FleetStatus {
         release_id: Some(id.clone()),
         ..FleetStatus::default()
@@ -59,7 +63,7 @@ fn situation(
     (
         FleetSnapshot {
             release,
-            head: Some(head),
+            state: Some(state),
             wave: Some(wave),
             ..FleetSnapshot::default()
         },
@@ -74,14 +78,14 @@ fn situation(
 #[test]
 fn hosts_obey_the_state_that_commands_leave_whenever_they_see_it() {
     use cutover_core::plan::Command;
-    let promote = || Instruction::Promote([("web".into(), 1)].into());
+    let promote = || FleetCommand::Promote([("web".into(), 1)].into());
     let step = |full| {
         Some(Command::Promote {
             service: "web".into(),
             full,
         })
     };
-    for (orders, wave, at, state, expected) in [
+    for (commands, wave, current_step, state, expected) in [
         (vec![], 1, 1, "awaitingApproval", None),
         (vec![promote()], 1, 1, "awaitingApproval", step(false)),
         (vec![promote()], 1, 1, "holding", step(false)),
@@ -90,51 +94,51 @@ fn hosts_obey_the_state_that_commands_leave_whenever_they_see_it() {
         (vec![promote()], 2, 1, "holding", None),
         (vec![promote()], 2, 1, "awaitingApproval", step(false)),
         (
-            vec![promote(), Instruction::Pause],
+            vec![promote(), FleetCommand::Pause],
             1,
             1,
             "holding",
             Some(Command::Pause("web".into())),
         ),
-        (vec![Instruction::Pause], 1, 1, "paused", None),
+        (vec![FleetCommand::Pause], 1, 1, "paused", None),
         (
-            vec![Instruction::Pause, Instruction::Resume],
+            vec![FleetCommand::Pause, FleetCommand::Resume],
             1,
             1,
             "paused",
             Some(Command::Resume("web".into())),
         ),
         (vec![], 1, 1, "paused", None),
-        (vec![Instruction::Finish], 2, 1, "holding", step(true)),
-        (vec![Instruction::Finish], 2, 1, "failed", None),
+        (vec![FleetCommand::Finish], 2, 1, "holding", step(true)),
+        (vec![FleetCommand::Finish], 2, 1, "failed", None),
         (
-            vec![Instruction::Abort { by: "ci".into() }],
+            vec![FleetCommand::Abort { by: "ci".into() }],
             1,
             1,
             "starting",
             step(true),
         ),
     ] {
-        let (supply, status) = situation(&orders, wave, at, state);
+        let (snapshot, status) = situation(&commands, wave, current_step, state);
         assert_eq!(
-            Steering::default().next(&supply, &status),
+            RolloutDriver::default().next_command(&snapshot, &status),
             expected,
-            "{orders:?} {wave} {at} {state}"
+            "{commands:?} {wave} {current_step} {state}"
         );
     }
 }
 
 #[test]
 fn a_rollout_that_begins_after_the_host_has_converged_keeps_its_steps() {
-    let (supply, status) = situation(&[Instruction::Finish], 1, 1, "holding");
-    let mut steering = Steering::default();
-    steering.next(
-        &supply,
+    let (snapshot, status) = situation(&[FleetCommand::Finish], 1, 1, "holding");
+    let mut driver = RolloutDriver::default();
+    driver.next_command(
+        &snapshot,
         &Status {
             converged: true,
             services: Vec::new(),
             ..status.clone()
         },
     );
-    assert_eq!(steering.next(&supply, &status), None);
+    assert_eq!(driver.next_command(&snapshot, &status), None);
 }

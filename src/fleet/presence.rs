@@ -1,0 +1,71 @@
+//! A host's presence: the key that shows that the host is live, and tells ingress hosts where they
+//! can send it requests.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cutover_core::{
+    base::{ServiceName, VersionName},
+    state::status::{Role, Status},
+};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::{Fleet, format::decode, keys};
+use crate::adapters::kv::{Listing, WatchState};
+
+/// Its key is tied to the host's lease. Every ingress host watches it, so the host writes it only
+/// when it changes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Presence {
+    /// Identifies the host's state directory. It distinguishes a restart of this host from another
+    /// host that has the same name.
+    pub id: String,
+    /// A host name or an IP address, without brackets.
+    pub address: String,
+    pub drained: bool,
+    /// The services that can be reached at some port of the host.
+    pub services: BTreeMap<ServiceName, ExposedService>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ExposedService {
+    pub port: u16,
+    /// The versions that have a ready instance, and are not retiring.
+    pub ready: BTreeSet<VersionName>,
+}
+
+impl Presence {
+    /// Decodes a listing from [`Fleet::watch_presences`] into the presence of each host, by name.
+    pub fn all(listing: &Listing) -> BTreeMap<String, Self> {
+        listing
+            .iter()
+            .filter_map(|(name, entry)| Some((name.clone(), decode(name, &entry.value).ok()?)))
+            .collect()
+    }
+
+    pub(super) fn update(&mut self, status: &Status) {
+        self.drained = status.drained;
+        self.services.clear();
+        for (name, &port) in status.fleet.iter().flat_map(|fleet| &fleet.ports) {
+            let Some(service) = status.service(name) else {
+                continue;
+            };
+            let ready = service
+                .revisions
+                .iter()
+                .filter(|revision| revision.ready > 0 && revision.role != Role::Retiring)
+                .map(|revision| revision.version.clone())
+                .collect();
+            self.services
+                .insert(name.clone(), ExposedService { port, ready });
+        }
+    }
+}
+
+impl Fleet {
+    /// Watches the presence of every host, for an ingress. The watch fires only when a host joins,
+    /// leaves, is drained, or changes which versions it has ready.
+    pub fn watch_presences(&self) -> watch::Receiver<WatchState> {
+        self.store.watch(keys::PRESENCES)
+    }
+}
