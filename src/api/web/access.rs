@@ -1,4 +1,4 @@
-//! Who may read the page and the metrics.
+//! Authentication and security headers for the page and the metrics.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -18,13 +18,15 @@ use sha2::{Digest, Sha256};
 
 use crate::adapters::os::files::read_secret;
 
-const SHORTEST_TOKEN: usize = 16;
-const LONGEST_TOKEN: usize = 1024;
+const MIN_TOKEN_LENGTH: usize = 16;
+const MAX_TOKEN_LENGTH: usize = 1024;
 
+/// Who may read the page and the metrics.
 pub enum Access {
-    /// Whoever is on this host.
+    /// The server listens on loopback, and anyone on this host may read.
     Local,
-    /// Whoever has the token with this digest. The time to compare digests tells nothing of the token.
+    /// Anyone who has the token with this SHA-256 digest. Digests are compared instead of tokens,
+    /// so that the time of the comparison reveals nothing about the token.
     Token([u8; 32]),
 }
 
@@ -42,34 +44,36 @@ impl Access {
         let text = read_secret(path).map_err(anyhow::Error::msg)?;
         let token = text.trim();
         ensure!(
-            (SHORTEST_TOKEN..=LONGEST_TOKEN).contains(&token.len())
+            (MIN_TOKEN_LENGTH..=MAX_TOKEN_LENGTH).contains(&token.len())
                 && token.bytes().all(|byte| byte.is_ascii_graphic()),
-            "{} must hold one word of {SHORTEST_TOKEN} to {LONGEST_TOKEN} ASCII characters; \
+            "{} must hold one word of {MIN_TOKEN_LENGTH} to {MAX_TOKEN_LENGTH} ASCII characters; \
              `openssl rand -hex 16` makes one",
             path.display()
         );
         Ok(Self::Token(Sha256::digest(token).into()))
     }
 
-    fn refusal(&self, headers: &HeaderMap) -> Option<Response> {
+    /// The error response for a request with these headers, or `None` if it is allowed.
+    fn rejection(&self, headers: &HeaderMap) -> Option<Response> {
         match self {
-            Self::Local => (!is_addressed_directly(headers)).then(|| {
-                let why = "without --http-token-file, ask for localhost or for an IP address\n";
-                (StatusCode::FORBIDDEN, why).into_response()
+            Self::Local => (!has_literal_host(headers)).then(|| {
+                let message = "without --http-token-file, ask for localhost or for an IP address\n";
+                (StatusCode::FORBIDDEN, message).into_response()
             }),
             Self::Token(digest) => {
-                let is_right = offered_token(headers)
+                let is_valid = offered_token(headers)
                     .is_some_and(|token| Sha256::digest(token)[..] == digest[..]);
-                let why = "give the token as a bearer token, or as the password of any user\n";
+                let message = "give the token as a bearer token, or as the password of any user\n";
                 let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="cutover""#)];
-                (!is_right).then(|| (StatusCode::UNAUTHORIZED, challenge, why).into_response())
+                (!is_valid).then(|| (StatusCode::UNAUTHORIZED, challenge, message).into_response())
             }
         }
     }
 }
 
-/// Any site can point a name of its own at loopback, and so have a local browser read the page for it.
-fn is_addressed_directly(headers: &HeaderMap) -> bool {
+/// Whether the `Host` header is `localhost` or an IP address. This prevents DNS rebinding, in which
+/// a web site points its own name at loopback and so has a local browser read the page for it.
+fn has_literal_host(headers: &HeaderMap) -> bool {
     let authority = headers
         .get(header::HOST)
         .and_then(|host| Authority::try_from(host.as_bytes()).ok());
@@ -80,6 +84,8 @@ fn is_addressed_directly(headers: &HeaderMap) -> bool {
     })
 }
 
+/// The token in the `Authorization` header: a bearer token, or the password of Basic
+/// authentication.
 fn offered_token(headers: &HeaderMap) -> Option<Vec<u8>> {
     let (scheme, value) = headers
         .get(header::AUTHORIZATION)?
@@ -99,15 +105,21 @@ fn offered_token(headers: &HeaderMap) -> Option<Vec<u8>> {
     }
 }
 
-pub async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
-    match access.refusal(request.headers()) {
-        Some(refusal) => refusal,
+/// Middleware that rejects the requests which [`Access`] does not allow.
+pub async fn authorize(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    match access.rejection(request.headers()) {
+        Some(rejection) => rejection,
         None => next.run(request).await,
     }
 }
 
-/// Has the browser itself refuse outside requests, and any text that would be taken for markup.
-pub async fn confine(mut response: Response) -> Response {
+/// Middleware that tells the browser to load nothing from other origins, never to parse a string as
+/// HTML, and to cache nothing. The page shows untrusted text, such as a container's output.
+pub async fn add_security_headers(mut response: Response) -> Response {
     const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
         connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
         require-trusted-types-for 'script'";
@@ -128,7 +140,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_loopback_goes_without_a_token() {
+    fn only_a_loopback_address_needs_no_token() {
         let is_open = |address: &str| Access::new(address.parse().unwrap(), None).is_ok();
         assert!(
             [
@@ -149,9 +161,9 @@ mod tests {
 
     #[test]
     fn a_name_that_someone_else_could_point_at_loopback_is_refused() {
-        let is_admitted = |host: &str| {
+        let is_allowed = |host: &str| {
             Access::Local
-                .refusal(&HeaderMap::from_iter([(
+                .rejection(&HeaderMap::from_iter([(
                     header::HOST,
                     host.parse().unwrap(),
                 )]))
@@ -165,7 +177,7 @@ mod tests {
                 "[::1]:9090"
             ]
             .into_iter()
-            .all(is_admitted)
+            .all(is_allowed)
         );
         assert!(
             ![
@@ -175,7 +187,7 @@ mod tests {
                 ""
             ]
             .into_iter()
-            .any(is_admitted)
+            .any(is_allowed)
         );
     }
 }

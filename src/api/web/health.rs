@@ -1,45 +1,48 @@
-//! `/healthz` is about the controller, and `/readyz` about the host's traffic.
+//! Health checks: `/healthz` reports whether the controller is alive, and `/readyz` whether the
+//! host should get traffic.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{extract::State, http::StatusCode};
 use cutover_core::state::status::{Phase, ServiceStatus, Status};
 
-use super::Sources;
+use super::AppState;
 
-/// The loop turns every second, so this is a hang and not a slow pass.
+/// The controller's loop runs at least once a second, so a pause this long is a hang and not a slow
+/// pass.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
-type Answer = (StatusCode, &'static str);
+type HealthResponse = (StatusCode, &'static str);
 
-const fn no(why: &'static str) -> Answer {
-    (StatusCode::SERVICE_UNAVAILABLE, why)
+const fn unavailable(reason: &'static str) -> HealthResponse {
+    (StatusCode::SERVICE_UNAVAILABLE, reason)
 }
 
-pub async fn healthz(State(sources): State<Arc<Sources>>) -> Answer {
-    match sources.vitals.since_last_iteration() {
-        None => no("starting\n"),
-        Some(idle) if idle > STUCK_AFTER => no("stuck\n"),
+pub async fn healthz(State(app): State<Arc<AppState>>) -> HealthResponse {
+    match app.metrics.since_last_iteration() {
+        None => unavailable("starting\n"),
+        Some(idle) if idle > STUCK_AFTER => unavailable("stuck\n"),
         Some(_) => (StatusCode::OK, "ok\n"),
     }
 }
 
-/// One broken service leaves the host ready. It is likely to be broken on every host, and taking
-/// them all out of a load balancer would take the other services down with it.
-pub async fn readyz(State(sources): State<Arc<Sources>>) -> Answer {
-    match sources.status() {
-        None => no("starting\n"),
-        Some(status) if status.drained => no("drained\n"),
+/// The host is ready as long as any service serves. A broken service is probably broken on every
+/// host, and taking all the hosts out of a load balancer would take the other services down too.
+pub async fn readyz(State(app): State<Arc<AppState>>) -> HealthResponse {
+    match app.status() {
+        None => unavailable("starting\n"),
+        Some(status) if status.drained => unavailable("drained\n"),
         Some(status) if serves_by_gateways_alone(&status) => (StatusCode::OK, "ready\n"),
-        Some(_) if !sources.vitals.has_started() => no("starting\n"),
+        Some(_) if !app.metrics.has_started() => unavailable("starting\n"),
         Some(status) if status.converged || status.services.iter().any(ServiceStatus::serves) => {
             (StatusCode::OK, "ready\n")
         }
-        Some(_) => no("nothing serves\n"),
+        Some(_) => unavailable("nothing serves\n"),
     }
 }
 
-/// A gateway that redirects, or answers by itself, serves with no service behind it.
+/// Whether the host has no services, but has a working gateway, which can redirect or respond by
+/// itself.
 fn serves_by_gateways_alone(status: &Status) -> bool {
     let works = status
         .gateways

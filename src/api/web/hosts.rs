@@ -1,4 +1,5 @@
-//! The fleet's hosts, for the page. The store is asked only while somebody is looking.
+//! `/fleet.json`: the hosts of the fleet, for the page. The fleet's store is read only while the
+//! page is open.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -14,7 +15,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::Sources;
+use super::AppState;
 use crate::{
     adapters::os::errors::causes,
     fleet::{
@@ -22,18 +23,20 @@ use crate::{
     },
 };
 
-/// However many are looking, the store is asked no more often.
-const FRESH_FOR: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The store is read at most this often, however many browsers have the page open.
+const CACHE_TTL: Duration = Duration::from_secs(3);
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Hosts {
+/// Reads the hosts' reports from the fleet's store, and caches the resulting JSON.
+pub struct FleetHosts {
     fleet: Fleet,
-    last: Mutex<Option<(Instant, Bytes)>>,
+    cache: Mutex<Option<(Instant, Bytes)>>,
 }
 
-/// Apart from `/state.json`, so that a store which is away does not hide what this host is doing.
-pub async fn document(State(sources): State<Arc<Sources>>) -> Response {
-    match &sources.hosts {
+/// This is separate from `/state.json`, so that the page still shows this host while the store is
+/// unreachable.
+pub async fn fleet_json(State(app): State<Arc<AppState>>) -> Response {
+    match &app.hosts {
         Some(hosts) => (
             [(header::CONTENT_TYPE, "application/json")],
             hosts.json().await,
@@ -43,41 +46,41 @@ pub async fn document(State(sources): State<Arc<Sources>>) -> Response {
     }
 }
 
-impl Hosts {
+impl FleetHosts {
     pub fn new(fleet: Fleet) -> Self {
         Self {
             fleet,
-            last: Mutex::default(),
+            cache: Mutex::default(),
         }
     }
 
     async fn json(&self) -> Bytes {
-        let mut last = self.last.lock().await;
-        if let Some((_, json)) = last.as_ref().filter(|(at, _)| at.elapsed() < FRESH_FOR) {
+        let mut cache = self.cache.lock().await;
+        if let Some((_, json)) = cache.as_ref().filter(|(at, _)| at.elapsed() < CACHE_TTL) {
             return json.clone();
         }
-        let document = match timeout(PATIENCE, self.read()).await {
+        let document = match timeout(STORE_TIMEOUT, self.read()).await {
             Ok(Ok(document)) => document,
             Ok(Err(error)) => json!({ "message": causes(&error) }),
             Err(_) => json!({ "message": "the store does not answer" }),
         };
-        last.insert((Instant::now(), document.to_string().into()))
-            .1
-            .clone()
+        let json = Bytes::from(document.to_string());
+        *cache = Some((Instant::now(), json.clone()));
+        json
     }
 
     async fn read(&self) -> Result<Value, fleet::Error> {
-        let (head, census) = tokio::try_join!(self.fleet.state(), self.fleet.host_reports())?;
-        let hosts: BTreeMap<_, _> = (census.hosts.iter())
-            .map(|(name, member)| {
+        let (state, reports) = tokio::try_join!(self.fleet.state(), self.fleet.host_reports())?;
+        let hosts: BTreeMap<_, _> = (reports.hosts.iter())
+            .map(|(name, host)| {
                 (
                     name,
-                    json!({ "silent": !member.is_live, "report": member.report }),
+                    json!({ "silent": !host.is_live, "report": host.report }),
                 )
             })
             .collect();
-        let message = match head {
-            Some(head) => format!("release {} {}", head.latest.number, head.latest.stage),
+        let message = match state {
+            Some(state) => format!("release {} {}", state.latest.number, state.latest.stage),
             None => "nothing has been published".to_owned(),
         };
         Ok(json!({ "message": message, "hosts": hosts }))

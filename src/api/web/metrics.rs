@@ -1,4 +1,7 @@
-//! `/metrics`. Each scrape is made from the present status, so what has gone leaves no series behind.
+//! `/metrics`, in the Prometheus text format.
+//!
+//! Each scrape builds a new registry from the current status, so a service that is removed leaves
+//! no stale series behind.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +18,7 @@ use cutover_core::{
     analysis,
     base::{ServiceName, VersionName},
     state::status::{
-        ObjectStatus, Phase, RevisionStatus, RolloutState, ServiceStatus, Status, word,
+        ObjectStatus, Phase, RevisionStatus, RolloutState, ServiceStatus, Status, StatusError, word,
     },
 };
 use prometheus_client::{
@@ -24,10 +27,11 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use super::{Sources, traffic::Traffic};
+use super::{AppState, traffic::Traffic};
 use crate::controller::Metrics;
 
-/// Each is an edge of the histogram that Envoy keeps, so the counts are exact.
+/// The bucket bounds of `request_duration_seconds`. Each is also an edge of Envoy's finer
+/// histogram, so the counts are exact.
 const LATENCY_BOUNDS_MS: [u32; 11] = [5, 10, 20, 50, 100, 200, 500, 1_000, 2_000, 5_000, 10_000];
 const PHASES: [Phase; 5] = [
     Phase::Converged,
@@ -39,15 +43,15 @@ const PHASES: [Phase; 5] = [
 
 type Labels = Vec<(&'static str, String)>;
 
-pub async fn metrics(State(sources): State<Arc<Sources>>) -> Response {
+pub async fn metrics(State(app): State<Arc<AppState>>) -> Response {
     let mut scrape = Scrape(Registry::with_prefix("cutover"));
-    scrape.requests(&*sources.sampler.traffic().await);
-    scrape.controller(&sources.vitals);
-    if let Some(status) = sources.status() {
+    scrape.requests(&*app.sampler.traffic().await);
+    scrape.controller(&app.metrics);
+    if let Some(status) = app.status() {
         scrape.host(&status);
         scrape.services(&status.services);
         scrape.gateways(&status.gateways);
-        scrape.outcomes(&status.pipelines, &*sources.sampler.outcomes().await);
+        scrape.outcomes(&status.pipelines, &*app.sampler.outcomes().await);
     }
     match scrape.text() {
         Ok(text) => (
@@ -62,26 +66,27 @@ pub async fn metrics(State(sources): State<Arc<Sources>>) -> Response {
     }
 }
 
+/// The registry of one scrape. Each method adds one group of metrics.
 struct Scrape(Registry);
 
 impl Scrape {
-    fn controller(&mut self, vitals: &Metrics) {
+    fn controller(&mut self, metrics: &Metrics) {
         let version = vec![("version", env!("CARGO_PKG_VERSION").to_owned())];
         self.gauges("build_info", "The controller's version", [(version, 1.0)]);
         self.0.register(
             "passes",
             "Times that the host was compared with the manifests",
-            vitals.passes.clone(),
+            metrics.passes.clone(),
         );
         self.0.register(
             "errors",
             "Pulls, starts, stops and other effects that failed",
-            vitals.failed_jobs.clone(),
+            metrics.failed_jobs.clone(),
         );
-        let times = vitals
+        let times = metrics
             .services()
             .into_iter()
-            .map(|(name, vitals)| (service(&name), vitals.times_to_converge));
+            .map(|(name, service_metrics)| (service(&name), service_metrics.times_to_converge));
         self.family(
             "converge_duration_seconds",
             "Time from leaving the converged phase to reaching it",
@@ -118,23 +123,21 @@ impl Scrape {
             "Manifests that are rejected",
             rejected.len() as f64,
         );
-        let mut troubles = BTreeMap::from(
-            cutover_core::state::status::StatusError::SOURCES.map(|source| (source, 0.0)),
-        );
-        troubles.extend(
+        let mut failing = BTreeMap::from(StatusError::SOURCES.map(|source| (source, 0.0)));
+        failing.extend(
             status
                 .errors
                 .iter()
                 .filter(|error| !error.rejected)
                 .map(|error| (&*error.source, 1.0)),
         );
-        let troubles = troubles
+        let failing = failing
             .into_iter()
             .map(|(source, value)| (vec![("source", source.to_owned())], value));
         self.gauges(
             "trouble",
             "1 while something that the controller needs is failing",
-            troubles,
+            failing,
         );
     }
 
@@ -193,7 +196,7 @@ impl Scrape {
         let weights = sums(|revision| revision.weight.0.hundredths(), 10_000.0);
         self.gauges(
             "traffic_weight_ratio",
-            "The share of traffic that Envoy has confirmed",
+            "The fraction of traffic that Envoy has confirmed",
             weights,
         );
         self.gauges(
@@ -224,7 +227,7 @@ impl Scrape {
             traffic
                 .totals
                 .iter()
-                .map(|((name, of), total)| (version(name, of), total))
+                .map(|((name, version_name), total)| (version(name, version_name), total))
         };
         let requests = totals().map(|(labels, total)| (labels, ConstCounter::new(total.requests)));
         self.family(
@@ -241,11 +244,14 @@ impl Scrape {
         let latencies = totals().map(|(labels, total)| (labels, Latencies(total.latency.clone())));
         self.family(
             "request_duration_seconds",
-            "Time to the start of the answer",
+            "Time to the start of the response",
             latencies,
         );
     }
 
+    /// The keys of `counts` have the form `pipeline/step:result`, in which `/step` may be missing
+    /// and `pipeline` may be several names joined by `+`. Pipelines that no longer exist are left
+    /// out.
     fn outcomes(&mut self, pipelines: &[ObjectStatus], counts: &BTreeMap<String, u64>) {
         let exists = |name: &str| pipelines.iter().any(|pipeline| pipeline.name == name);
         let series = counts.iter().filter_map(|(outcome, count)| {
@@ -281,20 +287,22 @@ impl Scrape {
         );
     }
 
+    /// Adds a metric with these labelled series, unless there are none.
     fn family<M: Metric>(
         &mut self,
         name: &str,
         help: &str,
-        members: impl Iterator<Item = (Labels, M)>,
+        series: impl Iterator<Item = (Labels, M)>,
     ) {
-        let members: Vec<_> = members.collect();
-        if let Some(kind) = members.first().map(|(_, metric)| metric.metric_type()) {
-            self.0.register(name, help, Family { kind, members });
+        let series: Vec<_> = series.collect();
+        if let Some(kind) = series.first().map(|(_, metric)| metric.metric_type()) {
+            self.0.register(name, help, Family { kind, series });
         }
     }
 
-    /// The library writes OpenMetrics. The classic format, which every collector reads, differs only
-    /// in that a counter's `HELP` and `TYPE` name it with its `_total`.
+    /// Encodes the metrics in the classic Prometheus format, which every collector reads. The
+    /// library writes OpenMetrics, which differs only in that a counter's `HELP` and `TYPE` lines
+    /// lack the `_total` suffix, so this adds it.
     fn text(&self) -> Result<String, fmt::Error> {
         let mut text = String::new();
         encode_registry(&mut text, &self.0)?;
@@ -326,17 +334,18 @@ fn version(name: &ServiceName, version: &VersionName) -> Labels {
     ]
 }
 
-fn phases(subject: Labels, present: Phase) -> [(Labels, f64); PHASES.len()] {
+/// A series for each phase, whose value is 1 for the `current` phase and 0 for the others.
+fn phases(labels: Labels, current: Phase) -> [(Labels, f64); PHASES.len()] {
     PHASES.map(|phase| {
         (
-            [subject.clone(), vec![("phase", word(phase))]].concat(),
-            flag(phase == present),
+            [labels.clone(), vec![("phase", word(phase))]].concat(),
+            flag(phase == current),
         )
     })
 }
 
-fn flag(holds: bool) -> f64 {
-    f64::from(u8::from(holds))
+fn flag(value: bool) -> f64 {
+    f64::from(u8::from(value))
 }
 
 fn gauge(value: f64) -> Gauge<f64, AtomicU64> {
@@ -345,16 +354,17 @@ fn gauge(value: f64) -> Gauge<f64, AtomicU64> {
     gauge
 }
 
-/// Unlike the library's, it is filled once and keeps its order.
+/// A metric with labelled series. Unlike the library's `Family`, it is filled once, and keeps its
+/// series in order.
 #[derive(Debug)]
 struct Family<M> {
     kind: MetricType,
-    members: Vec<(Labels, M)>,
+    series: Vec<(Labels, M)>,
 }
 
 impl<M: EncodeMetric> EncodeMetric for Family<M> {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
-        self.members
+        self.series
             .iter()
             .try_for_each(|(labels, metric)| metric.encode(encoder.encode_family(labels)?))
     }
@@ -364,16 +374,18 @@ impl<M: EncodeMetric> EncodeMetric for Family<M> {
     }
 }
 
+/// Encodes one of Envoy's latency histograms as a Prometheus histogram.
 #[derive(Debug)]
 struct Latencies(analysis::Histogram);
 
 impl EncodeMetric for Latencies {
     fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
         let seconds = |millis: u32| f64::from(millis) / 1000.0;
-        // The library takes the largest number for +Inf.
+        // The library writes `f64::MAX` as `+Inf`.
         let bounds = LATENCY_BOUNDS_MS.into_iter().map(seconds).chain([f64::MAX]);
         let mut buckets: Vec<_> = bounds.map(|bound| (bound, 0)).collect();
-        // Envoy keeps no sum. Its buckets are narrow, so their ends overstate it only a little.
+        // Envoy keeps no sum of the latencies, so it is estimated from the buckets' upper edges.
+        // The buckets are narrow, so that overstates it only a little.
         let mut sum = 0.0;
         for (end, count) in Vec::<(u32, u64)>::from(self.0.clone()) {
             buckets[LATENCY_BOUNDS_MS.partition_point(|bound| *bound < end)].1 += count;

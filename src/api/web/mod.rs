@@ -1,4 +1,15 @@
-//! `run --http`: the page, the metrics and the health checks. All of it only reads.
+//! The HTTP server of `cutover run --http`: the status page, Prometheus metrics and health checks.
+//! Every route is read-only.
+//!
+//! | Path | Module |
+//! |---|---|
+//! | `/`, its assets, and `/state.json` | `page` |
+//! | `/fleet.json` | `hosts` |
+//! | `/metrics` | `metrics` |
+//! | `/healthz`, `/readyz` | `health` |
+//!
+//! `access` authenticates the requests. `sampler` reads Envoy's request statistics into `traffic`,
+//! for both the page and the metrics.
 
 mod access;
 mod health;
@@ -15,32 +26,35 @@ use axum::{Router, middleware, routing::get};
 use cutover_core::state::{layout::Layout, status::Status};
 use tokio::net::TcpListener;
 
-use self::{access::Access, hosts::Hosts, page::Timeline, sampler::Sampler};
+use self::{access::Access, hosts::FleetHosts, page::EventCache, sampler::Sampler};
 use crate::{
     adapters::{envoy::Admin, os::serve::serve},
     controller::{Metrics, Statuses},
     fleet::Fleet,
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The limit on a whole exchange, from the request to the end of the response.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// An address that is taken, and not yet served.
+/// A server whose address is bound, and which does not accept requests until it is started.
 pub struct Server {
     listener: TcpListener,
     access: Access,
     fleet: Option<Fleet>,
 }
 
-/// What the handlers read.
-struct Sources {
+/// The state that all handlers share.
+struct AppState {
     statuses: Statuses,
-    vitals: Arc<Metrics>,
+    metrics: Arc<Metrics>,
     sampler: Sampler,
-    timeline: Timeline,
-    hosts: Option<Hosts>,
+    events: EventCache,
+    /// `None` on a host that is not in a fleet.
+    hosts: Option<FleetHosts>,
 }
 
 impl Server {
+    /// Binds the address. It must be a loopback address unless there is a `token_file`.
     pub async fn bind(
         address: SocketAddr,
         token_file: Option<&Path>,
@@ -57,41 +71,43 @@ impl Server {
         })
     }
 
-    /// Serves beside the loop, so that a loop which is stuck can still be seen to be.
-    pub fn start(self, layout: &Layout, statuses: Statuses, vitals: Arc<Metrics>) {
+    /// Serves in tasks of its own, so that `/healthz` can still report a controller loop that is
+    /// stuck.
+    pub fn start(self, layout: &Layout, statuses: Statuses, metrics: Arc<Metrics>) {
         let sampler = Sampler::new(Admin::new(layout.admin_socket()), statuses.clone());
-        let sources = Arc::new(Sources {
+        let app = Arc::new(AppState {
             statuses,
-            vitals,
+            metrics,
             sampler,
-            timeline: Timeline::new(layout.clone()),
-            hosts: self.fleet.map(Hosts::new),
+            events: EventCache::new(layout.clone()),
+            hosts: self.fleet.map(FleetHosts::new),
         });
         let router = page::routes()
-            .route("/fleet.json", get(hosts::document))
+            .route("/fleet.json", get(hosts::fleet_json))
             .route("/metrics", get(metrics::metrics))
             .layer(middleware::from_fn_with_state(
                 Arc::new(self.access),
-                access::guard,
+                access::authorize,
             ))
-            // A load balancer has no token, and these tell it one word.
+            // The health checks need no token, because a load balancer has none and they reveal
+            // only one word.
             .merge(
                 Router::new()
                     .route("/healthz", get(health::healthz))
                     .route("/readyz", get(health::readyz)),
             )
-            .layer(middleware::map_response(access::confine))
-            .with_state(sources.clone());
+            .layer(middleware::map_response(access::add_security_headers))
+            .with_state(app.clone());
         if let Ok(address) = self.listener.local_addr() {
             tracing::info!("the page is at http://{address}/");
         }
-        tokio::spawn(async move { sources.sampler.run().await });
-        tokio::spawn(serve(self.listener, router, PATIENCE));
+        tokio::spawn(async move { app.sampler.run().await });
+        tokio::spawn(serve(self.listener, router, REQUEST_TIMEOUT));
     }
 }
 
-impl Sources {
-    /// `None` before the first pass.
+impl AppState {
+    /// The latest status, or `None` before the controller's first pass.
     fn status(&self) -> Option<Arc<Status>> {
         self.statuses.borrow().clone()
     }

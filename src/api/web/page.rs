@@ -1,4 +1,7 @@
-//! The page's files, and the one document that it polls.
+//! The status page: its static files, and `/state.json`, which it polls.
+//!
+//! The files are in `page/`, and are compiled into the binary with no build step. `page/types.js`
+//! describes the JSON for the JavaScript, and must be kept in step with [`Document`].
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -26,7 +29,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{
-    Sources,
+    AppState,
     traffic::{HISTORY, Point},
 };
 use crate::adapters::{
@@ -36,9 +39,13 @@ use crate::adapters::{
     },
 };
 
-const MOST_EVENTS: usize = 200;
+/// How many of the latest events the page shows.
+const MAX_EVENTS: usize = 200;
 
-const FILES: [(&str, &str, &str); 6] = [
+const JAVASCRIPT: &str = "text/javascript; charset=utf-8";
+
+/// The URL path, content type and content of each static file.
+const FILES: [(&str, &str, &str); 8] = [
     (
         "/",
         "text/html; charset=utf-8",
@@ -49,51 +56,43 @@ const FILES: [(&str, &str, &str); 6] = [
         "text/css; charset=utf-8",
         include_str!("page/page.css"),
     ),
-    (
-        "/page.js",
-        "text/javascript; charset=utf-8",
-        include_str!("page/page.js"),
-    ),
-    (
-        "/parts.js",
-        "text/javascript; charset=utf-8",
-        include_str!("page/parts.js"),
-    ),
-    (
-        "/chart.js",
-        "text/javascript; charset=utf-8",
-        include_str!("page/chart.js"),
-    ),
+    ("/page.js", JAVASCRIPT, include_str!("page/page.js")),
+    ("/host.js", JAVASCRIPT, include_str!("page/host.js")),
+    ("/service.js", JAVASCRIPT, include_str!("page/service.js")),
+    ("/chart.js", JAVASCRIPT, include_str!("page/chart.js")),
+    ("/dom.js", JAVASCRIPT, include_str!("page/dom.js")),
     ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
 ];
 
-pub fn routes() -> Router<Arc<Sources>> {
-    FILES.into_iter().fold(
-        Router::new().route("/state.json", get(state)),
-        |router, (path, kind, text)| {
-            router.route(
-                path,
-                get(move || async move { ([(header::CONTENT_TYPE, kind)], text) }),
-            )
-        },
-    )
+pub fn routes() -> Router<Arc<AppState>> {
+    let mut router = Router::new().route("/state.json", get(state_json));
+    for (path, content_type, text) in FILES {
+        let handler = move || async move { ([(header::CONTENT_TYPE, content_type)], text) };
+        router = router.route(path, get(handler));
+    }
+    router
 }
 
-/// Nothing in it comes from a container's settings, so it cannot hold their secrets.
+/// The body of `/state.json`. None of it comes from a container's settings, so it cannot contain
+/// their secrets.
 #[derive(Serialize)]
 struct Document<'a> {
     host: String,
+    /// The version of cutover.
     version: &'static str,
     now: Timestamp,
-    /// In milliseconds.
+    /// How far back the charts can go, in milliseconds.
     history: u128,
     status: &'a Status,
-    steps: BTreeMap<ServiceName, Vec<ShownStep>>,
+    /// The steps of each service that has a rollout with steps.
+    steps: BTreeMap<ServiceName, Vec<RolloutStep>>,
+    /// For each service, a chart line for each revision that has had requests.
     lines: BTreeMap<&'a ServiceName, Vec<Line<'a>>>,
-    /// The latest first.
+    /// The latest events, newest first.
     events: &'a [Event],
 }
 
+/// The recent traffic of one revision.
 #[derive(Serialize)]
 struct Line<'a> {
     id: &'a RevisionId,
@@ -101,14 +100,15 @@ struct Line<'a> {
     points: &'a VecDeque<Point>,
 }
 
+/// A rollout step as the page shows it.
 #[derive(Serialize)]
-struct ShownStep {
+struct RolloutStep {
     weight: Percent,
     hold: Option<String>,
     approve: bool,
 }
 
-impl From<Step> for ShownStep {
+impl From<Step> for RolloutStep {
     fn from(
         Step {
             weight,
@@ -125,13 +125,13 @@ impl From<Step> for ShownStep {
     }
 }
 
-async fn state(State(sources): State<Arc<Sources>>) -> Response {
-    let reader = sources.clone();
-    let events = tokio::task::spawn_blocking(move || reader.timeline.events())
+async fn state_json(State(app): State<Arc<AppState>>) -> Response {
+    let app_for_task = app.clone();
+    let events = tokio::task::spawn_blocking(move || app_for_task.events.latest())
         .await
         .unwrap_or_default();
-    let traffic = sources.sampler.traffic().await;
-    let Some(status) = sources.status() else {
+    let traffic = app.sampler.traffic().await;
+    let Some(status) = app.status() else {
         return (StatusCode::SERVICE_UNAVAILABLE, "starting\n").into_response();
     };
     let mut lines = BTreeMap::<_, Vec<_>>::new();
@@ -140,31 +140,29 @@ async fn state(State(sources): State<Arc<Sources>>) -> Response {
         .iter()
         .filter(|(_, series)| !series.is_idle())
     {
-        let (service, version) = &series.subject;
+        let (service, version) = &series.version;
         lines.entry(service).or_default().push(Line {
             id,
             version,
             points: &series.points,
         });
     }
-    let steps = (sources
-        .vitals
-        .services()
-        .into_iter()
-        .filter(|(_, vitals)| !vitals.steps.is_empty()))
-    .map(|(name, vitals)| {
-        (
-            name,
-            vitals.steps.into_iter().map(ShownStep::from).collect(),
-        )
-    });
+    let mut steps = BTreeMap::new();
+    for (name, service) in app.metrics.services() {
+        if !service.steps.is_empty() {
+            steps.insert(
+                name,
+                service.steps.into_iter().map(RolloutStep::from).collect(),
+            );
+        }
+    }
     let document = Document {
-        host: crate::adapters::os::system::hostname(),
+        host: system::hostname(),
         version: env!("CARGO_PKG_VERSION"),
         now: system::now(),
         history: HISTORY.as_millis(),
         status: &status,
-        steps: steps.collect(),
+        steps,
         lines,
         events: &events,
     };
@@ -174,36 +172,37 @@ async fn state(State(sources): State<Arc<Sources>>) -> Response {
     }
 }
 
-/// The latest events, read again only when their file has changed.
-pub struct Timeline {
+/// The latest events. They are read again only when the event log has changed.
+pub struct EventCache {
     layout: Layout,
-    last: Mutex<(Option<Stamp>, Arc<Vec<Event>>)>,
+    cache: Mutex<(Option<FileStamp>, Arc<Vec<Event>>)>,
 }
 
-/// A file's inode and length.
-type Stamp = (u64, u64);
+/// A file's inode and length. The event log is only appended to or replaced, so any change to it
+/// changes one of them.
+type FileStamp = (u64, u64);
 
-impl Timeline {
+impl EventCache {
     pub fn new(layout: Layout) -> Self {
         Self {
             layout,
-            last: Mutex::default(),
+            cache: Mutex::default(),
         }
     }
 
-    fn events(&self) -> Arc<Vec<Event>> {
-        let mut last = self.last.lock();
+    fn latest(&self) -> Arc<Vec<Event>> {
+        let mut cache = self.cache.lock();
         let stamp = fs::metadata(self.layout.events())
             .ok()
             .map(|file| (file.ino(), file.len()));
-        if stamp != last.0
+        if stamp != cache.0
             && let Ok(events) = store::read_events(&self.layout)
         {
-            *last = (
+            *cache = (
                 stamp,
-                Arc::new(events.iter().rev().take(MOST_EVENTS).cloned().collect()),
+                Arc::new(events.iter().rev().take(MAX_EVENTS).cloned().collect()),
             );
         }
-        last.1.clone()
+        cache.1.clone()
     }
 }

@@ -1,4 +1,5 @@
-//! Decides when Envoy is asked for its counts: seldom, unless somebody is looking.
+//! Reads Envoy's request statistics: rarely in the background, and more often while the page or
+//! `/metrics` is being requested.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,26 +11,29 @@ use tokio::{
 
 use super::{
     Statuses,
-    traffic::{Subject, Traffic},
+    traffic::{ServiceVersion, Traffic},
 };
 use crate::adapters::{
     envoy::Admin,
     os::{errors::causes, system},
 };
 
-const AT_REST: Duration = Duration::from_secs(15);
-/// Envoy publishes latencies no more often.
-const SHORTEST_REST: Duration = Duration::from_secs(1);
-/// Envoy answers on the thread that applies updates, so a reading is followed by this many times its length.
-const REST_FACTOR: u32 = 20;
-/// A reader gets the last figures rather than wait any longer for new ones.
-const READER_PATIENCE: Duration = Duration::from_secs(2);
+/// How often Envoy is read when nobody asks for the numbers.
+const BACKGROUND_INTERVAL: Duration = Duration::from_secs(15);
+/// Envoy updates its latency histograms no more often than this.
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+/// Envoy serves statistics on the same thread that applies configuration updates. So that reading
+/// them does not delay a release, each read is followed by a pause of this many times its duration.
+const COOLDOWN_FACTOR: u32 = 20;
+/// An HTTP request waits this long for fresh numbers, and then gets the previous ones.
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Keeps the [`Traffic`] up to date, and limits the load that this puts on Envoy.
 pub struct Sampler {
     admin: Admin,
     statuses: Statuses,
-    /// Held during a reading.
-    rests_until: Mutex<Instant>,
+    /// The earliest time for the next read. The lock is held during a read, so reads never overlap.
+    next_read_at: Mutex<Instant>,
     traffic: Mutex<Traffic>,
     outcomes: Mutex<BTreeMap<String, u64>>,
 }
@@ -39,45 +43,51 @@ impl Sampler {
         Self {
             admin,
             statuses,
-            rests_until: Mutex::new(Instant::now()),
+            next_read_at: Mutex::new(Instant::now()),
             traffic: Mutex::default(),
             outcomes: Mutex::default(),
         }
     }
 
-    /// As fresh as it can be had without burdening Envoy.
+    /// The traffic, which is first read again unless a read is in progress or was too recent.
     pub async fn traffic(&self) -> MutexGuard<'_, Traffic> {
-        if let Ok(mut rests_until) = self.rests_until.try_lock()
-            && *rests_until <= Instant::now()
+        if let Ok(mut next_read_at) = self.next_read_at.try_lock()
+            && *next_read_at <= Instant::now()
         {
-            // In case this reading is cut short.
-            *rests_until = Instant::now() + READER_PATIENCE * REST_FACTOR;
-            let _ = timeout(READER_PATIENCE, self.read(&mut rests_until)).await;
+            // `read` sets the real time when it ends. This one applies if it times out or is
+            // cancelled.
+            *next_read_at = Instant::now() + READ_TIMEOUT * COOLDOWN_FACTOR;
+            let _ = timeout(READ_TIMEOUT, self.read(&mut next_read_at)).await;
         }
         self.traffic.lock().await
     }
 
-    /// Envoy's count of each outcome of a pipeline, at the last reading.
+    /// How many requests had each outcome of a pipeline, as of the last read.
     pub async fn outcomes(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
         self.outcomes.lock().await
     }
 
-    /// Keeps the history going, and reads a new revision early, since its counting starts then.
+    /// Reads in the background, so that the history has no gaps. A new revision is read at once,
+    /// because its requests are counted only from its first reading.
     pub async fn run(&self) {
         loop {
-            let _ = timeout(AT_REST, self.new_revision()).await;
-            let rests_until = *self.rests_until.lock().await;
-            sleep_until(rests_until).await;
-            self.read(&mut *self.rests_until.lock().await).await;
+            let _ = timeout(BACKGROUND_INTERVAL, self.wait_for_new_revision()).await;
+            let next_read_at = *self.next_read_at.lock().await;
+            sleep_until(next_read_at).await;
+            self.read(&mut *self.next_read_at.lock().await).await;
         }
     }
 
-    async fn new_revision(&self) {
+    /// Returns once the status has a revision that has not been read yet.
+    async fn wait_for_new_revision(&self) {
         let mut statuses = self.statuses.clone();
         loop {
             let present = revisions(statuses.borrow_and_update().as_deref());
             let traffic = self.traffic.lock().await;
-            if !present.keys().all(|revision| traffic.knows(revision)) {
+            if !present
+                .keys()
+                .all(|revision| traffic.has_baseline(revision))
+            {
                 return;
             }
             drop(traffic);
@@ -87,16 +97,16 @@ impl Sampler {
         }
     }
 
-    async fn read(&self, rests_until: &mut Instant) {
+    async fn read(&self, next_read_at: &mut Instant) {
         let began = Instant::now();
         let present = revisions(self.statuses.borrow().as_deref());
-        let wanted = self.traffic.lock().await.to_read(&present);
+        let wanted = self.traffic.lock().await.revisions_to_read(&present);
         match self.admin.counts(&wanted).await {
             Ok(counts) => self
                 .traffic
                 .lock()
                 .await
-                .take(&present, counts, system::now()),
+                .record(&present, counts, system::now()),
             Err(error) => tracing::debug!("cannot read Envoy's counts: {}", causes(&error)),
         }
         let has_pipelines = self
@@ -112,12 +122,12 @@ impl Sampler {
                 }
             }
         }
-        *rests_until = Instant::now() + SHORTEST_REST.max(began.elapsed() * REST_FACTOR);
+        *next_read_at = Instant::now() + MIN_INTERVAL.max(began.elapsed() * COOLDOWN_FACTOR);
     }
 }
 
-/// None while there is no Envoy to ask.
-fn revisions(status: Option<&Status>) -> BTreeMap<RevisionId, Subject> {
+/// The revisions in the status. It is empty while Envoy is not running.
+fn revisions(status: Option<&Status>) -> BTreeMap<RevisionId, ServiceVersion> {
     let services = status
         .filter(|status| status.envoy.pid.is_some())
         .into_iter()

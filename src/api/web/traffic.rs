@@ -1,4 +1,5 @@
-//! Requests: each version's totals, which never fall, and each revision's short history for the charts.
+//! Request statistics over time: a total for each version, for `/metrics`, and a short history for
+//! each revision, for the page's charts.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -11,119 +12,139 @@ use cutover_core::{
 };
 use serde::Serialize;
 
+/// How long points are kept, and how long a revision is remembered after it has gone.
 pub const HISTORY: Duration = Duration::from_secs(10 * 60);
-/// Bounds the history of a revision, however often it is read.
-const SHORTEST_POINT: Duration = Duration::from_millis(1500);
+/// Each point covers at least this long, which bounds the number of points however often Envoy is
+/// read.
+const MIN_POINT_DURATION: Duration = Duration::from_millis(1500);
 
-pub type Subject = (ServiceName, VersionName);
+pub type ServiceVersion = (ServiceName, VersionName);
 
+/// The request statistics of all services.
 #[derive(Default)]
 pub struct Traffic {
-    pub totals: BTreeMap<Subject, Counts>,
-    /// By revision, since a rollout is often between two of the same version.
+    /// The requests of each version. These never fall, not even when Envoy restarts or a revision
+    /// is replaced, as a Prometheus counter requires.
+    pub totals: BTreeMap<ServiceVersion, Counts>,
+    /// The history of each revision. It is not kept by version, since a rollout is often between
+    /// two revisions of the same version.
     pub series: BTreeMap<RevisionId, Series>,
 }
 
+/// The recent history of one revision.
 pub struct Series {
-    pub subject: Subject,
+    pub version: ServiceVersion,
     pub points: VecDeque<Point>,
-    /// What Envoy said last, for as long as the revision is there.
+    /// The previous reading, from which the next one's growth is counted. `None` before the first
+    /// reading, and once the revision has gone.
     reading: Option<Reading>,
-    /// What the next point will cover, and since when.
-    open: (Counts, Timestamp),
+    /// The requests that the next point will cover.
+    pending: Counts,
+    /// When the next point's period began.
+    pending_since: Timestamp,
+    /// When the revision was last in the status.
     last_seen: Timestamp,
 }
 
-/// A stretch of time that ends at `time`.
+/// The traffic of one revision in the period that ends at `time`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Point {
     time: Timestamp,
-    /// Requests a second.
+    /// Requests per second.
     rate: f32,
-    /// A percentage of the requests, if there were any.
+    /// The percentage of the requests that failed, or `None` if there were no requests.
     errors: Option<f32>,
-    /// In milliseconds.
+    /// The 95th percentile of the latency, in milliseconds.
     p95: Option<f32>,
 }
 
 impl Traffic {
-    pub fn knows(&self, revision: &RevisionId) -> bool {
+    /// Whether there is an earlier reading of the revision to count from.
+    pub fn has_baseline(&self, revision: &RevisionId) -> bool {
         self.series
             .get(revision)
             .is_some_and(|series| series.reading.is_some())
     }
 
-    /// A revision that has gone is read once more, for the requests of its last moments.
-    pub fn to_read(&self, present: &BTreeMap<RevisionId, Subject>) -> Vec<RevisionId> {
+    /// The revisions that are `present`, and those that have just gone. These are read once more,
+    /// to count their last requests.
+    pub fn revisions_to_read(
+        &self,
+        present: &BTreeMap<RevisionId, ServiceVersion>,
+    ) -> Vec<RevisionId> {
         let gone = self
             .series
             .keys()
-            .filter(|id| self.knows(id) && !present.contains_key(id));
+            .filter(|id| self.has_baseline(id) && !present.contains_key(id));
         present.keys().chain(gone).cloned().collect()
     }
 
-    /// A revision's first reading only sets its zero: Envoy may have counted for it long before.
-    pub fn take(
+    /// Adds a reading of each revision. A revision's first reading only sets its baseline, because
+    /// Envoy may have been counting since long before this controller started.
+    pub fn record(
         &mut self,
-        present: &BTreeMap<RevisionId, Subject>,
+        present: &BTreeMap<RevisionId, ServiceVersion>,
         mut counts: BTreeMap<RevisionId, Reading>,
         now: Timestamp,
     ) {
-        for (id, subject) in present {
+        for (id, version) in present {
             self.series
                 .entry(id.clone())
-                .or_insert_with(|| Series::new(subject.clone(), now))
+                .or_insert_with(|| Series::new(version.clone(), now))
                 .last_seen = now;
         }
         self.series
             .retain(|_, series| now.since(series.last_seen) < HISTORY);
         for (id, series) in &mut self.series {
-            let (total, reading) = (
-                self.totals.entry(series.subject.clone()).or_default(),
-                counts.remove(id),
-            );
+            let total = self.totals.entry(series.version.clone()).or_default();
+            let reading = counts.remove(id);
             if let Some((reading, earlier)) = reading.as_ref().zip(series.reading.as_ref()) {
                 let growth = reading.since(earlier);
-                (*total, series.open.0) = (total.plus(&growth), series.open.0.plus(&growth));
+                *total = total.plus(&growth);
+                series.pending = series.pending.plus(&growth);
             }
             series.reading = reading.filter(|_| present.contains_key(id));
             series.advance(now);
         }
-        let subjects: BTreeSet<_> = self.series.values().map(|series| &series.subject).collect();
-        self.totals.retain(|subject, _| subjects.contains(subject));
+        let versions: BTreeSet<_> = self.series.values().map(|series| &series.version).collect();
+        self.totals.retain(|version, _| versions.contains(version));
     }
 }
 
 impl Series {
-    fn new(subject: Subject, now: Timestamp) -> Self {
+    fn new(version: ServiceVersion, now: Timestamp) -> Self {
         Self {
-            subject,
+            version,
             points: VecDeque::new(),
             reading: None,
-            open: (Counts::default(), now),
+            pending: Counts::default(),
+            pending_since: now,
             last_seen: now,
         }
     }
 
+    /// Whether the revision has had no requests in the whole history.
     pub fn is_idle(&self) -> bool {
         self.points.iter().all(|point| point.errors.is_none())
     }
 
+    /// Drops the points that are too old, and adds a point if one is due.
     fn advance(&mut self, now: Timestamp) {
-        // Also those from the future, after the clock was set back.
+        // This also drops points that are in the future because the clock was set back.
         self.points
             .retain(|point| point.time <= now && now.since(point.time) < HISTORY);
-        let (counts, since) = &mut self.open;
-        *since = now.min(*since);
-        let length = now.since(*since);
-        if length >= SHORTEST_POINT && (self.last_seen == now || counts.requests > 0) {
+        self.pending_since = now.min(self.pending_since);
+        let length = now.since(self.pending_since);
+        let counts = &self.pending;
+        if length >= MIN_POINT_DURATION && (self.last_seen == now || counts.requests > 0) {
             self.points.push_back(Point {
                 time: now,
                 rate: counts.requests as f32 / length.as_secs_f32(),
                 errors: (counts.requests > 0).then(|| 100.0 * counts.error_rate() as f32),
                 p95: counts.latency.quantile(0.95).map(|millis| millis as f32),
             });
-            self.open = (Counts::default(), now);
+            self.pending = Counts::default();
+            self.pending_since = now;
         }
     }
 }
@@ -132,7 +153,7 @@ impl Series {
 mod tests {
     use super::*;
 
-    fn web() -> Subject {
+    fn web() -> ServiceVersion {
         ("web".into(), "main".into())
     }
 
@@ -142,7 +163,7 @@ mod tests {
             .iter()
             .map(|id| (RevisionId::from(*id), web()))
             .collect();
-        let answer = |id: RevisionId| {
+        let reading = |id: RevisionId| {
             let requests = envoy
                 .iter()
                 .find(|(other, _)| *other == id.as_str())
@@ -159,8 +180,12 @@ mod tests {
                 .into(),
             )
         };
-        let counts = traffic.to_read(&present).into_iter().map(answer).collect();
-        traffic.take(&present, counts, Timestamp(second * 1000));
+        let counts = traffic
+            .revisions_to_read(&present)
+            .into_iter()
+            .map(reading)
+            .collect();
+        traffic.record(&present, counts, Timestamp(second * 1000));
     }
 
     #[test]
@@ -184,7 +209,9 @@ mod tests {
     #[test]
     fn nothing_is_kept_for_longer_than_the_history() {
         let mut traffic = Traffic::default();
-        (0..3600).for_each(|second| read(&mut traffic, second, &["a"], &[("a", second)]));
+        for second in 0..3600 {
+            read(&mut traffic, second, &["a"], &[("a", second)]);
+        }
         assert_eq!(traffic.series[&"a".into()].points.len(), 300);
         read(&mut traffic, 3600 + HISTORY.as_secs(), &[], &[]);
         assert!(traffic.totals.is_empty() && traffic.series.is_empty());

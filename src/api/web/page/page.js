@@ -1,74 +1,98 @@
-// Polls the controller while the page is in sight, and redraws what has changed.
+// The page's entry point. It polls the controller while the page is visible, and redraws what has
+// changed.
 
-import { element } from "./chart.js";
-import * as parts from "./parts.js";
+import { element, patch } from "./dom.js";
+import * as host from "./host.js";
+import { serviceCard } from "./service.js";
 
-const POLL_MS = 2000;
-const PATIENCE_MS = 10_000;
-/** The filter finds the others. */
-const MOST_SERVICES = 40;
+/** @import { Fleet, State } from "./types.js" */
 
-const byId = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
+const POLL_INTERVAL_MS = 2000;
+const FETCH_TIMEOUT_MS = 10_000;
+/** Only this many services get a card. The user can reach the others with the filter. */
+const MAX_SERVICES = 40;
+
 const filter = /** @type {HTMLInputElement} */ (byId("filter"));
-/** @type {parts.State | undefined} */
+
+/**
+ * The last state that was fetched. It stays on the page while the controller is unreachable.
+ * @type {State | undefined}
+ */
 let state;
 
 /**
- * Leaves alone the nodes that are already right, so that a selection or a scroll position lasts.
- * @param {Element} parent
- * @param {Element[]} wanted
+ * @param {string} id
+ * @returns {HTMLElement}
  */
-function patch(parent, wanted) {
-  wanted.forEach((node, index) => {
-    const shown = parent.children[index];
-    if (!shown) parent.append(node);
-    else if (shown.matches(".card") && node.matches(".card")) patch(shown, [...node.children]);
-    else if (!shown.isEqualNode(node)) shown.replaceWith(node);
-  });
-  [...parent.children].slice(wanted.length).forEach((node) => node.remove());
-}
-
-/** @param {parts.State} state */
-function draw(state) {
-  const matches = (/** @type {string} */ name) => name.toLowerCase().includes(filter.value.trim().toLowerCase());
-  const concern = (/** @type {parts.Service} */ service) => parts.PHASES.indexOf(service.phase);
-  const services = state.status.services.filter(({ name }) => matches(name)).sort((a, b) => concern(b) - concern(a));
-  const cards = services.slice(0, MOST_SERVICES).map((service) => parts.service(service, state));
-  const rest = services.length - cards.length;
-  if (rest) cards.push(element("p.notice.faint", `And ${rest} more, which the filter finds.`));
-  if (!cards.length) cards.push(element("p.notice.faint", filter.value ? "No service matches." : "No services yet."));
-
-  document.title = `${parts.hostPhase(state.status)} · ${state.host} · cutover`;
-  patch(byId("summary"), parts.summary(state));
-  patch(byId("troubles"), state.status.errors.map(parts.trouble));
-  const objects = parts.objects(state.status).filter(({ name }) => matches(name));
-  patch(byId("objects"), objects.length ? [parts.objectList(objects)] : []);
-  patch(byId("services"), cards);
-  patch(byId("events"), state.events.filter(({ service }) => matches(service ?? "")).map(parts.event));
+function byId(id) {
+  return /** @type {HTMLElement} */ (document.getElementById(id));
 }
 
 /**
+ * @param {string} name
+ * @returns {boolean}
+ */
+function matchesFilter(name) {
+  return name.toLowerCase().includes(filter.value.trim().toLowerCase());
+}
+
+/**
+ * The cards of the services that match the filter, the worst first.
+ * @param {State} state
+ * @returns {HTMLElement[]}
+ */
+function serviceCards(state) {
+  const services = state.status.services
+    .filter(({ name }) => matchesFilter(name))
+    .sort((a, b) => host.severity(b.phase) - host.severity(a.phase));
+  if (!services.length) {
+    return [element("p.notice.faint", filter.value ? "No service matches." : "No services yet.")];
+  }
+  const cards = services.slice(0, MAX_SERVICES).map((service) => serviceCard(service, state));
+  const omitted = services.length - cards.length;
+  if (omitted)
+    cards.push(element("p.notice.faint", `And ${omitted} more, which the filter finds.`));
+  return cards;
+}
+
+/** @param {State} state */
+function draw(state) {
+  const objects = host.sortedObjects(state.status).filter(({ name }) => matchesFilter(name));
+  const events = state.events.filter(({ service }) => matchesFilter(service ?? ""));
+
+  document.title = `${host.hostPhase(state.status)} · ${state.host} · cutover`;
+  patch(byId("summary"), host.summary(state));
+  patch(byId("troubles"), state.status.errors.map(host.errorNotice));
+  patch(byId("objects"), objects.length ? [host.objectsCard(objects)] : []);
+  patch(byId("services"), serviceCards(state));
+  patch(byId("events"), events.map(host.eventItem));
+}
+
+/**
+ * Fetches a JSON document from the controller, or returns `undefined` if that fails.
  * @template T
  * @param {string} name
  * @returns {Promise<T | undefined>}
  */
-async function ask(name) {
+async function fetchJson(name) {
   try {
-    // Not from `location.href`, since a URL with a password in it cannot be fetched.
+    // `location.href` may contain a password, and `fetch` refuses such a URL.
     const url = new URL(name, location.origin + location.pathname);
-    const answer = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
-    return answer.ok ? await answer.json() : undefined;
+    const response = await fetch(url, { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
+    return response.ok ? await response.json() : undefined;
   } catch {
     return undefined;
   }
 }
 
 async function refresh() {
-  /** @type {parts.State | undefined} */
-  const fresh = await ask("state.json");
+  /** @type {State | undefined} */
+  const fresh = await fetchJson("state.json");
   state = fresh ?? state;
-  const since = state ? ` This is how things stood at ${new Date(state.now).toLocaleTimeString()}.` : "";
-  byId("offline").textContent = fresh ? "" : `The controller does not answer; Envoy does not need it to serve.${since}`;
+  const asOf = state ? ` This is the state as of ${new Date(state.now).toLocaleTimeString()}.` : "";
+  byId("offline").textContent = fresh
+    ? ""
+    : `The controller does not answer; Envoy does not need it to serve.${asOf}`;
   byId("offline").hidden = Boolean(fresh);
   document.body.classList.toggle("is-offline", !fresh);
   if (fresh) draw(fresh);
@@ -76,20 +100,27 @@ async function refresh() {
 }
 
 async function refreshFleet() {
-  /** @type {parts.Fleet | undefined} */
-  const fleet = state?.status.fleet && (await ask("fleet.json"));
-  if (fleet) patch(byId("fleet"), [parts.fleet(fleet)]);
+  if (!state?.status.fleet) return;
+  /** @type {Fleet | undefined} */
+  const fleet = await fetchJson("fleet.json");
+  if (fleet) patch(byId("fleet"), [host.fleetCard(fleet)]);
 }
 
-/** @param {() => Promise<void>} update */
-async function repeat(update) {
+/**
+ * Calls `update` again and again, except while the page is hidden.
+ * @param {() => Promise<void>} update
+ */
+async function poll(update) {
   for (;;) {
     if (!document.hidden) await update().catch(console.error);
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
   }
 }
 
-filter.addEventListener("input", () => state && draw(state));
+filter.addEventListener("input", () => {
+  if (state) draw(state);
+});
+// The first state says whether the host is in a fleet, so it is fetched before the polling starts.
 await refresh().catch(console.error);
-repeat(refresh);
-repeat(refreshFleet);
+poll(refresh);
+poll(refreshFleet);

@@ -1,0 +1,95 @@
+// The types of the JSON that the controller serves. Only JSDoc comments refer to this file, so the
+// browser never loads it. The Rust side is `Document` in page.rs, hosts.rs and `Status`.
+
+/**
+ * The body of `/state.json`.
+ * @typedef {object} State
+ * @property {string} host
+ * @property {string} version The version of cutover.
+ * @property {number} now The controller's time, in milliseconds.
+ * @property {number} history How far back the charts can go, in milliseconds.
+ * @property {Status} status
+ * @property {Record<string, Step[]>} steps The rollout steps of each service.
+ * @property {Record<string, Series[]>} lines The recent traffic of each service's revisions.
+ * @property {LogEvent[]} events The newest first.
+ */
+
+/**
+ * @typedef {object} Status
+ * @property {boolean} converged
+ * @property {string} message
+ * @property {StatusError[]} errors
+ * @property {{version: ?string}} envoy
+ * @property {Service[]} services
+ * @property {GatewayOrPipeline[]} gateways
+ * @property {GatewayOrPipeline[]} pipelines
+ * @property {boolean} drained
+ * @property {{node: string}} [fleet]
+ */
+
+/**
+ * @typedef {object} Service
+ * @property {string} name
+ * @property {string} phase
+ * @property {string} message
+ * @property {Record<string, number>} traffic
+ * @property {?string} pinned
+ * @property {?Rollout} rollout
+ * @property {Revision[]} revisions
+ */
+
+/**
+ * @typedef {object} Revision
+ * @property {string} id
+ * @property {string} version
+ * @property {string} role
+ * @property {number} weight A percentage.
+ * @property {?string} image
+ * @property {number} replicas
+ * @property {number} ready
+ * @property {{id: string, state: string}[]} instances
+ */
+
+/**
+ * @typedef {object} Rollout
+ * @property {number} step Counted from 1.
+ * @property {number} steps
+ * @property {string} state
+ * @property {?string} verdict
+ * @property {string} message
+ */
+
+/**
+ * A mistake in a manifest.
+ * @typedef {object} Problem
+ * @property {string} source
+ * @property {number} [line]
+ * @property {string} message
+ * @property {string} [excerpt]
+ * @property {string} [hint]
+ */
+
+/** @typedef {{source: string, message: string, rejected: boolean, problem?: Problem}} StatusError */
+/** @typedef {{name: string, phase: string, message: string, listen?: string}} GatewayOrPipeline */
+/** @typedef {{weight: number, hold: ?string, approve: boolean}} Step */
+/** @typedef {{time: string, service: ?string, kind: string, message: string}} LogEvent */
+/** @typedef {{id: string, version: string, points: Point[]}} Series */
+/** @typedef {{time: number, rate: number, errors: ?number, p95: ?number}} Point */
+
+/**
+ * The body of `/fleet.json`. It has no `hosts` if the store could not be read.
+ * @typedef {{message: string, hosts?: Record<string, FleetHost>}} Fleet
+ */
+
+/** @typedef {{silent: boolean, report: HostReport}} FleetHost */
+
+/**
+ * @typedef {object} HostReport
+ * @property {?number} release
+ * @property {string} phase
+ * @property {string} message
+ * @property {boolean} drained
+ * @property {Record<string, Record<string, number>>} traffic The weights, by service and version.
+ */
+
+export {};
