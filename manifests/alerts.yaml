@@ -93,7 +93,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "A manifest is rejected on {{ $labels.instance }}"
-          description: "Its last good content stays in force. `cutover status` shows the line."
+          description: "Its last good content stays in effect. `cutover status` shows the line."
 
       - alert: CutoverTrouble
         expr: cutover_trouble == 1

@@ -1,4 +1,4 @@
-//! The commands and their flags. The doc comments are the help.
+//! The commands and their flags. clap turns the doc comments into the text of `--help`.
 
 use std::{env, path::PathBuf, time::Duration};
 
@@ -10,8 +10,8 @@ use clap::{
 use humantime::parse_duration;
 
 use super::{
-    doctor::Doctor, envoy_choice::EnvoyChoice, fleet, http::Http, input::source_parser,
-    logging::Logging, node::Node, operator::OperatorCommand, setup::Setup,
+    doctor::Doctor, drain::Drain, envoy_choice::EnvoyChoice, fleet, http::Http,
+    input::source_parser, logging::Logging, node::Node, operator::OperatorCommand, setup::Setup,
 };
 use crate::controller::Source;
 
@@ -63,7 +63,7 @@ pub enum Command {
         after_help = "Examples:\n  cutover render\n  cutover render -f - --json < desired.yaml"
     )]
     Render(Render),
-    /// Return once what the manifests say is fully in force
+    /// Wait until the host has converged on the manifests
     #[command(after_help = "Examples:\n  cutover wait\n  cutover wait web worker --timeout 20m")]
     Wait(Wait),
     /// Show what is serving, what is changing and what is stuck
@@ -85,7 +85,7 @@ pub enum Command {
     #[command(flatten)]
     Operator(OperatorCommand),
     #[command(flatten)]
-    Drain(super::drain::Drain),
+    Drain(Drain),
     #[command(flatten)]
     Fleet(fleet::Commands),
     /// Drain and remove all that this state directory owns, except volumes
@@ -174,7 +174,7 @@ pub struct Validate {
     #[arg(short, long, value_name = "SRC", default_value = "desired.yaml")]
     #[arg(value_parser = source_parser(), value_hint = ValueHint::AnyPath)]
     pub file: Source,
-    /// Check the file as if it stood at DEST
+    /// Check the file as if it were at DEST
     #[arg(long = "as", value_name = "DEST")]
     pub stands_at: Option<PathBuf>,
     #[command(flatten)]
@@ -199,7 +199,7 @@ pub struct Render {
 
 #[derive(Args)]
 pub struct Wait {
-    /// Wait for these services, gateways or pipelines alone, such as web or pipeline/api
+    /// Wait only for these services, gateways or pipelines, such as web or pipeline/api
     #[arg(value_name = "NAME")]
     pub names: Vec<String>,
     /// Give up after this long
@@ -220,7 +220,7 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Events {
-    /// Show this service's alone, or with gateway/NAME or pipeline/NAME, that one's
+    /// Show only the events of this service, or of gateway/NAME or pipeline/NAME
     pub service: Option<String>,
     /// Show only the last N
     #[arg(long, value_name = "N")]
@@ -236,7 +236,7 @@ pub struct Logs {
     /// Keep printing, also from instances that start later
     #[arg(short, long)]
     pub follow: bool,
-    /// Show this version's alone
+    /// Show only the logs of this version
     #[arg(long)]
     pub version: Option<String>,
     /// Begin with the last N lines of each instance
@@ -291,6 +291,7 @@ impl Run {
     }
 }
 
+/// The definition of the command line, with an environment variable for every flag.
 pub fn command() -> clap::Command {
     fn with_variables(command: clap::Command) -> clap::Command {
         command
@@ -300,17 +301,18 @@ pub fn command() -> clap::Command {
     with_variables(Cli::command())
 }
 
-/// `--state-dir` is also `CUTOVER_STATE_DIR`. An empty variable counts as unset.
+/// Gives a flag its environment variable: `--state-dir` gets `CUTOVER_STATE_DIR`. An empty variable
+/// counts as unset.
 fn with_variable(flag: Arg) -> Arg {
     let Some(long) = flag.get_long() else {
         return flag;
     };
     let name = match flag.get_value_names() {
-        // `CUTOVER_TO` is the URL for `publish`, which must not reach `rollback`.
+        // `rollback --to` cannot have `CUTOVER_TO`, because that is the URL for `publish --to`.
         Some([value]) if long == "to" && value.as_str() == "REVISION" => {
             "CUTOVER_TO_REVISION".to_owned()
         }
-        // Every instance has a `CUTOVER_VERSION` of its own.
+        // `--version` cannot have `CUTOVER_VERSION`, because cutover sets that in every instance.
         _ if long == "version" => "CUTOVER_OF_VERSION".to_owned(),
         _ => format!("CUTOVER_{}", long.to_uppercase().replace('-', "_")),
     };
@@ -324,7 +326,7 @@ fn with_variable(flag: Arg) -> Arg {
     }
 }
 
-/// Exits if the arguments are wrong, or ask for help.
+/// Parses the arguments. It exits the process if they are wrong, or ask for help.
 pub fn parse() -> Cli {
     let matches = command().get_matches();
     let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
@@ -332,7 +334,7 @@ pub fn parse() -> Cli {
         &mut cli.command
         && let Some((_, matches)) = matches.subcommand()
     {
-        envoy.prefer_typed(matches);
+        envoy.prefer_command_line(matches);
     }
     cli
 }

@@ -1,4 +1,4 @@
-//! `cutover drain` and `cutover undrain`.
+//! `cutover drain` and `cutover undrain`: take the host out of service, and put it back.
 
 use std::time::{Duration, Instant};
 
@@ -8,9 +8,15 @@ use humantime::{format_duration, parse_duration};
 use tokio::time::sleep;
 
 use super::{Exit, Outcome, args::Format, operator::send_request, output};
-use crate::{adapters::envoy::Admin, api::control::Request};
+use crate::{
+    adapters::{
+        envoy::{Admin, AdminError},
+        os::errors::causes,
+    },
+    api::control::Request,
+};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub enum Drain {
@@ -19,16 +25,16 @@ pub enum Drain {
         after_help = "Examples:\n  cutover drain && reboot\n  cutover drain --settle 30s --timeout 10m"
     )]
     Drain {
-        /// How long no request may have come before the host counts as drained
+        /// How long no request must arrive before the host counts as drained
         #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = parse_duration)]
         settle: Duration,
-        /// Give up waiting after this long; the host stays out
+        /// Give up waiting after this long; the host stays drained
         #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
         timeout: Duration,
         #[command(flatten)]
         format: Format,
     },
-    /// Put a drained host back
+    /// Put a drained host back into service
     #[command(after_help = "Examples:\n  cutover undrain")]
     Undrain(Format),
 }
@@ -42,16 +48,17 @@ pub async fn drain(layout: &Layout, command: &Drain) -> Outcome {
         settle, timeout, ..
     } = command
     {
-        message = match falls_quiet(&Admin::new(layout.admin_socket()), *settle, *timeout).await {
-            Ok(()) => format!("{message}, and its requests have ended"),
-            Err(reason) => {
-                exit = Exit::Differs;
-                format!(
-                    "{message}, but after {} {reason}",
-                    format_duration(*timeout)
-                )
-            }
-        };
+        message =
+            match wait_until_quiet(&Admin::new(layout.admin_socket()), *settle, *timeout).await {
+                Ok(()) => format!("{message}, and its requests have ended"),
+                Err(reason) => {
+                    exit = Exit::Differs;
+                    format!(
+                        "{message}, but after {} {reason}",
+                        format_duration(*timeout)
+                    )
+                }
+            };
     }
     match (format.json, exit) {
         (true, _) => output::json(&serde_json::json!({ "drained": drained, "message": message }))?,
@@ -61,38 +68,38 @@ pub async fn drain(layout: &Layout, command: &Drain) -> Outcome {
     Ok(exit)
 }
 
-/// Whoever sends traffic here hears of a drain a little later, and does not say when. So an idle
-/// moment proves nothing, and only a spell with no request does.
-async fn falls_quiet(envoy: &Admin, settle: Duration, patience: Duration) -> Result<(), String> {
+/// Waits until no request has arrived for `settle`, and none is in flight. The error says what was
+/// still going on at the timeout.
+///
+/// Load balancers learn of a drain a little later, and do not report when they have. So a single
+/// idle moment proves nothing, and only a period without requests does.
+async fn wait_until_quiet(
+    envoy: &Admin,
+    settle: Duration,
+    timeout: Duration,
+) -> Result<(), String> {
     let began = Instant::now();
-    let (mut count, mut since) = (None, began);
+    let mut last_arrivals = None;
+    let mut quiet_since = began;
     loop {
-        let look = async {
-            Ok::<_, crate::adapters::envoy::AdminError>((
-                envoy.is_busy().await?,
-                envoy.arrivals().await?,
-            ))
-        };
-        let reason = match look.await {
+        let poll = async { Ok::<_, AdminError>((envoy.is_busy().await?, envoy.arrivals().await?)) };
+        let reason = match poll.await {
             Err(error) if error.is_absent() => return Ok(()),
-            Err(error) => format!(
-                "Envoy cannot be asked: {}",
-                crate::adapters::os::errors::causes(&error)
-            ),
+            Err(error) => format!("Envoy cannot be asked: {}", causes(&error)),
             Ok((is_busy, arrivals)) => {
-                if count.replace(arrivals) != Some(arrivals) {
-                    since = Instant::now();
+                if last_arrivals.replace(arrivals) != Some(arrivals) {
+                    quiet_since = Instant::now();
                 }
-                match (is_busy, since.elapsed() >= settle) {
+                match (is_busy, quiet_since.elapsed() >= settle) {
                     (false, true) => return Ok(()),
                     (true, true) => "requests are still in flight".to_owned(),
                     (_, false) => "requests are still coming".to_owned(),
                 }
             }
         };
-        if began.elapsed() >= patience {
+        if began.elapsed() >= timeout {
             return Err(reason);
         }
-        sleep(LOOK_EVERY).await;
+        sleep(POLL_INTERVAL).await;
     }
 }

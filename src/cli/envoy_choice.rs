@@ -30,14 +30,22 @@ impl EnvoyChoice {
         }
     }
 
-    /// A launcher on the command line wins over one in the environment.
-    pub fn prefer_typed(&mut self, matches: &ArgMatches) {
-        let typed = ["envoy", "envoy_image", "envoy_external"]
+    /// If one of the three flags is on the command line, ignores those that came from environment
+    /// variables.
+    pub fn prefer_command_line(&mut self, matches: &ArgMatches) {
+        let [has_binary, has_image, has_external] = ["envoy", "envoy_image", "envoy_external"]
             .map(|id| matches.value_source(id) == Some(ValueSource::CommandLine));
-        if typed.contains(&true) {
-            self.envoy.take_if(|_| !typed[0]);
-            self.envoy_image.take_if(|_| !typed[1]);
-            self.envoy_external &= typed[2];
+        if !(has_binary || has_image || has_external) {
+            return;
+        }
+        if !has_binary {
+            self.envoy = None;
+        }
+        if !has_image {
+            self.envoy_image = None;
+        }
+        if !has_external {
+            self.envoy_external = false;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `cutover events`.
+//! `cutover events`: prints the event log from the state directory.
 
 use anstyle::Style;
 use cutover_core::{
@@ -7,9 +7,7 @@ use cutover_core::{
 };
 
 use super::{Exit, Outcome, args::Events, output, require_history};
-use crate::adapters::store::{
-    Event, {self},
-};
+use crate::adapters::store::{self, Event};
 
 pub fn events(layout: &Layout, args: &Events) -> Outcome {
     require_history(layout)?;
@@ -23,10 +21,10 @@ pub fn events(layout: &Layout, args: &Events) -> Outcome {
         }
     }
     let dim = Style::new().dimmed();
-    for event in events.iter().skip(
-        args.tail
-            .map_or(0, |tail| events.len().saturating_sub(tail)),
-    ) {
+    let skipped = args
+        .tail
+        .map_or(0, |tail| events.len().saturating_sub(tail));
+    for event in &events[skipped..] {
         if args.format.json {
             output::json_line(event)?;
         } else {
@@ -46,15 +44,16 @@ pub fn events(layout: &Layout, args: &Events) -> Outcome {
     Ok(Exit::AsDesired)
 }
 
-/// A gateway's or a pipeline's events are the host's, and begin with its name.
+/// Splits an event into what it is about, and its text. An event about a gateway or a pipeline is
+/// stored as an event of the host, with a message that begins with the object's name.
 fn subject_and_message(event: &Event) -> (&str, &str) {
-    let is_object = |name: &str| ObjectName::from(name).kind().is_some();
-    match &event.service {
-        Some(service) => (service.as_str(), &event.message),
-        None => (event
-            .message
-            .split_once(": ")
-            .filter(|(name, _)| is_object(name) && !name.contains([' ', '.', ':'])))
-        .unwrap_or(("host", &event.message)),
+    if let Some(service) = &event.service {
+        return (service.as_str(), &event.message);
+    }
+    let is_object_name =
+        |name: &str| ObjectName::from(name).kind().is_some() && !name.contains([' ', '.', ':']);
+    match event.message.split_once(": ") {
+        Some((name, message)) if is_object_name(name) => (name, message),
+        _ => ("host", &event.message),
     }
 }

@@ -1,4 +1,4 @@
-//! `cutover exec`.
+//! `cutover exec`: runs a command in one of a service's instances, or in a new container like them.
 
 use anyhow::Context;
 use cutover_core::{
@@ -19,29 +19,27 @@ use crate::{
 
 pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
     require_history(layout)?;
-    let (name, remembered) = (
-        ServiceName::from(args.service.as_str()),
-        store::load(layout)?.state,
-    );
-    let memory = remembered
+    let name = ServiceName::from(args.service.as_str());
+    let stored = store::load(layout)?.state;
+    let state = stored
         .services
         .get(&name)
         .with_context(|| format!("there is no service {name}"))?;
-    let start = serving(&name, memory, args.version.as_deref())?;
+    let start = choose_revision(&name, state, args.version.as_deref())?;
     let engine = Engine::new(layout);
     let code = if args.new {
         engine
             .run_once(launch(&start, layout), args.command.clone())
             .await?
     } else {
-        let containers = engine.list().await?.into_iter().filter(|seen| {
-            let is_instance = seen.identity.revision == start.identity.revision
-                && seen.identity.role != ContainerRole::PreStart;
+        let containers = engine.list().await?.into_iter().filter(|container| {
+            let is_instance = container.identity.revision == start.identity.revision
+                && container.identity.role != ContainerRole::PreStart;
             is_instance
-                && seen.state == ContainerState::Running
-                && !memory.stopping.contains(&seen.id)
+                && container.state == ContainerState::Running
+                && !state.stopping.contains(&container.id)
         });
-        let oldest = containers.min_by_key(|seen| seen.since);
+        let oldest = containers.min_by_key(|container| container.since);
         let instance = oldest.with_context(|| {
             format!("no instance of {name} is running; --new starts a container of its own")
         })?;
@@ -50,23 +48,23 @@ pub async fn exec(layout: &Layout, args: &Exec) -> Outcome {
     Ok(Exit::PassedOn(code.try_into().unwrap_or(u8::MAX)))
 }
 
-/// The revision that serves, or else the one that is asked for, so that one which never got
-/// healthy can be looked into.
-fn serving(
+/// Describes a container of the revision that serves. If none serves, it takes the desired
+/// revision, so that one which never became healthy can be debugged.
+fn choose_revision(
     name: &ServiceName,
-    memory: &ServiceState,
+    state: &ServiceState,
     version: Option<&str>,
 ) -> anyhow::Result<Start> {
-    let asked = memory
+    let desired = state
         .desired_default()
         .into_iter()
-        .chain(memory.desired.values())
-        .filter_map(|ask| ask.revision.as_ref());
-    let mut known = memory
+        .chain(state.desired.values())
+        .filter_map(|desired| desired.revision.as_ref());
+    let mut candidates = state
         .active_revisions()
-        .chain(asked)
-        .filter_map(|id| memory.revisions.get_key_value(id));
-    let (id, revision) = known
+        .chain(desired)
+        .filter_map(|id| state.revisions.get_key_value(id));
+    let (id, revision) = candidates
         .find(|(_, revision)| version.is_none_or(|version| revision.version.as_str() == version))
         .with_context(|| {
             format!(

@@ -23,6 +23,8 @@ pub struct Http {
 }
 
 impl Http {
+    /// Binds the address of `--http`, if one was given. If the source is a fleet, the page also
+    /// shows its hosts.
     pub async fn bind(&self, source: &Source) -> anyhow::Result<Option<Server>> {
         let Some(address) = self.address else {
             return Ok(None);

@@ -1,4 +1,5 @@
-//! Reading the manifests once.
+//! Opens and reads the manifests for a command that reads them only once, and reports their
+//! problems.
 
 use std::{
     path::Path,
@@ -17,7 +18,8 @@ use serde_json::json;
 use super::{args::Format, output};
 use crate::controller::{Manifests, Source};
 
-const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long to wait for another process to close a file that it is writing.
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Parses the value of `-f`. A flag that uses it should also have `ValueHint::AnyPath`, so that
 /// shells complete paths for it.
@@ -25,7 +27,8 @@ pub fn source_parser() -> impl TypedValueParser<Value = Source> {
     PathBufValueParser::new().map(Source::parse)
 }
 
-/// Opens the source for a command that reads it only once. See [`Manifests::new`] for the arguments.
+/// Opens the source for a command that reads it only once. See [`Manifests::new`] for the
+/// arguments.
 pub async fn open(
     source: &Source,
     stands_at: Option<&Path>,
@@ -38,26 +41,30 @@ pub async fn open(
     Ok(manifests)
 }
 
-/// Says whether all were accepted, and reports those that were not.
+/// Reads the manifests, and returns whether all were accepted. If not, it has reported the
+/// problems.
 pub async fn accept(
     manifests: &mut Manifests,
-    in_force: &[Arc<Service>],
+    last_good: &[Arc<Service>],
     format: &Format,
 ) -> anyhow::Result<bool> {
-    read_whole(manifests, in_force).await?;
+    read_when_closed(manifests, last_good).await?;
     if !manifests.problems().is_empty() {
         report(manifests.problems(), format)?;
     }
     Ok(manifests.problems().is_empty())
 }
 
-/// For a sample host, reads them once for each value of `nodes`, so that no document goes unchecked.
-/// Gives all that they define, if all were accepted.
+/// Like [`accept`], but returns everything that the manifests define, or `None` if any was
+/// rejected.
+///
+/// If no particular host was named, it reads them once for each value of `nodes`, so that no
+/// document goes unchecked.
 pub async fn accept_every_role(
     manifests: &mut Manifests,
     format: &Format,
 ) -> anyhow::Result<Option<Desired>> {
-    read_whole(manifests, &[]).await?;
+    read_when_closed(manifests, &[]).await?;
     let mut hosts = vec![manifests.host().clone()];
     if manifests.is_partial() && manifests.host().is_sample() {
         hosts = Outline::of(&manifests.texts()).samples();
@@ -74,16 +81,20 @@ pub async fn accept_every_role(
     Ok(Some(all))
 }
 
-async fn read_whole(manifests: &mut Manifests, in_force: &[Arc<Service>]) -> anyhow::Result<()> {
-    let deadline = Instant::now() + WRITER_PATIENCE;
-    manifests.read(in_force);
+/// Reads the manifests, and repeats that for as long as a writer has one of the files open.
+async fn read_when_closed(
+    manifests: &mut Manifests,
+    last_good: &[Arc<Service>],
+) -> anyhow::Result<()> {
+    let deadline = Instant::now() + WRITER_TIMEOUT;
+    manifests.read(last_good);
     while let Some(file) = manifests.being_written().first() {
         anyhow::ensure!(
             Instant::now() < deadline,
             "{file} is still open for writing by another process"
         );
         tokio::time::sleep(Duration::from_millis(20)).await;
-        manifests.read(in_force);
+        manifests.read(last_good);
     }
     Ok(())
 }
@@ -92,7 +103,9 @@ pub fn report(problems: &[Problem], format: &Format) -> anyhow::Result<()> {
     if format.json {
         return output::json(&json!({ "valid": false, "errors": problems }));
     }
-    problems.iter().for_each(output::problem);
+    for problem in problems {
+        output::problem(problem);
+    }
     output::note(&format!(
         "Rejected, with {}.",
         output::count(problems.len(), "error")

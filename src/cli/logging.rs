@@ -1,7 +1,7 @@
 //! Sets up the log, which goes to stderr.
 //!
-//! The controller's passes and jobs have spans at the debug level. So the default log has no trace of
-//! them, and `--log-level debug` shows with each line which pass or job it belongs to.
+//! The controller's passes and jobs have spans at the debug level. So the default log has no trace
+//! of them, and `--log-level debug` shows with each line which pass or job it belongs to.
 
 use std::{
     env,

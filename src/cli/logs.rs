@@ -1,4 +1,5 @@
-//! `cutover logs`.
+//! `cutover logs`: prints the output of a service's containers, and how the last crashed ones
+//! ended.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -9,7 +10,7 @@ use cutover_core::{
         layout::Layout,
         observed::{ContainerState, ObservedContainer},
         status::printable,
-        stored::{Crash, ServiceState},
+        stored::ServiceState,
     },
 };
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -18,37 +19,37 @@ use tokio::sync::Notify;
 use super::{Exit, Outcome, args::Logs, output, require_history};
 use crate::adapters::{
     docker::{self, Engine, Inventory, LogStream},
-    os::system,
+    os::{errors::causes, system},
     store,
 };
 
 /// A longer line is printed in parts, so that memory stays bounded.
-const LONGEST_LINE: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
 
 pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
     require_history(layout)?;
     let engine = Engine::new(layout);
-    let is_wanted = |seen: &&ObservedContainer| {
-        let identity = &seen.identity;
+    let is_wanted = |container: &&ObservedContainer| {
+        let identity = &container.identity;
         identity.service.as_str() == args.service
             && args
                 .version
                 .as_ref()
                 .is_none_or(|version| identity.version.as_str() == version)
-            && seen.state != ContainerState::Created
+            && container.state != ContainerState::Created
     };
     let containers = engine.list().await?;
     let mut wanted: Vec<_> = containers.iter().filter(is_wanted).collect();
-    let memory = store::load(layout)?
+    let state = store::load(layout)?
         .state
         .services
         .remove(&ServiceName::from(args.service.as_str()));
-    let losses = memory
+    let crashes = state
         .as_deref()
-        .map(|memory| losses(memory, args))
+        .map(|state| describe_crashes(state, args))
         .unwrap_or_default();
-    if wanted.is_empty() && losses.is_empty() {
-        anyhow::ensure!(memory.is_some(), "there is no service {}", args.service);
+    if wanted.is_empty() && crashes.is_empty() {
+        anyhow::ensure!(state.is_some(), "there is no service {}", args.service);
         let version = args
             .version
             .as_ref()
@@ -57,85 +58,88 @@ pub async fn logs(layout: &Layout, args: &Logs) -> Outcome {
         anyhow::ensure!(args.follow, "{} has no container{version}", args.service);
     }
     if !args.follow {
-        wanted.sort_by_key(|seen| seen.since);
-        for &seen in &wanted {
-            if let Err(error) = print_log(&engine, seen.clone(), args, args.tail).await {
-                // In a crash loop, containers are removed while their logs are read.
-                let runs = |now: &ObservedContainer| {
-                    now.id == seen.id && now.state == ContainerState::Running
+        wanted.sort_by_key(|container| container.since);
+        for &container in &wanted {
+            if let Err(error) = print_log(&engine, container.clone(), args, args.tail).await {
+                // In a crash loop, a container can be removed while its log is being read. That is
+                // only a warning.
+                let is_still_running = |now: &ObservedContainer| {
+                    now.id == container.id && now.state == ContainerState::Running
                 };
-                if !error.is::<docker::Error>() || engine.list().await?.iter().any(runs) {
+                if !error.is::<docker::Error>() || engine.list().await?.iter().any(is_still_running)
+                {
                     return Err(error);
                 }
                 tracing::warn!("{error:#}");
             }
         }
     }
-    losses.iter().for_each(|loss| output::note(loss));
+    for crash in &crashes {
+        output::note(crash);
+    }
     if !args.follow {
         return Ok(Exit::AsDesired);
     }
 
     let wake = Arc::new(Notify::new());
     let inventory = Inventory::watch(engine.clone(), wake.clone());
-    let mut followed: BTreeSet<_> = wanted.iter().map(|seen| seen.id.clone()).collect();
+    let mut followed: BTreeSet<_> = wanted
+        .iter()
+        .map(|container| container.id.clone())
+        .collect();
     let mut streams: FuturesUnordered<_> = wanted
         .into_iter()
-        .map(|seen| print_log(&engine, seen.clone(), args, args.tail))
+        .map(|container| print_log(&engine, container.clone(), args, args.tail))
         .collect();
     loop {
         tokio::select! {
             Some(ended) = streams.next() => ended?,
             () = wake.notified() => {
                 let containers = inventory.snapshot().containers.unwrap_or_default();
-                let new = containers.iter().filter(is_wanted).filter(|seen| followed.insert(seen.id.clone()));
-                streams.extend(new.map(|seen| print_log(&engine, seen.clone(), args, None)));
+                for container in containers.iter().filter(is_wanted) {
+                    if followed.insert(container.id.clone()) {
+                        streams.push(print_log(&engine, container.clone(), args, None));
+                    }
+                }
             }
         }
     }
 }
 
-/// The latest instance that each revision has lost. Its container is removed, and its log with it.
-fn losses(memory: &ServiceState, args: &Logs) -> Vec<String> {
-    let revisions = (memory.revisions.values()).filter(|revision| {
-        args.version
+/// Describes the latest crash of each revision. The container of a crashed instance is removed, and
+/// its log with it, so the stored description is all that is left.
+fn describe_crashes(state: &ServiceState, args: &Logs) -> Vec<String> {
+    let mut descriptions = Vec::new();
+    for revision in state.revisions.values() {
+        let version = &revision.version;
+        let is_wanted = args
+            .version
             .as_ref()
-            .is_none_or(|version| revision.version.as_str() == version)
-    });
-    revisions
-        .filter_map(|revision| Some((&revision.version, revision.run.crash.as_ref()?)))
-        .map(
-            |(
-                version,
-                Crash {
-                    instance,
-                    at,
-                    description: account,
-                    ..
-                },
-            )| {
-                printable(&format!(
-                    "At {}, {instance} of {version} {account}",
-                    system::rfc3339(*at)
-                ))
-            },
-        )
-        .collect()
+            .is_none_or(|wanted| version.as_str() == wanted);
+        if is_wanted && let Some(crash) = &revision.run.crash {
+            let time = system::rfc3339(crash.at);
+            descriptions.push(printable(&format!(
+                "At {time}, {} of {version} {}",
+                crash.instance, crash.description
+            )));
+        }
+    }
+    descriptions
 }
 
 async fn print_log(
     engine: &Engine,
-    seen: ObservedContainer,
+    container: ObservedContainer,
     args: &Logs,
     tail: Option<u32>,
 ) -> anyhow::Result<()> {
-    let mut chunks = engine.logs(&seen.id, args.follow, tail);
+    let mut chunks = engine.logs(&container.id, args.follow, tail);
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     while let Some(chunk) = chunks.next().await {
         let chunk = match chunk {
-            // One container that goes must not end the others' logs.
+            // A container that is removed must not end the logs of the others.
             Err(error) if args.follow => {
-                tracing::warn!("{}", crate::adapters::os::errors::causes(&error));
+                tracing::warn!("{}", causes(&error));
                 break;
             }
             chunk => chunk?,
@@ -147,25 +151,27 @@ async fn print_log(
         };
         for part in chunk.bytes.split_inclusive(|byte| *byte == b'\n') {
             pending.extend_from_slice(part);
-            if part.ends_with(b"\n") || pending.len() > LONGEST_LINE {
-                print_line(&seen, chunk.stream, &std::mem::take(pending), args)?;
+            if part.ends_with(b"\n") || pending.len() > MAX_LINE_BYTES {
+                print_line(&container, chunk.stream, &std::mem::take(pending), args)?;
             }
         }
     }
-    let unfinished = [(LogStream::Stdout, stdout), (LogStream::Stderr, stderr)];
-    unfinished
-        .iter()
-        .filter(|(_, line)| !line.is_empty())
-        .try_for_each(|(stream, line)| print_line(&seen, *stream, line, args))
+    for (stream, unfinished) in [(LogStream::Stdout, stdout), (LogStream::Stderr, stderr)] {
+        if !unfinished.is_empty() {
+            print_line(&container, stream, &unfinished, args)?;
+        }
+    }
+    Ok(())
 }
 
 fn print_line(
-    seen: &ObservedContainer,
+    container: &ObservedContainer,
     stream: LogStream,
     line: &[u8],
     args: &Logs,
 ) -> anyhow::Result<()> {
-    let (line, version) = (String::from_utf8_lossy(line), &seen.identity.version);
+    let version = &container.identity.version;
+    let line = String::from_utf8_lossy(line);
     let line = line.trim_end_matches(['\r', '\n']);
     if args.format.json {
         let stream = if stream == LogStream::Stdout {
@@ -174,17 +180,16 @@ fn print_line(
             "stderr"
         };
         return output::json_line(
-            &serde_json::json!({ "version": version, "instance": seen.id, "stream": stream, "line": line }),
+            &serde_json::json!({ "version": version, "instance": container.id, "stream": stream, "line": line }),
         );
     }
-    let (cyan, cells) = (
-        AnsiColor::Cyan.on_default(),
-        line.split('\t').map(printable).collect::<Vec<_>>(),
-    );
+    let cyan = AnsiColor::Cyan.on_default();
+    // Tabs are kept, and other control characters are made harmless.
+    let cells: Vec<_> = line.split('\t').map(printable).collect();
     output::line(&format!(
         "{cyan}{} {} |{cyan:#} {}",
         printable(version.as_str()),
-        seen.id,
+        container.id,
         cells.join("\t")
     ))
 }

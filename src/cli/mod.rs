@@ -1,4 +1,5 @@
-//! The command line. Results go to stdout, and logs to stderr.
+//! The command line. `args` defines the commands, `dispatch` below runs one, and most commands have
+//! a file of their own name. Results go to stdout, and logs go to stderr.
 
 mod args;
 mod compose;
@@ -34,32 +35,32 @@ use cutover_core::state::layout::Layout;
 use self::args::{Cli, Command};
 use crate::{adapters::store, controller};
 
-/// As `diff` has them.
+/// How a command ends. The codes 0, 1 and 2 follow the convention of `diff`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Exit {
     AsDesired,
     Differs,
     /// The input is rejected, or the command could not run.
     Refused,
-    /// That of a command which ran in a container.
+    /// Any other code, such as that of a command which `exec` ran in a container.
     PassedOn(u8),
 }
 
 type Outcome = anyhow::Result<Exit>;
 
-/// Runs the command in this process's arguments.
+/// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
     resolver::use_built_in_modules();
     let cli = args::parse();
     logging::start(&cli.logging);
-    // The work is waiting, so two threads are enough on any machine.
+    // Nearly all the work is waiting for I/O, so two threads are enough on any machine.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
         .build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(cli));
-        // A read of standard input cannot be cancelled.
+        // Do not wait for the remaining tasks, since a read of standard input cannot be cancelled.
         runtime.shutdown_background();
         outcome
     });
@@ -110,6 +111,7 @@ async fn down(layout: &Layout, format: &args::Format) -> Outcome {
     Ok(Exit::AsDesired)
 }
 
+/// Fails unless a controller has run on this state directory at some time.
 fn require_history(layout: &Layout) -> anyhow::Result<()> {
     let root = layout.root().display();
     match layout.marker().try_exists() {

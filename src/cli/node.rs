@@ -1,7 +1,9 @@
-//! `--node` and `--label`.
+//! `--node` and `--label`: the host's name and labels, which manifests can select on and refer to.
 
 use clap::Args;
 use cutover_core::manifest::HostFacts;
+
+use crate::adapters::os::system;
 
 #[derive(Args, Clone)]
 pub struct Node {
@@ -21,9 +23,10 @@ impl Node {
         }
     }
 
-    /// With neither flag, the host is who the last controller said it was.
-    pub fn facts_or(&self, remembered: Option<&HostFacts>) -> HostFacts {
-        remembered
+    /// Like [`Self::facts`], but if neither flag is given, uses the name and labels that the last
+    /// controller stored.
+    pub fn facts_or(&self, stored: Option<&HostFacts>) -> HostFacts {
+        stored
             .filter(|_| !self.is_given())
             .cloned()
             .unwrap_or_else(|| self.facts())
@@ -34,7 +37,8 @@ impl Node {
     }
 }
 
+/// The machine's hostname, or `localhost` if that is not a valid name for a host.
 pub fn hostname() -> String {
-    let name = crate::adapters::os::system::hostname();
+    let name = system::hostname();
     HostFacts::parse_name(name.trim()).unwrap_or_else(|_| "localhost".to_owned())
 }

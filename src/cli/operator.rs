@@ -1,4 +1,5 @@
-//! The commands that steer a rollout or pin a revision. They never edit a manifest.
+//! The operator commands, which control a rollout or pin a revision: `promote`, `abort`, `retry`,
+//! `pause`, `resume` and `rollback`. They go to the running controller, and never edit a manifest.
 
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::time::timeout;
 use super::{Exit, Outcome, args::Format, output};
 use crate::api::control::{Connection, Reply, Request};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Subcommand)]
 pub enum OperatorCommand {
@@ -22,30 +23,30 @@ pub enum OperatorCommand {
     #[command(after_help = "Examples:\n  cutover promote web\n  cutover promote web --full")]
     Promote {
         #[command(flatten)]
-        target: One,
+        target: OneService,
         /// Skip all remaining steps
         #[arg(long)]
         full: bool,
     },
-    /// Turn a rollout back, and remember its revision as failed
+    /// Abort a rollout, and mark its revision as failed
     #[command(after_help = "Examples:\n  cutover abort web")]
-    Abort(One),
+    Abort(OneService),
     /// Forget a failure or a pin, and try what the manifest asks for
     #[command(after_help = "Examples:\n  cutover retry web\n  cutover retry --all")]
-    Retry(OneOrAll),
-    /// Hold a rollout at its step; the analysis goes on
+    Retry(OneServiceOrAll),
+    /// Hold a rollout at its step; the analysis continues
     #[command(after_help = "Examples:\n  cutover pause web")]
-    Pause(One),
-    /// Let a paused rollout go on
+    Pause(OneService),
+    /// Continue a paused rollout
     #[command(after_help = "Examples:\n  cutover resume web")]
-    Resume(One),
+    Resume(OneService),
     /// Pin a service to its previous revision, or the host to its previous desired state
     #[command(
         after_help = "Examples:\n  cutover rollback web\n  cutover rollback web --to v1\n  cutover rollback --all"
     )]
     Rollback {
         #[command(flatten)]
-        target: OneOrAll,
+        target: OneServiceOrAll,
         /// A revision's id, or a version's name
         #[arg(long, value_name = "REVISION", conflicts_with = "all")]
         to: Option<String>,
@@ -53,7 +54,7 @@ pub enum OperatorCommand {
 }
 
 #[derive(Args)]
-pub struct One {
+pub struct OneService {
     /// The service's name
     service: String,
     #[command(flatten)]
@@ -61,7 +62,7 @@ pub struct One {
 }
 
 #[derive(Args)]
-pub struct OneOrAll {
+pub struct OneServiceOrAll {
     /// The service's name
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     service: Option<String>,
@@ -74,8 +75,8 @@ pub struct OneOrAll {
 
 impl OperatorCommand {
     fn command(&self) -> (Command, &Format) {
-        let one = |target: &One| ServiceName::from(target.service.as_str());
-        let named = |target: &OneOrAll| target.service.as_deref().map(ServiceName::from);
+        let one = |target: &OneService| ServiceName::from(target.service.as_str());
+        let named = |target: &OneServiceOrAll| target.service.as_deref().map(ServiceName::from);
         match self {
             Self::Promote { target, full } => (
                 Command::Promote {
@@ -116,21 +117,20 @@ pub async fn run(layout: &Layout, args: &OperatorCommand) -> Outcome {
     Ok(Exit::AsDesired)
 }
 
-/// Has the running controller do something, and gives its word on it.
+/// Sends a request to the running controller, and returns its message. A refusal is an error.
 pub async fn send_request(layout: &Layout, request: &Request) -> anyhow::Result<String> {
     let connection = Connection::open(layout, request).await?;
     let mut connection = connection.with_context(|| {
         format!(
-            "no controller is running on {}; start it, as with `systemctl start cutover`, and say this again",
+            "no controller is running on {}; start it, as with `systemctl start cutover`, and repeat this command",
             layout.root().display()
         )
     })?;
-    match timeout(PATIENCE, connection.next())
-        .await
-        .ok()
-        .transpose()?
-        .flatten()
-    {
+    let reply = match timeout(REPLY_TIMEOUT, connection.next()).await {
+        Ok(reply) => reply?,
+        Err(_) => None,
+    };
+    match reply {
         Some(Reply::Done(message)) => Ok(message),
         Some(Reply::Refused(refusal)) => anyhow::bail!(refusal),
         Some(Reply::Status(_)) | None => {

@@ -1,4 +1,5 @@
-//! Writing to the standard streams. Colour is dropped where it is not wanted.
+//! Writes results to stdout, and notes and errors to stderr. Colours are stripped unless the stream
+//! is a terminal that wants them.
 
 use std::io::{self, Write};
 
@@ -9,7 +10,7 @@ use serde::Serialize;
 
 use super::Exit;
 
-/// The reader has had enough, as `head` does.
+/// Whatever reads standard output has closed it, as `head` does once it has enough.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 struct Closed;
@@ -33,12 +34,12 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(&serde_json::to_string_pretty(value)?)
 }
 
-/// For a stream of values, one to a line.
+/// Prints a value on a single line, for a stream of values.
 pub fn json_line(value: &impl Serialize) -> anyhow::Result<()> {
     line(&serde_json::to_string(value)?)
 }
 
-/// To stderr, which has nowhere to report its own failure.
+/// Prints a line to stderr. A failure is ignored, since there is nowhere left to report it.
 pub fn note(line: &str) {
     let _ = writeln!(anstream::stderr().lock(), "{line}");
 }
@@ -52,15 +53,17 @@ pub fn problem(problem: &Problem) {
     note(&format!("{}\n", problem.report()));
 }
 
+/// Reports the error that ended a command, and returns its exit code.
 pub fn fail(failure: &anyhow::Error) -> Exit {
     if failure.is::<Closed>() {
-        // As a shell reports a process that SIGPIPE has ended.
+        // This is the code that a shell reports for a process that SIGPIPE has ended.
         return Exit::PassedOn(141);
     }
     error(&format!("{failure:#}"));
     Exit::Refused
 }
 
+/// A number with its noun, such as `1 step` or `2 steps`.
 pub fn count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,13 +1,12 @@
-//! `cutover plan`: the planner, run forward on a model of the host as it is now.
+//! `cutover plan`: runs the planner forward on a model of the host as it is now, and prints the
+//! steps that it takes. Nothing on the host changes.
 
 use std::{collections::BTreeMap, fmt::Write, fs, sync::Arc};
 
 use anstyle::{AnsiColor, Style};
 use cutover_core::{
     base::ServiceName,
-    dry_run::{
-        Preview, {self},
-    },
+    dry_run::{self, Preview},
     manifest::{Object, Service},
     plan::{Action, Desired, Step, changed_fields, changed_keys},
     render::Renderer,
@@ -34,7 +33,7 @@ struct Report {
     converged: bool,
     changes: Vec<Change>,
     steps: Vec<Step>,
-    /// What will still stand after the steps: a pin, or a failure.
+    /// What the steps will not resolve, such as a pin or a failure.
     notes: Vec<Note>,
     #[serde(skip_serializing_if = "Option::is_none")]
     diff: Option<String>,
@@ -42,7 +41,7 @@ struct Report {
 
 #[derive(Serialize)]
 struct Change {
-    /// As a person reads it, such as `web` or `gateway/public`.
+    /// The name in the text output, such as `web` or `gateway/public`.
     #[serde(skip)]
     title: String,
     kind: &'static str,
@@ -66,11 +65,10 @@ impl Change {
     }
 
     fn of_object((object, change, fields): Difference<'_, Object>) -> Self {
-        let (title, name) = (object.name.to_string(), object.name.short().to_owned());
         Self {
-            title,
+            title: object.name.to_string(),
             kind: object.kind().name(),
-            name,
+            name: object.name.short().to_owned(),
             change,
             fields,
         }
@@ -95,35 +93,45 @@ struct Note {
 pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     input::refuse_stdin(&args.source.file)?;
     let renderer = renderer(layout, args.templates.folder.as_deref())?;
-    let mut survey = Observation::open(layout)?;
-    let host = args.source.node.facts_or(survey.stored.host.node.as_ref());
+    let mut observation = Observation::open(layout)?;
+    let host = args
+        .source
+        .node
+        .facts_or(observation.stored.host.node.as_ref());
     let mut manifests =
         input::open(&args.source.file, None, host, args.removal.remove_after).await?;
-    manifests.set_last_good_objects(&survey.stored);
-    if !input::accept(&mut manifests, &survey.stored.definitions(), &args.format).await? {
+    manifests.set_last_good_objects(&observation.stored);
+    if !input::accept(
+        &mut manifests,
+        &observation.stored.definitions(),
+        &args.format,
+    )
+    .await?
+    {
         return Ok(Exit::Refused);
     }
-    manifests.add_stored_backends(&survey.stored);
+    manifests.add_stored_backends(&observation.stored);
     let desired = manifests.desired();
-    survey.observe(&manifests).await;
-    survey.require_docker(desired)?;
-    let images = survey.images(desired).await?;
+    observation.observe(&manifests).await;
+    observation.require_docker(desired)?;
+    let images = observation.images(desired).await?;
 
     let Observation {
         mut observed,
-        stored: remembered,
+        stored,
         ..
-    } = survey;
+    } = observation;
     if let EnvoyProcess::Running { outdated, .. } = &mut observed.envoy.process {
         *outdated = fs::read_to_string(layout.bootstrap()).ok() != Some(renderer.bootstrap()?);
     }
-    let (changes, failing) = (changes(desired, &remembered), failing(desired, &remembered));
-    let mut steps = repairs(layout, &renderer, &observed.published);
+    let changes = changes(desired, &stored);
+    let failing_releases = failing_releases(desired, &stored);
+    let mut steps = repair_steps(layout, &renderer, &observed.published);
     let before = observed.published.clone();
     let preview = dry_run::preview(
         desired,
         observed,
-        remembered,
+        stored,
         &images,
         &layout.links(),
         system::now(),
@@ -135,15 +143,15 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
             .diff
             .then(|| diff(layout, &renderer, &before, &preview.published))
             .transpose()?,
-        notes: notes(failing, preview),
+        notes: notes(failing_releases, preview),
         changes,
         steps,
     };
     if args.format.json {
-        output::json(&report)
+        output::json(&report)?;
     } else {
-        output::text(&in_words(&report))
-    }?;
+        output::text(&format_report(&report))?;
+    }
     Ok(if report.converged {
         Exit::AsDesired
     } else {
@@ -151,10 +159,11 @@ pub async fn plan(layout: &Layout, args: &Plan) -> Outcome {
     })
 }
 
-fn changes(desired: &Desired, remembered: &StoredState) -> Vec<Change> {
-    let in_force = remembered.definitions();
+/// How the desired definitions differ from the last good ones.
+fn changes(desired: &Desired, stored: &StoredState) -> Vec<Change> {
+    let last_good = stored.definitions();
     let services = differences(
-        in_force
+        last_good
             .iter()
             .map(|service| (&service.name, service))
             .collect(),
@@ -162,7 +171,7 @@ fn changes(desired: &Desired, remembered: &StoredState) -> Vec<Change> {
         changed_fields,
     );
     let objects = differences(
-        remembered
+        stored
             .host
             .objects
             .kept
@@ -179,7 +188,8 @@ fn changes(desired: &Desired, remembered: &StoredState) -> Vec<Change> {
         .collect()
 }
 
-/// What is added or changed, and then what is removed.
+/// Lists what is added or changed, and then what is removed. `changed` names the fields that
+/// differ.
 fn differences<'a, Name: Ord, T>(
     mut old: BTreeMap<&Name, &'a Arc<T>>,
     new: &'a BTreeMap<Name, Arc<T>>,
@@ -200,23 +210,25 @@ fn differences<'a, Name: Ord, T>(
     differences
 }
 
-fn repairs(layout: &Layout, renderer: &Renderer, published: &Published) -> Vec<Step> {
+/// A step for each of Envoy's files that differs on disk from what the templates give.
+fn repair_steps(layout: &Layout, renderer: &Renderer, published: &Published) -> Vec<Step> {
     let drifted = published.files().filter(|file| {
         fs::read_to_string(layout.envoy_file(file.id())).ok() != renderer.file(file).ok()
     });
     drifted.map(|file| drift_step(file.id())).collect()
 }
 
-/// The steps assume that all goes well, so they need a word on a release that is already failing.
-fn failing(desired: &Desired, remembered: &StoredState) -> Vec<Note> {
-    let note = |(name, memory): (&ServiceName, &Arc<ServiceState>)| {
+/// A note for each release that is past its start timeout. The steps assume that every instance
+/// becomes healthy, so they alone would not show that it is already failing.
+fn failing_releases(desired: &Desired, stored: &StoredState) -> Vec<Note> {
+    let note = |(name, state): (&ServiceName, &Arc<ServiceState>)| {
         let service = desired
             .services
             .get(name)
-            .filter(|service| memory.definition.as_ref() == Some(service))?;
-        let run = &memory
+            .filter(|service| state.definition.as_ref() == Some(service))?;
+        let run = &state
             .revisions
-            .get(memory.desired_default()?.revision.as_ref()?)?
+            .get(state.desired_default()?.revision.as_ref()?)?
             .run;
         let is_overdue = run
             .starting_since
@@ -231,10 +243,10 @@ fn failing(desired: &Desired, remembered: &StoredState) -> Vec<Note> {
             message,
         })
     };
-    remembered.services.iter().filter_map(note).collect()
+    stored.services.iter().filter_map(note).collect()
 }
 
-fn notes(failing: Vec<Note>, preview: Preview) -> Vec<Note> {
+fn notes(failing_releases: Vec<Note>, preview: Preview) -> Vec<Note> {
     let noted = preview
         .services
         .into_iter()
@@ -245,10 +257,11 @@ fn notes(failing: Vec<Note>, preview: Preview) -> Vec<Note> {
             phase: service.phase,
             message: service.message,
         })
-        .chain(failing)
+        .chain(failing_releases)
         .collect()
 }
 
+/// The unified diff of Envoy's files, from what is there now to what `published` gives.
 fn diff(
     layout: &Layout,
     renderer: &Renderer,
@@ -257,7 +270,8 @@ fn diff(
 ) -> anyhow::Result<String> {
     let mut diff = String::new();
     for (name, new) in renderer.all(published)? {
-        // What is on disk has secrets in it.
+        // The pipelines file on disk holds secrets, so its old side is rendered again with those
+        // masked.
         let old = if name == FileId::Pipelines.to_string() {
             before
                 .pipelines
@@ -280,8 +294,8 @@ fn diff(
     Ok(diff)
 }
 
-/// A line in the colour of the sign that it begins with.
-fn signed(sign: char, line: &str) -> String {
+/// Colours a line according to its sign, as a diff does.
+fn coloured_line(sign: char, line: &str) -> String {
     let style = match sign {
         '+' => AnsiColor::Green.on_default(),
         '-' => AnsiColor::Red.on_default(),
@@ -310,7 +324,7 @@ fn sign(action: Action) -> char {
     }
 }
 
-fn in_words(report: &Report) -> String {
+fn format_report(report: &Report) -> String {
     let changes = report.changes.iter().map(
         |Change {
              title,
@@ -327,7 +341,7 @@ fn in_words(report: &Report) -> String {
                 .iter()
                 .map(|field| format!("      {}\n", printable(field)))
                 .collect();
-            signed(sign, &format!("  {sign} {title}")) + &fields
+            coloured_line(sign, &format!("  {sign} {title}")) + &fields
         },
     );
     let digits = report.steps.len().to_string().len();
@@ -336,11 +350,9 @@ fn in_words(report: &Report) -> String {
         .iter()
         .zip(1..)
         .map(|(step, number): (_, usize)| {
-            let (sign, subject) = (
-                sign(step.action),
-                step.service.as_ref().map(|service| format!("{service}: ")),
-            );
-            signed(
+            let sign = sign(step.action);
+            let subject = step.service.as_ref().map(|service| format!("{service}: "));
+            coloured_line(
                 sign,
                 &format!(
                     "  {number:digits$}. {sign} {}{}",
@@ -352,12 +364,12 @@ fn in_words(report: &Report) -> String {
     let notes = report
         .notes
         .iter()
-        .map(|note| signed('!', &format!("  ! {}: {}", note.service, note.message)));
+        .map(|note| coloured_line('!', &format!("  ! {}: {}", note.service, note.message)));
     let diff = report
         .diff
         .iter()
         .flat_map(|diff| diff.lines())
-        .map(|line| signed(line.chars().next().unwrap_or(' '), line));
+        .map(|line| coloured_line(line.chars().next().unwrap_or(' '), line));
 
     let bold = Style::new().bold();
     let sections: [(_, String); 4] = [

@@ -1,4 +1,5 @@
-//! What is being waited for, on stderr: lines that are redrawn on a terminal, and plain lines elsewhere.
+//! Shows on stderr what a command is waiting for. On a terminal, those are live lines that are
+//! redrawn in place. Elsewhere they are plain lines, printed when they change.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,17 +15,17 @@ use tokio::time::sleep;
 use super::output;
 use crate::controller::Statuses;
 
-/// A plain line that differs from the last only in its numbers is printed no more often.
-const COUNTS_EVERY: Duration = Duration::from_secs(5);
+/// A plain line that differs from the last one only in its numbers is printed at most this often.
+const PLAIN_LINE_INTERVAL: Duration = Duration::from_secs(5);
 pub const FRAME: Duration = Duration::from_millis(100);
 pub const SPINNER: &str = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏ ";
-const MOST_LIVE_LINES: usize = 12;
+const MAX_LIVE_LINES: usize = 12;
 const NO_CONTROLLER: &str = "waiting for a controller to start";
 
-/// There is one, as there is one stderr. It is hidden unless that is a terminal.
+/// The live lines. It is global because stderr is, and it is hidden unless stderr is a terminal.
 static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// Whatever `write` prints to stderr goes above the live lines, and does not tear them.
+/// Calls `write`, whose output to stderr then appears above the live lines without garbling them.
 pub fn above<T>(write: impl FnOnce() -> T) -> T {
     if SCREEN.is_hidden() {
         write()
@@ -33,7 +34,7 @@ pub fn above<T>(write: impl FnOnce() -> T) -> T {
     }
 }
 
-/// The live lines go when it is dropped.
+/// Dropping it clears its live lines.
 #[derive(Default)]
 pub struct Progress {
     /// By subject: the last plain line without its numbers, and when it was printed.
@@ -42,9 +43,10 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// With no `names`, of the whole host.
+    /// Shows what the named services, gateways and pipelines wait for. With no names, it covers the
+    /// whole host.
     pub fn show(&mut self, status: &Status, names: &[String]) {
-        self.present(awaited(status, names), output::note);
+        self.present(waiting_lines(status, names), output::note);
     }
 
     pub fn show_no_controller(&mut self) {
@@ -56,17 +58,20 @@ impl Progress {
 
     fn present(&mut self, lines: Vec<Line>, print_plain: fn(&str)) {
         if SCREEN.is_hidden() {
-            self.news(lines).iter().for_each(|line| print_plain(line));
+            for line in self.new_lines(lines) {
+                print_plain(&line);
+            }
         } else {
             self.draw(lines);
         }
     }
 
-    /// For a command that logs its own steps. Off a terminal it adds to that log only what takes long.
+    /// Keeps showing the latest status, for `run --once`. That command already logs its steps, so
+    /// without a terminal this only logs what is still waiting after each interval.
     pub async fn follow(mut self, statuses: Statuses) -> Infallible {
         loop {
             sleep(if SCREEN.is_hidden() {
-                COUNTS_EVERY
+                PLAIN_LINE_INTERVAL
             } else {
                 FRAME
             })
@@ -74,41 +79,43 @@ impl Progress {
             let Some(status) = statuses.borrow().clone() else {
                 continue;
             };
-            self.present(awaited(&status, &[]), |line| tracing::info!("{line}"));
+            self.present(waiting_lines(&status, &[]), |line| tracing::info!("{line}"));
         }
     }
 
-    fn news(&mut self, lines: Vec<Line>) -> Vec<String> {
-        let mut news = Vec::new();
+    /// Formats the lines that are not repeats, and records them as printed.
+    fn new_lines(&mut self, lines: Vec<Line>) -> Vec<String> {
+        let mut new_lines = Vec::new();
         for Line { subject, message } in lines {
-            let words = message.replace(|c: char| c.is_ascii_digit(), "");
+            let without_numbers = message.replace(|c: char| c.is_ascii_digit(), "");
             let is_repeat = |(earlier, at): &(String, Instant)| {
-                *earlier == words && at.elapsed() < COUNTS_EVERY
+                *earlier == without_numbers && at.elapsed() < PLAIN_LINE_INTERVAL
             };
             if !self.printed.get(&subject).is_some_and(is_repeat) {
-                news.push(format!("{subject}: {message}"));
-                self.printed.insert(subject, (words, Instant::now()));
+                new_lines.push(format!("{subject}: {message}"));
+                self.printed
+                    .insert(subject, (without_numbers, Instant::now()));
             }
         }
-        news
+        new_lines
     }
 
     fn draw(&mut self, mut lines: Vec<Line>) {
-        if lines.len() > MOST_LIVE_LINES {
-            let message = format!("{} more", lines.len() - MOST_LIVE_LINES + 1);
-            lines.truncate(MOST_LIVE_LINES - 1);
+        if lines.len() > MAX_LIVE_LINES {
+            let message = format!("{} more", lines.len() - MAX_LIVE_LINES + 1);
+            lines.truncate(MAX_LIVE_LINES - 1);
             lines.push(Line {
                 subject: "and".to_owned(),
                 message,
             });
         }
         self.live.retain(|subject, bar| {
-            let is_awaited = lines.iter().any(|line| line.subject == *subject);
-            if !is_awaited {
+            let is_current = lines.iter().any(|line| line.subject == *subject);
+            if !is_current {
                 bar.finish_and_clear();
                 SCREEN.remove(bar);
             }
-            is_awaited
+            is_current
         });
         for Line { subject, message } in lines {
             self.live
@@ -125,7 +132,8 @@ struct Line {
 }
 
 impl Line {
-    /// A message of several lines ends in a container's log, where the last line tells most.
+    /// Shortens a message to its first and last lines. A long message ends with an excerpt of a
+    /// container's log, in which the last line tells the most.
     fn new(subject: &str, message: &str) -> Option<Self> {
         let mut lines = message
             .lines()
@@ -140,7 +148,7 @@ impl Line {
     }
 }
 
-fn awaited(status: &Status, names: &[String]) -> Vec<Line> {
+fn waiting_lines(status: &Status, names: &[String]) -> Vec<Line> {
     let services = status
         .services_named(names)
         .filter(|service| service.phase != Phase::Converged);
@@ -154,7 +162,7 @@ fn awaited(status: &Status, names: &[String]) -> Vec<Line> {
         status
             .errors
             .iter()
-            .map(|trouble| Line::new(&trouble.source, &trouble.message)),
+            .map(|error| Line::new(&error.source, &error.message)),
     )
     .flatten()
     .collect();

@@ -1,4 +1,4 @@
-//! `cutover render`.
+//! `cutover render`: prints Envoy's files as they would be once the manifests have converged.
 
 use std::time::Duration;
 
@@ -9,10 +9,10 @@ use super::{Exit, Outcome, args::Render, input, output};
 use crate::{adapters::store, controller::renderer};
 
 pub async fn render(layout: &Layout, args: &Render) -> Outcome {
-    let remembered = store::load(layout)
+    let stored_node = store::load(layout)
         .ok()
         .and_then(|stored| stored.state.host.node.clone());
-    let host = args.node.facts_or(remembered.as_ref());
+    let host = args.node.facts_or(stored_node.as_ref());
     let mut manifests = input::open(&args.file, None, host, Duration::ZERO).await?;
     if !input::accept(&mut manifests, &[], &args.format).await? {
         return Ok(Exit::Refused);
@@ -26,9 +26,9 @@ pub async fn render(layout: &Layout, args: &Render) -> Outcome {
         output::json(&parsed.collect::<anyhow::Result<serde_json::Map<_, _>>>()?)?;
     } else {
         let bold = Style::new().bold();
-        files.iter().try_for_each(|(name, text)| {
-            output::text(&format!("{bold}# {name}{bold:#}\n{text}"))
-        })?;
+        for (name, text) in &files {
+            output::text(&format!("{bold}# {name}{bold:#}\n{text}"))?;
+        }
     }
     Ok(Exit::AsDesired)
 }

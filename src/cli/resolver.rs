@@ -1,7 +1,9 @@
-//! Name lookup in a statically linked binary.
+//! Makes the lookup of hosts and users safe in a statically linked binary.
 
-/// Left alone, glibc loads the modules that `/etc/nsswitch.conf` names. They are built for the
-/// host's glibc, and can crash ours. Call this before any other thread starts.
+/// Restricts glibc to its built-in lookups. Call this before any other thread starts.
+///
+/// By default, glibc loads the modules that `/etc/nsswitch.conf` names. Those are built for the
+/// host's glibc, and can crash a binary that has another one linked in.
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 #[allow(unsafe_code)]
 pub fn use_built_in_modules() {

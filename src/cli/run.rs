@@ -1,4 +1,5 @@
-//! `cutover run`: makes the controller, connects the APIs, systemd and the fleet to it, and runs it.
+//! `cutover run`: makes the controller, connects the APIs, systemd and the fleet to it, and runs
+//! it.
 
 use std::time::Duration;
 

@@ -13,12 +13,8 @@ use cutover_core::{manifest, state::layout::Layout};
 
 use super::{
     Exit, Outcome, args,
-    doctor::{
-        Doctor, {self},
-    },
-    init::{
-        Init, {self},
-    },
+    doctor::{self, Doctor},
+    init::{self, Init},
     output,
 };
 
@@ -29,7 +25,7 @@ pub enum Setup {
         after_help = "Examples:\n  cutover init\n  cutover init --image shop:1.4.0 --port 3000\n  cutover init --from compose.yaml\n  docker compose config | cutover init --from -"
     )]
     Init(Init),
-    /// Check that this host can run the manifests, and say how to mend it
+    /// Check that this host can run the manifests, and say how to fix it if not
     #[command(
         after_help = "Examples:\n  cutover doctor\n  cutover doctor -f /etc/cutover --envoy /opt/envoy"
     )]
@@ -60,7 +56,8 @@ pub async fn setup(layout: impl Fn() -> anyhow::Result<Layout>, command: &Setup)
         Setup::Doctor(args) => return doctor::doctor(&layout()?, args).await,
         Setup::Schema => output::json(&manifest::schema())?,
         Setup::Completions { shell } => {
-            // Into memory, since the generator panics when a pipe closes.
+            // The script is generated into memory, because the generator panics if it writes to a
+            // closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut args::command(), "cutover", &mut script);
             output::text(&String::from_utf8_lossy(&script))?;
@@ -96,7 +93,8 @@ fn write_man_pages(command: &clap::Command, folder: &Path) -> io::Result<()> {
         .try_for_each(|command| write_man_pages(command, folder))
 }
 
-/// Gives the examples a section of their own, in which their lines are not run together.
+/// Converts the text after a command's help into roff. Each heading, such as `Examples:`, becomes a
+/// section in which line breaks are kept.
 fn man_sections(after_help: &str) -> String {
     let line = |line: &str| match line.strip_suffix(':').filter(|_| !line.starts_with(' ')) {
         Some(heading) => format!(".SH \"{}\"\n.nf\n", heading.to_uppercase()),

@@ -1,4 +1,4 @@
-//! `cutover status`: from the controller, or from a look at the host if none runs.
+//! `cutover status`: shows the controller's status, or observes the host directly if none runs.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -21,14 +21,15 @@ use crate::{
     controller::Observation,
 };
 
-const PATIENCE: Duration = Duration::from_secs(30);
-const SURVEY_EVERY: Duration = Duration::from_secs(1);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often `--watch` observes the host while no controller runs.
+const OBSERVE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn status(layout: &Layout, args: &args::Status) -> Outcome {
     require_history(layout)?;
     let mut screen = Screen::new(args);
     loop {
-        let (first, connection) = timeout(PATIENCE, look(layout))
+        let (first, connection) = timeout(STATUS_TIMEOUT, first_status(layout))
             .await
             .context("the controller does not answer")??;
         screen.show(&first)?;
@@ -36,7 +37,7 @@ pub async fn status(layout: &Layout, args: &args::Status) -> Outcome {
             return Ok(Exit::AsDesired);
         }
         let Some(mut connection) = connection else {
-            sleep(SURVEY_EVERY).await;
+            sleep(OBSERVE_INTERVAL).await;
             continue;
         };
         while let Some(Reply::Status(status)) = connection.next().await? {
@@ -45,7 +46,8 @@ pub async fn status(layout: &Layout, args: &args::Status) -> Outcome {
     }
 }
 
-async fn look(layout: &Layout) -> anyhow::Result<(Arc<Status>, Option<Connection>)> {
+/// Returns the status, and if it came from a controller, the connection on which later ones arrive.
+async fn first_status(layout: &Layout) -> anyhow::Result<(Arc<Status>, Option<Connection>)> {
     if let Some(mut connection) = Connection::open(layout, &Request::Follow).await?
         && let Some(Reply::Status(status)) = connection.next().await?
     {
@@ -91,7 +93,8 @@ impl<'a> Screen<'a> {
         if text == self.shown {
             return Ok(());
         }
-        let is_first = std::mem::replace(&mut self.shown, text).is_empty();
+        let is_first = self.shown.is_empty();
+        self.shown = text;
         match &self.live {
             Some(bar) if AutoStream::choice(&io::stdout()) == ColorChoice::Never => {
                 bar.set_message(strip_str(&self.shown).to_string())

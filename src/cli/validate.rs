@@ -1,4 +1,4 @@
-//! `cutover validate`.
+//! `cutover validate`: checks manifests, without Docker, Envoy or a state directory.
 
 use std::time::Duration;
 

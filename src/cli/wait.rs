@@ -1,4 +1,5 @@
-//! `cutover wait`.
+//! `cutover wait`: follows the status until the host has converged, or has failed to. `run --once`
+//! draws its conclusion with the same functions.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,27 +22,30 @@ use crate::{
     controller::Observation,
 };
 
-const CONNECT_EVERY: Duration = Duration::from_millis(20);
-/// With no controller, the host itself is looked at this often: `run --once` may have done the work.
-const SURVEY_EVERY: Duration = Duration::from_secs(1);
+const CONNECT_INTERVAL: Duration = Duration::from_millis(20);
+/// How often the host is observed directly while no controller runs. It may be converged all the
+/// same, as after `run --once`.
+const OBSERVE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conclusion {
     Converged,
     Rejected,
     Failed,
-    /// What was asked for at the time of the call was withdrawn before it served.
+    /// The release that was desired when the wait began was withdrawn before it served.
     Superseded,
     TimedOut,
     Interrupted,
 }
 
 struct Waiter {
-    /// Of services, gateways and pipelines. Empty for the whole host.
+    /// The services, gateways and pipelines to wait for. It is empty for the whole host.
     names: Vec<String>,
-    /// One of these that has gone from the status was removed, not misspelt.
+    /// The names that have appeared in a status. If one of them disappears, it was removed, and is
+    /// not a misspelling.
     seen: BTreeSet<String>,
-    /// The defaults that were asked for at the time of the call, and have yet to serve.
+    /// For each service, the settings of the default version that was desired when the wait began,
+    /// until that serves. It is `None` before the first status that is current.
     pending: Option<BTreeMap<ServiceName, String>>,
     last: Option<Arc<Status>>,
     progress: Progress,
@@ -88,30 +92,31 @@ pub async fn wait(layout: &Layout, args: &Wait) -> Outcome {
 
 impl Waiter {
     async fn follow(&mut self, layout: &Layout) -> anyhow::Result<Conclusion> {
-        let mut surveyed = Instant::now();
+        let mut last_observed = Instant::now();
         loop {
             if let Some(mut connection) = Connection::open(layout, &Request::Follow).await? {
                 while let Some(Reply::Status(status)) = connection.next().await? {
-                    if let Some(conclusion) = self.take(status)? {
+                    if let Some(conclusion) = self.check(status)? {
                         return Ok(conclusion);
                     }
                 }
-                surveyed = Instant::now();
-            } else if surveyed.elapsed() >= SURVEY_EVERY {
+                last_observed = Instant::now();
+            } else if last_observed.elapsed() >= OBSERVE_INTERVAL {
                 if !layout.host_record().exists() {
                     self.progress.show_no_controller();
                 } else if let Some(conclusion) =
-                    self.take(Arc::new(Observation::status(layout).await?))?
+                    self.check(Arc::new(Observation::status(layout).await?))?
                 {
                     return Ok(conclusion);
                 }
-                surveyed = Instant::now();
+                last_observed = Instant::now();
             }
-            sleep(CONNECT_EVERY).await;
+            sleep(CONNECT_INTERVAL).await;
         }
     }
 
-    fn take(&mut self, status: Arc<Status>) -> anyhow::Result<Option<Conclusion>> {
+    /// Takes in a new status. Returns `None` while there is more to wait for.
+    fn check(&mut self, status: Arc<Status>) -> anyhow::Result<Option<Conclusion>> {
         self.last = Some(status.clone());
         self.seen.extend(
             self.names
@@ -119,6 +124,7 @@ impl Waiter {
                 .filter(|name| exists(&status, name))
                 .cloned(),
         );
+        self.update_pending(&status);
         let conclusion = if self.is_superseded(&status) {
             Some(Conclusion::Superseded)
         } else {
@@ -136,8 +142,10 @@ impl Waiter {
         Ok(conclusion)
     }
 
-    fn is_superseded(&mut self, status: &Status) -> bool {
-        let unpinned = |name: &ServiceName| {
+    /// Fills `pending` from the first status that is current, and drops each default that now
+    /// serves.
+    fn update_pending(&mut self, status: &Status) {
+        let unpinned_default = |name: &ServiceName| {
             status
                 .service(name)
                 .filter(|service| service.pinned.is_none())?
@@ -150,18 +158,25 @@ impl Waiter {
                 .map(|service| &service.name);
             self.pending = Some(
                 names
-                    .filter_map(|name| Some((name.clone(), unpinned(name)?.settings.clone())))
+                    .filter_map(|name| {
+                        Some((name.clone(), unpinned_default(name)?.settings.clone()))
+                    })
                     .collect(),
             );
         }
-        let Some(pending) = &mut self.pending else {
-            return false;
-        };
-        pending.retain(|name, settings| {
-            !unpinned(name).is_some_and(|asked| asked.serves && asked.settings == *settings)
-        });
-        pending.iter().any(|(name, settings)| {
-            let differs = |asked: &DesiredDefault| asked.settings != *settings;
+        if let Some(pending) = &mut self.pending {
+            pending.retain(|name, settings| {
+                !unpinned_default(name)
+                    .is_some_and(|desired| desired.serves && desired.settings == *settings)
+            });
+        }
+    }
+
+    /// Whether a pending default can no longer serve: its service is gone or pinned, or asks for
+    /// another.
+    fn is_superseded(&self, status: &Status) -> bool {
+        self.pending.iter().flatten().any(|(name, settings)| {
+            let differs = |desired: &DesiredDefault| desired.settings != *settings;
             status.service(name).is_none_or(|service| {
                 service.pinned.is_some() || service.desired.as_ref().is_some_and(differs)
             })
@@ -174,24 +189,24 @@ fn exists(status: &Status, name: &String) -> bool {
     status.services_named(name).next().is_some() || status.objects_named(name).next().is_some()
 }
 
-/// `None` while there is more to wait for.
+/// What the status means for the named services, gateways and pipelines, or for the whole host if
+/// there are no names. Returns `None` while there is more to wait for.
 pub fn conclude(status: &Status, names: &[String]) -> Option<Conclusion> {
     if !status.is_current {
         return None;
     }
-    let (services, objects) = (
-        Vec::from_iter(status.services_named(names)),
-        Vec::from_iter(status.objects_named(names)),
-    );
-    // A rejected file does not concern what other files define.
+    let services: Vec<_> = status.services_named(names).collect();
+    let objects: Vec<_> = status.objects_named(names).collect();
+    // A rejected file matters only if it may define one of the names.
     let is_affected = names.is_empty()
         || names.iter().any(|name| !exists(status, name))
         || services.iter().any(|service| service.stale)
         || objects.iter().any(|(_, object)| object.stale);
-    // A service's own phase shows whether it misses Docker.
-    let is_elsewhere = |trouble: &StatusError| match &trouble.service {
+    // An error of Docker is ignored here, since a service that needs Docker shows that in its own
+    // phase.
+    let is_irrelevant = |error: &StatusError| match &error.service {
         Some(name) => services.iter().all(|service| service.name != *name),
-        None => trouble.rejected || trouble.source == StatusError::DOCKER,
+        None => error.rejected || error.source == StatusError::DOCKER,
     };
     let is_converged = if names.is_empty() {
         status.converged
@@ -202,9 +217,9 @@ pub fn conclude(status: &Status, names: &[String]) -> Option<Conclusion> {
             && objects
                 .iter()
                 .all(|(_, object)| object.phase == Phase::Converged)
-            && status.errors.iter().all(is_elsewhere)
+            && status.errors.iter().all(is_irrelevant)
     };
-    if is_affected && status.errors.iter().any(|trouble| trouble.rejected) {
+    if is_affected && status.errors.iter().any(|error| error.rejected) {
         Some(Conclusion::Rejected)
     } else if services
         .iter()
@@ -216,16 +231,17 @@ pub fn conclude(status: &Status, names: &[String]) -> Option<Conclusion> {
     }
 }
 
-/// Says on stderr why the host is not as desired.
+/// Returns the exit code for a conclusion. Unless the host has converged, it also says why on
+/// stderr.
 pub fn explain(conclusion: Conclusion, status: Option<&Status>, names: &[String]) -> Exit {
     let errors = status.iter().flat_map(|status| &status.errors);
     let headline = match conclusion {
         Conclusion::Converged => return Exit::AsDesired,
         Conclusion::Rejected => {
-            errors
-                .filter_map(|trouble| trouble.problem.as_ref())
-                .for_each(output::problem);
-            output::note("Rejected; the last good content stays in force.");
+            for problem in errors.filter_map(|error| error.problem.as_ref()) {
+                output::problem(problem);
+            }
+            output::note("Rejected; the last good content stays in effect.");
             return Exit::Refused;
         }
         Conclusion::Failed => "the host has failed to converge",
@@ -250,7 +266,7 @@ pub fn explain(conclusion: Conclusion, status: Option<&Status>, names: &[String]
                 .iter()
                 .map(|(name, object)| (name.as_str(), &object.message)),
         )
-        .chain(errors.map(|trouble| (trouble.source.as_str(), &trouble.message)))
+        .chain(errors.map(|error| (error.source.as_str(), &error.message)))
         .chain(status.map(|status| ("host", &status.message)));
     for (subject, message) in reasons.filter(|(_, message)| !message.is_empty()) {
         output::note(&printable(&format!(

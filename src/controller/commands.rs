@@ -10,8 +10,8 @@ use super::{
 use crate::adapters::os::system;
 
 impl Controller {
-    /// Reconciles first, so that the response reflects the source and Envoy's files as they are now.
-    /// It reconciles again after any change, so no further pass is needed.
+    /// Reconciles first, so that the response reflects the source and Envoy's files as they are
+    /// now. It reconciles again after any change, so no further pass is needed.
     pub(super) fn handle_request(&mut self, request: Request) -> Response {
         self.read_source();
         self.repair_files();

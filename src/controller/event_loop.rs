@@ -63,7 +63,9 @@ impl Controller {
             Some(call) = self.calls.recv() => Event::Call(call),
             Some(request) = self.backend_requests.recv() => Event::BackendRequest(request),
             tick = ticker.next() => Event::Tick(tick),
-            event = next_debounced_event(debounce, timer, &mut self.job_reports, &self.wake) => event,
+            event = next_debounced_event(debounce, timer, &mut self.job_reports, &self.wake) => {
+                event
+            }
         }
     }
 
@@ -109,8 +111,8 @@ impl Controller {
     }
 }
 
-/// Sleeps for `debounce`, and then waits for a job, an observation or the timer. Cancelling it loses
-/// no event.
+/// Sleeps for `debounce`, and then waits for a job, an observation or the timer. Cancelling it
+/// loses no event.
 async fn next_debounced_event(
     debounce: Option<Duration>,
     timer: Option<Duration>,

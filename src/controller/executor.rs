@@ -97,8 +97,8 @@ impl Controller {
         loaded.files.get(&FileId::Clusters).copied()
     }
 
-    /// Reserves the addresses in the published clusters. Those of earlier writes stay reserved until
-    /// Envoy has loaded the latest, since until then it may still send traffic to them.
+    /// Reserves the addresses in the published clusters. Those of earlier writes stay reserved
+    /// until Envoy has loaded the latest, since until then it may still send traffic to them.
     fn reserve_addresses(&mut self) {
         let Some(clusters) = &self.observed.published.clusters else {
             return;

@@ -77,7 +77,8 @@ impl Files {
     }
 
     /// Renders and writes the file, and returns whether it is on disk. If only its record could be
-    /// written, `published` has the file all the same, and it counts as drifted until it is written.
+    /// written, `published` has the file all the same, and it counts as drifted until it is
+    /// written.
     pub fn publish(&mut self, file: File, published: &mut Published) -> bool {
         let error = |source, error: anyhow::Error| StatusError::new(source, format!("{error:#}"));
         self.write_error = match self.templates.renderer().file(&file) {

@@ -176,7 +176,7 @@ impl JobRunner {
             }
             Job::ProbeViaEnvoy { .. } if !self.layout.probe_socket().exists() => {
                 return Err(JobErrorKind::Envoy.error(format!(
-                    "Envoy's socket {} is gone; only a restart of Envoy makes it anew",
+                    "Envoy's socket {} is gone; only a restart of Envoy creates it again",
                     self.layout.probe_socket().display()
                 )));
             }
@@ -352,8 +352,8 @@ pub fn kind(job: &Job) -> &'static str {
     }
 }
 
-/// Logs every failure, at the debug level. The journal logs the warning that users see, which has no
-/// fields, and is not repeated while a job keeps failing in the same way.
+/// Logs every failure, at the debug level. The journal logs the warning that users see, which has
+/// no fields, and is not repeated while a job keeps failing in the same way.
 fn log_failure(error: &JobError) {
     tracing::debug!(
         error_kind = ?error.kind,

@@ -31,8 +31,8 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    /// Reads nothing yet. `stands_at` is the value of `validate --as`, and `remove_after` is how long
-    /// a service must be absent from the source before it is removed.
+    /// Reads nothing yet. `stands_at` is the value of `validate --as`, and `remove_after` is how
+    /// long a service must be absent from the source before it is removed.
     pub fn new(source: Source, stands_at: Option<&Path>, remove_after: Duration) -> Self {
         Self {
             reader: source.reader(stands_at),
@@ -45,8 +45,8 @@ impl Manifests {
         }
     }
 
-    /// Opens the source of the last controller, with the host's name and labels that it used. A plan
-    /// that is made from the result removes no service.
+    /// Opens the source of the last controller, with the host's name and labels that it used. A
+    /// plan that is made from the result removes no service.
     pub(super) async fn of_last_controller(layout: &Layout, host: &HostState) -> Self {
         let source = Source::parse(host.source.clone().unwrap_or_default());
         let mut manifests = Self::new(source, None, Duration::MAX);
@@ -137,7 +137,8 @@ impl Manifests {
         if self.desired.is_complete {
             return;
         }
-        // While a service's manifest is rejected, its API keeps working on the last good definition.
+        // While a service's manifest is rejected, its API keeps working on the last good
+        // definition.
         for (name, backends) in &stored.host.backends {
             let Some(old) = last_good(name).filter(|old| old.backend_api.is_some()) else {
                 continue;

@@ -1,5 +1,5 @@
-//! What the controller reports about itself besides the status. The systemd watchdog, `/metrics`, the
-//! health checks and the page read it.
+//! What the controller reports about itself besides the status. The systemd watchdog, `/metrics`,
+//! the health checks and the page read it.
 
 use std::{collections::BTreeMap, time::Duration};
 

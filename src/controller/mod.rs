@@ -7,11 +7,11 @@
 //! 1. `event_loop` waits for the next event, and decides whether it calls for a pass.
 //! 2. `source` and `manifests` turn the manifests into the desired state.
 //! 3. `pass` observes the host, runs the planner, and commits the plan.
-//! 4. `executor` carries out the commit, through `files` for Envoy's files and `jobs` for slow work.
+//! 4. `executor` carries out the commit: `files` writes Envoy's files, and `jobs` runs slow work.
 //! 5. `status` reports the result, and `journal` logs it.
 //!
-//! `requests` defines what others can ask of the controller, and `commands` and `backends` handle it.
-//! `observation` and `down` serve the commands that work without a running controller.
+//! `requests` defines what others can ask of the controller, and `commands` and `backends` handle
+//! it. `observation` and `down` serve the commands that work without a running controller.
 
 mod backends;
 mod commands;
@@ -86,7 +86,8 @@ use crate::{
     fleet::SharedChallenges,
 };
 
-/// How long an exit waits for the state to be saved, for webhooks, and for old images to be removed.
+/// How long an exit waits for the state to be saved, for webhooks, and for old images to be
+/// removed.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Settings {
@@ -144,7 +145,8 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Locks and loads the state directory. Nothing that serves traffic changes until [`Self::run`].
+    /// Locks and loads the state directory. Nothing that serves traffic changes until
+    /// [`Self::run`].
     pub fn new(settings: Settings, manifests: Manifests) -> anyhow::Result<Self> {
         let layout = settings.layout;
         let templates = Templates::open(&layout, settings.templates)?;

@@ -219,8 +219,8 @@ impl Observation {
         Ok(build_status(plan, &inputs, None))
     }
 
-    /// Records a pull with no news for each image with `pull: always`. No controller is there to ask
-    /// the registry, so the status would otherwise show a pull that never ends.
+    /// Records a pull that found the same image, for each image with `pull: always`. No controller
+    /// is there to ask the registry, so the status would otherwise show a pull that never ends.
     fn assume_tags_are_unchanged(&mut self) {
         let now = system::now();
         for state in self.stored.services.values() {

@@ -69,9 +69,9 @@ pub struct Handle {
 impl Handle {
     /// Returns `None` if the controller has stopped.
     pub async fn call(&self, request: Request) -> Option<Response> {
-        // The status must reflect what a remote source holds now, so that `cutover wait` right after
-        // `cutover publish` waits for that release. The wait happens here, where it cannot hold up
-        // the controller's loop.
+        // The status must reflect what a remote source holds now, so that `cutover wait` right
+        // after `cutover publish` waits for that release. The wait happens here, where it cannot
+        // hold up the controller's loop.
         if matches!(request, Request::Follow) {
             self.source.refresh().await;
         }

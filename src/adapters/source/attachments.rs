@@ -1,4 +1,5 @@
-//! Judges the files that gateways and pipelines name, so that Envoy is never given a bad one.
+//! Validates the files that gateways and pipelines name, such as certificates and scripts, so that
+//! Envoy is never given one that it would reject.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use cutover_core::{
@@ -15,9 +16,10 @@ use rustls::{
 use serde::Deserialize;
 use x509_parser::{parse_x509_certificate, public_key::PublicKey};
 
-/// What is wrong, and what to do about it. Neither quotes the file.
-pub type Fault = (String, &'static str);
+/// What is wrong, and a hint on how to fix it. Neither quotes the file, which may be secret.
+pub type Rejection = (String, &'static str);
 
+/// What messages call a file of this kind.
 pub fn describe(kind: &FileKind) -> &'static str {
     match kind {
         FileKind::Certificate(_) | FileKind::Authorities => "certificate",
@@ -30,25 +32,30 @@ pub fn describe(kind: &FileKind) -> &'static str {
     }
 }
 
-/// The content as an object holds it. `key` is that of a certificate, if it could be used.
-pub fn accept(kind: &FileKind, bytes: &[u8], key: Option<&Secret>) -> Result<Secret, Fault> {
-    let fault = |message: &str, hint| Err((message.to_owned(), hint));
+/// Validates a file, and returns its content in the form in which a gateway or pipeline holds it.
+/// For a certificate, `key` is its private key, if that could be used.
+pub fn accept(kind: &FileKind, bytes: &[u8], key: Option<&Secret>) -> Result<Secret, Rejection> {
+    let reject = |message: &str, hint| Err((message.to_owned(), hint));
     if *kind == FileKind::Wasm {
-        return match bytes.starts_with(b"\0asm") {
-            true => Ok(BASE64_STANDARD.encode(bytes).as_str().into()),
-            false => fault("it is not WebAssembly", "name the compiled `.wasm` file"),
-        };
+        if !bytes.starts_with(b"\0asm") {
+            return reject("it is not WebAssembly", "name the compiled `.wasm` file");
+        }
+        return Ok(BASE64_STANDARD.encode(bytes).as_str().into());
     }
     let Ok(text) = decode(bytes) else {
-        return fault("it is not text", "save it as UTF-8 or PEM");
+        return reject("it is not text", "save it as UTF-8 or PEM");
     };
     let mut text = text.as_str();
     match kind {
-        FileKind::Certificate(_) => pair(text, key)?,
-        FileKind::Key => drop(private_key(text)?),
-        FileKind::Authorities => drop(certificates(text)?),
+        FileKind::Certificate(_) => check_key_pair(text, key)?,
+        FileKind::Key => {
+            private_key(text)?;
+        }
+        FileKind::Authorities => {
+            certificates(text)?;
+        }
         FileKind::JwtSecret => text = text.trim_end_matches('\n'),
-        FileKind::Jwks => key_set(text)?,
+        FileKind::Jwks => check_key_set(text)?,
         FileKind::Users => {
             let users = parse_users(text).map_err(|(line, why)| {
                 (
@@ -57,19 +64,19 @@ pub fn accept(kind: &FileKind, bytes: &[u8], key: Option<&Secret>) -> Result<Sec
                 )
             })?;
             if users.is_empty() {
-                return fault("it names nobody", "write `user:password` on each line");
+                return reject("it lists no user", "write `user:password` on each line");
             }
         }
         FileKind::Lua | FileKind::Wasm => {}
     }
     if text.trim().is_empty() {
-        fault("it is empty", "check that this is the right file")
+        reject("it is empty", "check that this is the right file")
     } else {
         Ok(text.into())
     }
 }
 
-fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
+fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, Rejection> {
     let chain: Option<Vec<_>> = CertificateDer::pem_slice_iter(text.as_bytes())
         .map(Result::ok)
         .collect();
@@ -78,11 +85,11 @@ fn certificates(text: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
     });
     chain.ok_or((
         "it is not a list of certificates".to_owned(),
-        "use PEM, and check that the file is whole",
+        "use PEM, and check that the file is complete",
     ))
 }
 
-fn private_key(text: &str) -> Result<PrivateKeyDer<'static>, Fault> {
+fn private_key(text: &str) -> Result<PrivateKeyDer<'static>, Rejection> {
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| {
         (
             "it holds no private key".to_owned(),
@@ -91,7 +98,7 @@ fn private_key(text: &str) -> Result<PrivateKeyDer<'static>, Fault> {
     })
 }
 
-fn pair(text: &str, key: Option<&Secret>) -> Result<(), Fault> {
+fn check_key_pair(text: &str, key: Option<&Secret>) -> Result<(), Rejection> {
     let chain = certificates(text)?;
     let unusable = || {
         (
@@ -117,7 +124,7 @@ fn pair(text: &str, key: Option<&Secret>) -> Result<(), Fault> {
         Ok(()) => Ok(()),
         Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err((
             "it does not match its key".to_owned(),
-            "replace both files; the last good pair stays in force",
+            "replace both files; the last good pair stays in use",
         )),
         Err(rustls::Error::InvalidCertificate(_)) => Err((
             "it is malformed, or older than X.509 version 3".to_owned(),
@@ -127,12 +134,12 @@ fn pair(text: &str, key: Option<&Secret>) -> Result<(), Fault> {
     }
 }
 
-fn key_set(text: &str) -> Result<(), Fault> {
+fn check_key_set(text: &str) -> Result<(), Rejection> {
     #[derive(Deserialize)]
     struct Set {
         keys: Vec<serde_json::Map<String, serde_json::Value>>,
     }
-    let is_whole = |key: &serde_json::Map<_, _>| {
+    let is_complete = |key: &serde_json::Map<_, _>| {
         let text = |field: &str| key.get(field).and_then(serde_json::Value::as_str);
         let fields: &[&str] = match text("kty") {
             Some("RSA") => &["n", "e"],
@@ -146,7 +153,7 @@ fn key_set(text: &str) -> Result<(), Fault> {
             .all(|field| text(field).is_some_and(|value| !value.is_empty()))
     };
     match serde_json::from_str::<Set>(text) {
-        Ok(set) if set.keys.iter().any(is_whole) => Ok(()),
+        Ok(set) if set.keys.iter().any(is_complete) => Ok(()),
         _ => Err((
             "it holds no usable key".to_owned(),
             r#"write a JSON Web Key Set: `{"keys": [...]}`"#,
@@ -172,11 +179,11 @@ mod tests {
             ),
             (FileKind::Lua, "function envoy_on_request(request)\nend\n"),
         ] {
-            let held = |bytes: &[u8]| accept(&kind, bytes, None).unwrap().expose().to_owned();
-            let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-            let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            assert_eq!(held(marked.as_bytes()), held(clean.as_bytes()));
-            assert_eq!(held(&utf16), held(clean.as_bytes()));
+            let content = |bytes: &[u8]| accept(&kind, bytes, None).unwrap().expose().to_owned();
+            let with_bom = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+            let utf16: Vec<u8> = with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert_eq!(content(with_bom.as_bytes()), content(clean.as_bytes()));
+            assert_eq!(content(&utf16), content(clean.as_bytes()));
         }
     }
 }

@@ -1,4 +1,8 @@
-//! Reads a file whole or not at all.
+//! Reads a file either completely or not at all, so that a half-written file is never used.
+//!
+//! Where it can, it takes a read lease (`F_SETLEASE`), which the kernel grants only while nobody
+//! has the file open for writing. Elsewhere it relies on the writes and closes that the watcher has
+//! seen.
 
 use std::{
     fs::{self, File},
@@ -43,7 +47,7 @@ impl ReadError {
             Self::BeingWritten => "wait for the writer to close it",
             Self::Missing => "create it, or correct the path",
             Self::NotRegular => {
-                "a directory, pipe or device cannot stand in for a file; `validate -f -` reads a pipe"
+                "a directory, pipe or device cannot be used as a file; `validate -f -` reads a pipe"
             }
             Self::TooLarge(_) => "check that this is the right file, or split it",
             Self::Io(_) => "check the path and its permissions",
@@ -59,11 +63,15 @@ impl ReadError {
     }
 }
 
-/// The kernel announces a new file just before its creator counts as a writer, and a close just
-/// before the writer stops counting. No event follows the latter, so both are given a moment.
-const SETTLING_MICROS: [u64; 8] = [50, 100, 200, 400, 1000, 3000, 10_000, 30_000];
+/// The pauses between attempts to read a file that seems to be empty or being written.
+///
+/// inotify reports a new file just before the kernel counts its creator as a writer, so a read at
+/// once can find it empty. It also reports a close just before the kernel stops counting the
+/// writer, so a read at once can find it still being written, and no further event would follow.
+/// Both cases resolve within moments, so the read is retried.
+const RETRY_PAUSES_MICROS: [u64; 8] = [50, 100, 200, 400, 1000, 3000, 10_000, 30_000];
 
-pub fn read(path: &Path, largest: usize, writers: &Writers) -> Result<Vec<u8>, ReadError> {
+pub fn read(path: &Path, max_size: usize, writers: &Writers) -> Result<Vec<u8>, ReadError> {
     let is_fresh = || {
         let modified = fs::metadata(path).and_then(|metadata| metadata.modified());
         modified.is_ok_and(|time| {
@@ -71,19 +79,20 @@ pub fn read(path: &Path, largest: usize, writers: &Writers) -> Result<Vec<u8>, R
                 .is_ok_and(|age| age < Duration::from_millis(100))
         })
     };
-    for pause in SETTLING_MICROS {
-        match read_once(path, largest, writers) {
-            Err(ReadError::BeingWritten) if !writers.has_open(path) => {}
+    for pause in RETRY_PAUSES_MICROS {
+        match read_once(path, max_size, writers) {
+            Err(ReadError::BeingWritten) if !writers.is_open(path) => {}
             Ok(bytes) if bytes.is_empty() && is_fresh() => {}
             settled => return settled,
         }
         std::thread::sleep(Duration::from_micros(pause));
     }
-    read_once(path, largest, writers)
+    read_once(path, max_size, writers)
 }
 
-fn read_once(path: &Path, largest: usize, writers: &Writers) -> Result<Vec<u8>, ReadError> {
-    // Merely opening a device can have effects. The second look catches a swap in between.
+fn read_once(path: &Path, max_size: usize, writers: &Writers) -> Result<Vec<u8>, ReadError> {
+    // The type is checked before opening, because merely opening a device can have effects. It is
+    // checked again afterwards, in case the file was swapped in between.
     if !fs::metadata(path)?.is_file() {
         return Err(ReadError::NotRegular);
     }
@@ -97,43 +106,46 @@ fn read_once(path: &Path, largest: usize, writers: &Writers) -> Result<Vec<u8>, 
     }
     let size = usize::try_from(metadata.len())
         .ok()
-        .filter(|size| *size <= largest)
-        .ok_or(ReadError::TooLarge(largest))?;
+        .filter(|size| *size <= max_size)
+        .ok_or(ReadError::TooLarge(max_size))?;
     match Lease::take(&file)? {
-        Some(_lease) => read_bounded(&file, size, largest),
-        None => read_unleased(&file, path, largest, writers),
+        Some(_lease) => read_bounded(&file, size, max_size),
+        None => read_unleased(&file, path, max_size, writers),
     }
 }
 
-/// Goes by what the watcher saw, and by whether the file changed under the read.
+/// Reads a file on which no lease can be had. It counts as being written if the watcher has seen a
+/// write with no close, or if its size or time changes during the read.
 pub fn read_unleased(
     file: &File,
     path: &Path,
-    largest: usize,
+    max_size: usize,
     writers: &Writers,
 ) -> Result<Vec<u8>, ReadError> {
     let stamp = || {
         file.metadata()
             .map(|metadata| (metadata.len(), metadata.modified().ok()))
     };
-    let (before, was_open) = (stamp()?, writers.has_open(path));
-    let bytes = read_bounded(file, 0, largest)?;
-    if was_open || writers.has_open(path) || stamp()? != before {
+    let before = stamp()?;
+    let was_open = writers.is_open(path);
+    let bytes = read_bounded(file, 0, max_size)?;
+    if was_open || writers.is_open(path) || stamp()? != before {
         Err(ReadError::BeingWritten)
     } else {
         Ok(bytes)
     }
 }
 
+/// Reads to the end, or fails beyond `max_size`. `expected` is only the size to allocate.
 pub fn read_bounded(
     reader: impl Read,
     expected: usize,
-    largest: usize,
+    max_size: usize,
 ) -> Result<Vec<u8>, ReadError> {
     let mut bytes = Vec::with_capacity(expected + 1);
-    reader.take(largest as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > largest {
-        Err(ReadError::TooLarge(largest))
+    reader.take(max_size as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > max_size {
+        Err(ReadError::TooLarge(max_size))
     } else {
         Ok(bytes)
     }
@@ -143,10 +155,11 @@ pub fn read_bounded(
 struct Lease<'a>(&'a File);
 
 impl<'a> Lease<'a> {
-    /// `None` where leases cannot be had, as on another user's file.
+    /// Returns `None` if no lease can be had, as on a file that another user owns.
     fn take(file: &'a File) -> Result<Option<Self>, ReadError> {
         const F_SETSIG: libc::c_int = 10;
-        // A writer that meets the lease signals us. SIGIO would end the process; SIGURG is ignored.
+        // The kernel signals the holder of a lease when a writer opens the file. The default
+        // signal, SIGIO, would end the process, whereas SIGURG is ignored.
         let taken = fcntl(file, F_SETSIG, libc::SIGURG)
             .and_then(|()| fcntl(file, libc::F_SETLEASE, libc::F_RDLCK));
         match taken {
@@ -161,12 +174,14 @@ impl<'a> Lease<'a> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        // Closing is not enough while a child that was just forked shares the descriptor.
+        // The lease is released explicitly, because closing the file would not release it while a
+        // child that was just forked still shares the descriptor.
         let _ = fcntl(self.0, libc::F_SETLEASE, libc::F_UNLCK);
     }
 }
 
-/// NFS and SMB refuse a lease whenever the server has not delegated the file, writer or not.
+/// Whether the file is on NFS or SMB. Those refuse a lease whenever the server has not delegated
+/// the file, so a refusal does not mean that there is a writer.
 fn is_remote(file: &File) -> bool {
     const NFS_CIFS_SMB2: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
     rustix::fs::fstatfs(file).is_ok_and(|system| NFS_CIFS_SMB2.contains(&(system.f_type as u32)))

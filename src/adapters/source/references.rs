@@ -1,4 +1,5 @@
-//! Reads the files that manifests name, and puts their content into the services, gateways and pipelines.
+//! Reads the files that manifests name, such as env files, secrets and certificates, and puts their
+//! content into the services, gateways and pipelines.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -17,25 +18,26 @@ use cutover_core::{
 
 use super::{
     Reading, attachments,
-    disk::{
-        ReadError, {self},
-    },
+    disk::{self, ReadError},
     writers::Writers,
 };
 
-const LARGEST_FILE: usize = 1 << 20;
-const LARGEST_MODULE: usize = 16 << 20;
-/// For all versions of one manifest together, as each gets a copy.
-const LARGEST_TOTAL: usize = 256 << 20;
+const MAX_FILE_SIZE: usize = 1 << 20;
+const MAX_WASM_MODULE_SIZE: usize = 16 << 20;
+/// The limit for the env files and secrets of all versions in one manifest. Each version gets its
+/// own copy, so a small manifest could otherwise take a lot of memory.
+const MAX_TOTAL_SIZE: usize = 256 << 20;
+/// Roughly the bytes that a variable takes in memory, besides its text.
 const VARIABLE_OVERHEAD: usize = 64;
 
-/// Lasts for one reading, in which each file is read once, so that all its users see the same content.
+/// A resolver lasts for one read of the source. It reads each file only once, so that all
+/// definitions which name the file get the same content.
 pub struct Resolver<'a> {
     writers: &'a Writers,
     files: HashMap<PathBuf, Result<Content, ReadError>>,
 }
 
-/// A file, with each form of it that has been needed.
+/// The bytes of a file, and its parsed and encoded forms once they have been needed.
 struct Content {
     bytes: Vec<u8>,
     variables: Option<Result<BTreeMap<String, Secret>, Vec<Finding>>>,
@@ -50,7 +52,8 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    /// `None` if a file is being written, or `findings` says what is wrong with one.
+    /// Returns the services with their env files and secrets filled in. Returns `None` if one of
+    /// those files is being written, or has a problem, which is then added to `findings`.
     pub fn resolve(
         &mut self,
         drafts: &[Draft],
@@ -61,17 +64,18 @@ impl<'a> Resolver<'a> {
         let mut total = 0;
         for draft in drafts {
             let mut service = Arc::clone(&draft.service);
-            // Backwards, since the first value that a variable gets is the one it keeps.
+            // A later env file overrides an earlier one. `apply` keeps a variable's first value, so
+            // the references are applied in reverse.
             for reference in draft.references.iter().rev() {
                 match self.apply(reference, Arc::make_mut(&mut service)) {
                     Ok(size) => total += size,
                     Err(problems) if reported.insert(&reference.path) => findings.extend(problems),
                     Err(_) => {}
                 }
-                if total > LARGEST_TOTAL {
+                if total > MAX_TOTAL_SIZE {
                     let message = format!(
                         "the env files and secrets of all versions pass {} MiB",
-                        LARGEST_TOTAL >> 20
+                        MAX_TOTAL_SIZE >> 20
                     );
                     findings.push(Finding::new(
                         reference.at,
@@ -86,29 +90,29 @@ impl<'a> Resolver<'a> {
         reported.is_empty().then_some(services)
     }
 
-    /// As [`Self::resolve`].
+    /// Like [`Self::resolve`], for gateways and pipelines.
     pub fn resolve_objects(
         &mut self,
         drafts: &[ObjectDraft],
         findings: &mut Vec<Finding>,
     ) -> Option<Vec<Arc<Object>>> {
         let mut objects = Vec::with_capacity(drafts.len());
-        let mut is_whole = true;
+        let mut is_complete = true;
         for draft in drafts {
             let mut object = Object::clone(&draft.object);
-            // A key is named before its certificate.
+            // `files` lists each key before its certificate, so the key has been read by then.
             for (path, kind, at) in &draft.files {
                 let key = if let FileKind::Certificate(key) = kind {
                     object.files.get(key)
                 } else {
                     None
                 };
-                let largest = if *kind == FileKind::Wasm {
-                    LARGEST_MODULE
+                let max_size = if *kind == FileKind::Wasm {
+                    MAX_WASM_MODULE_SIZE
                 } else {
-                    LARGEST_FILE
+                    MAX_FILE_SIZE
                 };
-                let accepted = match self.content(path, largest) {
+                let accepted = match self.content(path, max_size) {
                     Ok(content) => attachments::accept(kind, &content.bytes, key).map_err(Some),
                     Err(ReadError::BeingWritten) => Err(None),
                     Err(error) => Err(Some((error.to_string(), error.hint()))),
@@ -118,27 +122,27 @@ impl<'a> Resolver<'a> {
                         object.files_digest = digest(object.files_digest + content.expose(), 32);
                         object.files.insert(path.clone(), content);
                     }
-                    Err(fault) => {
+                    Err(rejection) => {
                         let what = format!(
                             "cannot use the {} {}",
                             attachments::describe(kind),
                             path.display()
                         );
-                        findings.extend(
-                            fault.map(|(why, hint)| {
-                                Finding::new(*at, format!("{what}: {why}"), hint)
-                            }),
-                        );
-                        is_whole = false;
+                        // A file that is being written is not a problem, so it has no rejection.
+                        if let Some((why, hint)) = rejection {
+                            findings.push(Finding::new(*at, format!("{what}: {why}"), hint));
+                        }
+                        is_complete = false;
                     }
                 }
             }
             objects.push(Arc::new(object));
         }
-        is_whole.then_some(objects)
+        is_complete.then_some(objects)
     }
 
-    /// Returns about how many bytes the service grew by.
+    /// Puts one env file or secret into the service, and returns roughly how many bytes that added.
+    /// The error is empty if the file is being written.
     fn apply(
         &mut self,
         reference: &Reference,
@@ -149,7 +153,7 @@ impl<'a> Resolver<'a> {
             return Ok(0);
         };
         let path = reference.path.display();
-        let content = match self.content(&reference.path, LARGEST_FILE) {
+        let content = match self.content(&reference.path, MAX_FILE_SIZE) {
             Ok(content) => content,
             Err(ReadError::BeingWritten) => return Err(Vec::new()),
             Err(error) => {
@@ -196,9 +200,9 @@ impl<'a> Resolver<'a> {
         Ok(bytes.len() + variables.len() * VARIABLE_OVERHEAD)
     }
 
-    fn content(&mut self, path: &Path, largest: usize) -> &mut Result<Content, ReadError> {
+    fn content(&mut self, path: &Path, max_size: usize) -> &mut Result<Content, ReadError> {
         self.files.entry(path.to_owned()).or_insert_with(|| {
-            disk::read(path, largest, self.writers).map(|bytes| Content {
+            disk::read(path, max_size, self.writers).map(|bytes| Content {
                 bytes,
                 variables: None,
                 encoded: None,
@@ -206,7 +210,8 @@ impl<'a> Resolver<'a> {
         })
     }
 
-    /// Adds the files that were looked for to `reading`.
+    /// Adds every file that was asked for to the reading's `watched`, and those with a writer to
+    /// its `being_written`.
     pub fn finish(self, reading: &mut Reading) {
         for (path, content) in self.files {
             if matches!(content, Err(ReadError::BeingWritten)) {

@@ -1,4 +1,4 @@
-//! Wakes the controller when a reading may be out of date.
+//! Watches the files of a reading with inotify, and wakes the controller when one may have changed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     Reader, Reading,
-    trail::{Identity, Trail},
+    watch_set::{Inode, WatchSet},
     writers::Writers,
 };
 
@@ -22,11 +22,12 @@ use super::{
 #[error("cannot watch the manifests for changes")]
 pub struct WatchError(#[source] notify::Error);
 
-/// Uses one inotify instance, and delays nothing.
+/// A watcher uses a single inotify instance, and passes each event on at once, with no debounce.
 pub struct Watcher {
     inotify: RecommendedWatcher,
-    armed: BTreeMap<PathBuf, Identity>,
-    /// Paths that could not be watched, and have been warned of.
+    /// The paths that are being watched, each with the inode that it had when the watch was added.
+    active: BTreeMap<PathBuf, Inode>,
+    /// The paths that could not be watched. Each has been warned about once.
     failing: BTreeSet<PathBuf>,
     shared: Arc<Mutex<Shared>>,
 }
@@ -34,9 +35,10 @@ pub struct Watcher {
 /// What the thread that receives events needs.
 #[derive(Default)]
 struct Shared {
-    trail: Arc<Trail>,
+    watch_set: Arc<WatchSet>,
     writers: Arc<Writers>,
-    /// Watches at or under these may be gone, even if the inode's number is the same again.
+    /// Paths that were removed or renamed. A watch at or under one of them may be gone, even if a
+    /// new file there has got the same inode number.
     replaced: BTreeSet<PathBuf>,
 }
 
@@ -48,72 +50,79 @@ impl Watcher {
         let on_event = move |event: notify::Result<Event>| {
             let matters = for_events
                 .lock()
-                .note(event.ok().filter(|event| !event.need_rescan()));
+                .handle_event(event.ok().filter(|event| !event.need_rescan()));
             if matters {
                 wake();
             }
         };
-        // Opening and reading are left out, so our own reads are never heard.
+        // Events for opening and reading are left out, so that the controller's own reads do not
+        // wake it.
         let config =
             Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
         let inotify = RecommendedWatcher::new(on_event, config).map_err(WatchError)?;
         Ok(Self {
             inotify,
-            armed: BTreeMap::new(),
+            active: BTreeMap::new(),
             failing: BTreeSet::new(),
             shared,
         })
     }
 
-    /// Watches all that `reading` depends on, and nothing else. Call it after every read. If it
-    /// returns true, a change may have gone unheard: read and follow again.
-    pub fn follow(&mut self, source: &Reader, reading: &Reading) -> bool {
-        self.follow_trail(
-            Trail::new(source.layout.root(), &reading.watched),
-            &source.writers,
+    /// Watches everything that `reading` depends on, and nothing else. Call it after every read.
+    ///
+    /// Returns true if a change may have happened before its watch was in place. The caller should
+    /// then read and call this again.
+    pub fn follow(&mut self, reader: &Reader, reading: &Reading) -> bool {
+        self.follow_watch_set(
+            WatchSet::new(reader.location.root(), &reading.watched),
+            &reader.writers,
         )
     }
 
-    pub(super) fn follow_trail(&mut self, trail: Trail, writers: &Arc<Writers>) -> bool {
-        let trail = Arc::new(trail);
+    pub(super) fn follow_watch_set(&mut self, watch_set: WatchSet, writers: &Arc<Writers>) -> bool {
+        let watch_set = Arc::new(watch_set);
         let (before, replaced) = {
             let mut shared = self.shared.lock();
             shared.writers = Arc::clone(writers);
-            shared.writers.keep(|path| trail.concerns(path));
+            shared.writers.keep(|path| watch_set.concerns(path));
             (
-                std::mem::replace(&mut shared.trail, Arc::clone(&trail)),
+                std::mem::replace(&mut shared.watch_set, Arc::clone(&watch_set)),
                 std::mem::take(&mut shared.replaced),
             )
         };
-        self.armed.retain(|path, identity| {
-            let is_good = trail.watches.get(path) == Some(identity)
+        self.active.retain(|path, inode| {
+            let is_still_valid = watch_set.watches.get(path) == Some(inode)
                 && !path.ancestors().any(|path| replaced.contains(path));
-            if !is_good {
-                // It fails if the watch went with its folder, which is just as good.
+            if !is_still_valid {
+                // This fails if the watch has already gone with its folder, which is harmless.
                 let _ = self.inotify.unwatch(path);
             }
-            is_good
+            is_still_valid
         });
-        self.failing.retain(|path| trail.watches.contains_key(path));
-        let mut is_new = !trail.is_within(&before);
-        for (path, identity) in &trail.watches {
-            if !self.armed.contains_key(path) {
-                is_new |= self.arm(path, *identity);
+        self.failing
+            .retain(|path| watch_set.watches.contains_key(path));
+        let mut may_have_missed_a_change = !watch_set.is_within(&before);
+        for (path, inode) in &watch_set.watches {
+            if !self.active.contains_key(path) {
+                may_have_missed_a_change |= self.add_watch(path, *inode);
             }
         }
-        is_new
+        may_have_missed_a_change
     }
 
-    fn arm(&mut self, path: &Path, identity: Identity) -> bool {
+    /// Returns whether the caller should read again: the watch is new, or the path has just
+    /// vanished.
+    fn add_watch(&mut self, path: &Path, inode: Inode) -> bool {
         match self.inotify.watch(path, RecursiveMode::NonRecursive) {
             Ok(()) => {
-                self.armed.insert(path.to_owned(), identity);
+                self.active.insert(path.to_owned(), inode);
                 self.failing.remove(path);
                 true
             }
             Err(error) => {
                 let is_first = self.failing.insert(path.to_owned());
-                // If it vanished since the walk, the trail is out of date already.
+                // If the path has vanished since it was resolved, the watch set is already out of
+                // date.
                 let has_vanished = !path.exists();
                 if is_first && !has_vanished {
                     tracing::warn!(path = %path.display(), %error, "cannot watch; changes there wait for the next resync");
@@ -125,21 +134,26 @@ impl Watcher {
 }
 
 impl Shared {
-    /// Returns whether to wake. `None` means that events were lost.
-    fn note(&mut self, event: Option<Event>) -> bool {
+    /// Returns whether to wake the controller. `None` means that events were lost, so anything may
+    /// have changed.
+    fn handle_event(&mut self, event: Option<Event>) -> bool {
         let Some(event) = event else {
             self.writers.forget(Path::new("/"));
             self.replaced.insert("/".into());
             return true;
         };
         let mut matters = false;
-        for path in event.paths.iter().filter(|path| self.trail.concerns(path)) {
+        for path in event
+            .paths
+            .iter()
+            .filter(|path| self.watch_set.concerns(path))
+        {
             match event.kind {
                 EventKind::Access(AccessKind::Close(AccessMode::Write)) => {
                     self.writers.forget(path)
                 }
                 EventKind::Access(_) => continue,
-                EventKind::Modify(ModifyKind::Data(_)) => self.writers.saw_write(path),
+                EventKind::Modify(ModifyKind::Data(_)) => self.writers.record_write(path),
                 EventKind::Remove(_) | EventKind::Modify(ModifyKind::Name(_)) => {
                     self.writers.forget(path);
                     self.replaced.insert(path.clone());

@@ -1,4 +1,5 @@
-//! The files that the watcher saw modified and not yet closed.
+//! The files that a writer has open, as far as the watcher can tell: it has seen a write, and no
+//! close.
 
 use std::{
     collections::HashSet,
@@ -7,12 +8,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-/// Holds real paths, with no symlink in them.
+/// The paths are resolved, with no symlink in them.
 #[derive(Default)]
 pub struct Writers(Mutex<HashSet<PathBuf>>);
 
 impl Writers {
-    pub fn saw_write(&self, path: &Path) {
+    pub fn record_write(&self, path: &Path) {
         self.0.lock().insert(path.to_owned());
     }
 
@@ -21,12 +22,12 @@ impl Writers {
         self.0.lock().retain(|open| !open.starts_with(path));
     }
 
-    /// Forgets the files whose close would go unseen.
+    /// Forgets the files that are no longer watched, since their close would never be seen.
     pub fn keep(&self, is_watched: impl Fn(&Path) -> bool) {
         self.0.lock().retain(|open| is_watched(open));
     }
 
-    pub fn has_open(&self, path: &Path) -> bool {
+    pub fn is_open(&self, path: &Path) -> bool {
         let is_empty = self.0.lock().is_empty();
         !is_empty
             && path

@@ -1,6 +1,10 @@
-//! The four requests.
+//! The backend API's four routes: list the backends, add one, make one the default, and remove one.
 
-use std::{collections::HashMap, path::Path, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use axum::{
     Form, Router,
@@ -18,19 +22,20 @@ use cutover_core::{
 };
 use tokio::time::timeout;
 
-use super::{Api, Refusal, caller, socket, stopping};
+use super::{Api, Refusal, auth, closing, socket};
 use crate::{
     adapters::probe,
     controller::{AcceptedEdit, BackendRequest},
 };
 
-const LARGEST_BODY: usize = 64 * 1024;
-const BODY_PATIENCE: Duration = Duration::from_secs(5);
-/// Beyond the time that the service itself allows for a start and a drain.
-const MARGIN: Duration = Duration::from_secs(5);
+const MAX_BODY_BYTES: usize = 64 * 1024;
+const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How much longer an edit may take than the service's start timeout, warm-up and drain timeout
+/// together.
+const EDIT_TIMEOUT_MARGIN: Duration = Duration::from_secs(5);
 
 type Fields = HashMap<String, String>;
-type Answer = Result<&'static str, Refusal>;
+type EditResponse = Result<&'static str, Refusal>;
 
 pub fn router(api: Api) -> Router {
     Router::new()
@@ -38,13 +43,13 @@ pub fn router(api: Api) -> Router {
         .route("/backend/add", post(add))
         .route("/backend/update-latest", post(update_latest))
         .route("/backend/remove", post(remove))
-        .fallback(async || unknown(StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(async || unknown(StatusCode::METHOD_NOT_ALLOWED))
+        .fallback(async || unknown_route(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(async || unknown_route(StatusCode::METHOD_NOT_ALLOWED))
         .layer(middleware::from_fn_with_state(api.clone(), guard))
         .with_state(api)
 }
 
-fn unknown(status: StatusCode) -> Refusal {
+fn unknown_route(status: StatusCode) -> Refusal {
     let known = "GET /backend, and POST /backend/add, /backend/update-latest and /backend/remove";
     Refusal(
         status,
@@ -52,20 +57,21 @@ fn unknown(status: StatusCode) -> Refusal {
     )
 }
 
+/// Runs before every handler: authorizes the request, and reads its body within limits.
 async fn guard(State(api): State<Api>, request: Request, next: Next) -> Result<Response, Refusal> {
-    caller::admit(request.headers(), &api.definition()?.1)?;
-    // A client that stalls must not keep its place.
+    auth::authorize(request.headers(), &api.definition()?.1)?;
+    // A client that stalls must not occupy a connection forever.
     let (head, body) = request.into_parts();
-    let body = match timeout(BODY_PATIENCE, to_bytes(body, LARGEST_BODY)).await {
+    let body = match timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await {
         Ok(Ok(body)) => body,
         Ok(Err(_)) => {
-            let why = format!("the body is cut short, or is over {LARGEST_BODY} bytes");
+            let why = format!("the body is cut short, or is over {MAX_BODY_BYTES} bytes");
             return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, why));
         }
         Err(_) => {
             return Err(Refusal(
                 StatusCode::REQUEST_TIMEOUT,
-                "the body did not come".to_owned(),
+                "the body did not arrive in time".to_owned(),
             ));
         }
     };
@@ -85,7 +91,7 @@ async fn list(State(api): State<Api>) -> Result<String, Refusal> {
     Ok(backends.iter().map(line).collect())
 }
 
-async fn add(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
+async fn add(State(api): State<Api>, Form(fields): Form<Fields>) -> EditResponse {
     let (service, _) = api.definition()?;
     let version = required(&fields, "version", as_in_manifest::version_name)?;
     let named = required(&fields, "sock", |text| {
@@ -108,7 +114,7 @@ async fn add(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
         _ => Err("write 1 or 0".to_owned()),
     })?;
     let backend = Backend {
-        socket: api.vet(&named)?,
+        socket: api.validate_socket(&named)?,
         named,
         health_path,
     };
@@ -123,16 +129,16 @@ async fn add(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
     .await
 }
 
-async fn update_latest(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
+async fn update_latest(State(api): State<Api>, Form(fields): Form<Fields>) -> EditResponse {
     let version = required(&fields, "version", as_in_manifest::version_name)?;
     if let Some(backend) = api.backends().await?.get(&version) {
-        api.vet(&backend.socket)?;
+        api.validate_socket(&backend.socket)?;
         check_health(&api.definition()?.0, &version, backend).await?;
     }
     api.edit(version, Edit::MakeDefault).await
 }
 
-async fn remove(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
+async fn remove(State(api): State<Api>, Form(fields): Form<Fields>) -> EditResponse {
     api.edit(
         required(&fields, "version", as_in_manifest::version_name)?,
         Edit::Remove,
@@ -140,7 +146,8 @@ async fn remove(State(api): State<Api>, Form(fields): Form<Fields>) -> Answer {
     .await
 }
 
-/// An empty field counts as missing, as it comes from a script's unset variable.
+/// An empty field counts as missing, because that is what a script sends for a variable that is not
+/// set.
 fn optional<T>(
     fields: &Fields,
     name: &str,
@@ -192,8 +199,8 @@ async fn check_health(
 }
 
 impl Api {
-    fn vet(&self, socket: &Path) -> Result<std::path::PathBuf, Refusal> {
-        socket::vet(socket, &self.definition()?.1, &self.layout)
+    fn validate_socket(&self, socket: &Path) -> Result<PathBuf, Refusal> {
+        socket::validate(socket, &self.definition()?.1, &self.layout)
     }
 
     async fn backends(&self) -> Result<Backends, Refusal> {
@@ -202,10 +209,11 @@ impl Api {
             .await
     }
 
-    /// Waits even if nothing has changed, so that a script can repeat a request that timed out.
-    async fn edit(&self, version: VersionName, edit: Edit) -> Answer {
+    /// Sends the edit to the controller, and waits until it has taken effect. It waits even if the
+    /// edit changes nothing, so that a script can repeat a request that has timed out.
+    async fn edit(&self, version: VersionName, edit: Edit) -> EditResponse {
         let (service, _) = self.definition()?;
-        let errand = |reply| BackendRequest::Edit {
+        let request = |reply| BackendRequest::Edit {
             service: service.name.clone(),
             version,
             edit,
@@ -215,7 +223,7 @@ impl Api {
             is_change,
             saved,
             mut waiting_for,
-        } = self.send(errand).await?.map_err(|error| {
+        } = self.send(request).await?.map_err(|error| {
             let status = match error {
                 EditError::Unknown(_) => StatusCode::NOT_FOUND,
                 EditError::IsDefault(_) | EditError::Full => StatusCode::CONFLICT,
@@ -228,22 +236,22 @@ impl Api {
                 format!("accepted, but a restart would undo it: {error}"),
             )
         })?;
-        let patience = service.health.start_timeout
+        let limit = service.health.start_timeout
             + service.warmup.unwrap_or_default()
             + service.drain_timeout
-            + MARGIN;
-        let confirmed = timeout(patience, async {
+            + EDIT_TIMEOUT_MARGIN;
+        let confirmed = timeout(limit, async {
             waiting_for.wait_for(Option::is_none).await.is_ok()
         })
         .await;
         match confirmed {
             Ok(true) => Ok(if is_change { "ok" } else { "no updates" }),
-            Ok(false) => Err(stopping()),
+            Ok(false) => Err(closing()),
             Err(_) => {
                 let reason = waiting_for.borrow().clone().unwrap_or_default();
                 Err(Refusal(
                     StatusCode::GATEWAY_TIMEOUT,
-                    format!("stored, but not yet in force: {reason}"),
+                    format!("stored, but not yet in effect: {reason}"),
                 ))
             }
         }

@@ -1,8 +1,9 @@
-//! The backend API: an HTTP server for each service with `backendApi`.
+//! The backend API: an HTTP server for each service that has `backendApi`, through which a deploy
+//! script adds and removes versions that listen on Unix sockets.
 //!
-//! It checks what it is told, and hands each edit to the controller as an [`BackendRequest`].
+//! The server validates each request, and hands it to the controller as a [`BackendRequest`].
 
-mod caller;
+mod auth;
 mod handlers;
 mod socket;
 
@@ -29,7 +30,7 @@ use crate::{
 
 const BACKLOG: u32 = 128;
 
-/// Why a request was not carried out.
+/// An error response: its status, and the reason as text.
 #[derive(Debug)]
 struct Refusal(StatusCode, String);
 
@@ -50,12 +51,14 @@ struct Api {
 }
 
 impl Api {
+    /// The service's latest definition, and the settings of its API.
     fn definition(&self) -> Result<(Arc<Service>, BackendApi), Refusal> {
         let service = self.service.borrow().clone();
-        let settings = service.backend_api.clone().ok_or_else(stopping)?;
+        let settings = service.backend_api.clone().ok_or_else(closing)?;
         Ok((service, settings))
     }
 
+    /// Sends a request to the controller, and waits for the reply.
     async fn send<T>(
         &self,
         request: impl FnOnce(oneshot::Sender<T>) -> BackendRequest,
@@ -64,12 +67,12 @@ impl Api {
         self.requests
             .send(request(reply))
             .await
-            .map_err(|_| stopping())?;
-        response.await.map_err(|_| stopping())
+            .map_err(|_| closing())?;
+        response.await.map_err(|_| closing())
     }
 }
 
-fn stopping() -> Refusal {
+fn closing() -> Refusal {
     Refusal(
         StatusCode::SERVICE_UNAVAILABLE,
         "this backend API is closing".to_owned(),
@@ -100,20 +103,25 @@ impl BackendApis for Servers {
             let token = settings
                 .token_file
                 .as_deref()
-                .map(caller::read_token)
+                .map(auth::read_token)
                 .transpose();
-            // One that is open stays so and refuses each request, as its token may be half rewritten.
+            // A server that is already open stays open if its token cannot be read, since the file
+            // may be in the middle of being rewritten. It refuses all requests meanwhile.
             let server = match before.remove(&key) {
                 Some(server) => Ok(server),
                 None => token
                     .clone()
                     .and_then(|_| self.start(service, settings, requests)),
             };
-            let served = server.map(|server| {
-                server.send_replace(service.clone());
-                self.open.insert(key, server);
-            });
-            if let Err(error) = served.and(token) {
+            let error = match server {
+                Ok(server) => {
+                    server.send_replace(service.clone());
+                    self.open.insert(key, server);
+                    token.err()
+                }
+                Err(error) => Some(error),
+            };
+            if let Some(error) = error {
                 let message = format!("the backend API of {} is closed: {error}", service.name);
                 errors.push((service.name.clone(), message));
             }
@@ -146,8 +154,10 @@ impl Servers {
         };
         tokio::spawn(async move {
             tokio::select! {
-                // How long an edit may take is for the service to say, and its handler to enforce.
+                // The server has no time limit of its own. How long an edit may take depends on the
+                // service's timeouts, and the handler enforces that.
                 () = serve(listener, handlers::router(api), Duration::MAX) => {}
+                // This ends when `Servers` drops the sender.
                 () = async { while service.changed().await.is_ok() {} } => {}
             }
         });

@@ -1,4 +1,5 @@
-//! Which sockets may be added. Whatever is added becomes reachable through the service's port.
+//! Decides which sockets may be added as backends. Whatever is added becomes reachable through the
+//! service's port, so the sockets of Docker, Envoy and the controller must be kept out.
 
 use std::{
     fs::{self, Metadata},
@@ -15,14 +16,15 @@ use cutover_core::{
 use super::Refusal;
 use crate::adapters::docker;
 
-/// Gives the socket's path with every symlink resolved, so that none can be turned elsewhere later.
-pub fn vet(named: &Path, settings: &BackendApi, layout: &Layout) -> Result<PathBuf, Refusal> {
+/// Returns the socket's path with every symlink resolved, so that nobody can redirect it later by
+/// changing a link.
+pub fn validate(named: &Path, settings: &BackendApi, layout: &Layout) -> Result<PathBuf, Refusal> {
     let refuse = |status, why: &str| Refusal(status, format!("sock: {} {why}", named.display()));
     let unusable = |error| refuse(StatusCode::BAD_REQUEST, &format!("cannot be used: {error}"));
     let path = named.canonicalize().map_err(unusable)?;
-    let found = fs::metadata(&path).map_err(unusable)?;
+    let metadata = fs::metadata(&path).map_err(unusable)?;
 
-    let holds = |folder: &PathBuf| {
+    let contains_path = |folder: &PathBuf| {
         folder
             .canonicalize()
             .is_ok_and(|folder| path.starts_with(folder))
@@ -34,19 +36,21 @@ pub fn vet(named: &Path, settings: &BackendApi, layout: &Layout) -> Result<PathB
     ];
     if docker::socket_paths()
         .iter()
-        .any(|other| is_same_file(&found, other))
+        .any(|other| is_same_file(&metadata, other))
     {
         Err(refuse(StatusCode::FORBIDDEN, "is Docker's socket"))
     } else if path.starts_with(layout.root())
-        || own_sockets.iter().any(|other| is_same_file(&found, other))
+        || own_sockets
+            .iter()
+            .any(|other| is_same_file(&metadata, other))
     {
         Err(refuse(
             StatusCode::FORBIDDEN,
             "leads into the state directory",
         ))
-    } else if !settings.socket_dirs.is_empty() && !settings.socket_dirs.iter().any(holds) {
+    } else if !settings.socket_dirs.is_empty() && !settings.socket_dirs.iter().any(contains_path) {
         Err(refuse(StatusCode::FORBIDDEN, "leads outside `socketDirs`"))
-    } else if !found.file_type().is_socket() {
+    } else if !metadata.file_type().is_socket() {
         Err(refuse(StatusCode::BAD_REQUEST, "is not a socket"))
     } else if path
         .to_str()
@@ -61,7 +65,8 @@ pub fn vet(named: &Path, settings: &BackendApi, layout: &Layout) -> Result<PathB
     }
 }
 
-/// By inode, so that a hard link or a bind mount does not hide it.
-fn is_same_file(found: &Metadata, other: &Path) -> bool {
-    fs::metadata(other).is_ok_and(|other| (other.dev(), other.ino()) == (found.dev(), found.ino()))
+/// Compares inodes, so that a hard link or a bind mount cannot disguise a socket.
+fn is_same_file(metadata: &Metadata, other: &Path) -> bool {
+    fs::metadata(other)
+        .is_ok_and(|other| (other.dev(), other.ino()) == (metadata.dev(), metadata.ino()))
 }

@@ -2,7 +2,8 @@
 //! state directory can open it.
 //!
 //! A client sends one [`Request`] as a line of JSON, and gets one or more lines with a [`Reply`]
-//! back. The command and the controller can be of different releases, so this format must not change.
+//! back. The command and the controller can be of different releases, so this format must not
+//! change.
 
 mod client;
 mod server;

@@ -1,4 +1,4 @@
-//! Checks of the host, each with its remedy. They change nothing, and need no running controller.
+//! Runs every check, with what it needs to know of the manifests and of the host's state.
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
@@ -16,20 +16,22 @@ use crate::{
     adapters::{
         docker::Engine,
         envoy::{Admin, process::Launcher},
+        os::errors::causes,
         store,
     },
     api::control::{Connection, Request},
     controller::{Manifests, Source},
 };
 
-/// `manifests` is an error if they are in a store that gives none.
+/// Returns the results in the order in which they are shown. `manifests` is an error if the source
+/// is remote and could not be fetched.
 pub async fn run_checks(
     layout: &Layout,
     source: &Source,
     mut manifests: anyhow::Result<Manifests>,
     launcher: Launcher,
 ) -> Vec<Check> {
-    let (stored, unreadable) = match store::load(layout) {
+    let (stored, state_error) = match store::load(layout) {
         Ok(stored) => (stored, None),
         Err(error) => (Default::default(), Some(error)),
     };
@@ -39,15 +41,15 @@ pub async fn run_checks(
     }
     let nothing = Desired::default();
     let desired = manifests.as_ref().map_or(&nothing, Manifests::desired);
-    // With nothing to go by, assume the usual: containers behind Envoy.
-    let is_unknown = desired.services.is_empty() && desired.objects.is_empty();
+    // Without any definitions, assume the usual case of containers behind Envoy.
+    let has_no_definitions = desired.services.is_empty() && desired.objects.is_empty();
     let gateways: Vec<_> = desired
         .objects
         .values()
         .filter_map(|object| object.gateway())
         .collect();
-    let needs_envoy = is_unknown || desired.needs_envoy();
-    let needs_docker = is_unknown
+    let needs_envoy = has_no_definitions || desired.needs_envoy();
+    let needs_docker = has_no_definitions
         || !desired.images().is_empty()
         || (needs_envoy && matches!(launcher, Launcher::Image(_)));
 
@@ -58,7 +60,7 @@ pub async fn run_checks(
         .await
         .map(|loaded| loaded.listening)
         .unwrap_or_default();
-    let held: BTreeSet<_> = (stored.published.all_listeners())
+    let bound_by_envoy: BTreeSet<_> = (stored.published.all_listeners())
         .filter(|listener| listening.contains(&listener.name()))
         .filter_map(|listener| listener.address())
         .collect();
@@ -68,7 +70,7 @@ pub async fn run_checks(
         .filter_map(|service| service.listen)
         .collect();
     wanted.extend(gateways.iter().flat_map(|gateway| gateway.addresses()));
-    let files = inotify::files(&wanted, &gateways);
+    let file_count = inotify::watched_file_count(&wanted, &gateways);
     wanted.extend(unopened_apis(layout, desired, &stored.state).await);
 
     let mut checks = vec![
@@ -78,45 +80,38 @@ pub async fn run_checks(
             .await
             .required_if(needs_envoy),
     ];
-    // Without the state, Envoy's own ports would be taken for another program's.
-    if unreadable.is_none() || listening.is_empty() {
+    // If Envoy is listening and the state cannot be read, the ports are not checked. Envoy's own
+    // would be mistaken for another program's.
+    if state_error.is_none() || listening.is_empty() {
         checks.extend(ports::check(
             &wanted,
-            &held,
+            &bound_by_envoy,
             matches!(launcher, Launcher::Image(_)),
         ));
     }
     let directory = files::state_directory(layout);
-    let unreadable = unreadable.filter(|_| directory.grade != Grade::Fail);
+    let is_directory_usable = directory.grade != Grade::Fail;
     checks.push(directory);
-    let remedy = "run the version of cutover that wrote it, as the same user";
-    checks
-        .extend(unreadable.map(|error| {
-            Check::fail("state", crate::adapters::os::errors::causes(&error), remedy)
-        }));
+    if is_directory_usable && let Some(error) = state_error {
+        let remedy = "run the version of cutover that wrote it, as the same user";
+        checks.push(Check::fail("state", causes(&error), remedy));
+    }
     checks.push(files::shared_memory().required_if(needs_envoy && launcher != Launcher::External));
     checks.push(files::path_length(layout));
-    checks.push(inotify::check(files, !held.is_empty()));
+    checks.push(inotify::check(file_count, !bound_by_envoy.is_empty()));
     checks
 }
 
-/// The addresses of the backend APIs, less those that a running controller was given already.
+/// The addresses of the backend APIs, except those that a running controller already serves.
 async fn unopened_apis(
     layout: &Layout,
     desired: &Desired,
-    remembered: &StoredState,
+    stored: &StoredState,
 ) -> BTreeSet<SocketAddr> {
     let address = |service: &Arc<Service>| Some(service.backend_api.as_ref()?.listen);
     let wanted: BTreeSet<_> = desired.services.values().filter_map(address).collect();
     match Connection::open(layout, &Request::Follow).await {
-        Ok(Some(_)) => {
-            &wanted
-                - &remembered
-                    .definitions()
-                    .iter()
-                    .filter_map(address)
-                    .collect()
-        }
+        Ok(Some(_)) => &wanted - &stored.definitions().iter().filter_map(address).collect(),
         _ => wanted,
     }
 }

@@ -1,4 +1,4 @@
-//! The folders that the controller and Envoy write.
+//! Checks the folders that the controller and Envoy write to.
 
 use std::{io, os::unix::fs::MetadataExt, path::Path};
 
@@ -25,7 +25,9 @@ fn writable(folder: &Path) -> io::Result<()> {
 }
 
 pub fn state_directory(layout: &Layout) -> Check {
-    let (root, shown) = (layout.root(), layout.root().display());
+    let root = layout.root();
+    let shown = root.display();
+    // The directory may not exist yet, and then it must be possible to create it.
     let nearest = root
         .ancestors()
         .find(|folder| folder.exists())

@@ -1,4 +1,5 @@
-//! Envoy takes an inotify instance for each file that it follows, and a user has few.
+//! Checks the limits of inotify. Envoy takes an inotify instance for each file that it watches, and
+//! by default a user may have only a few.
 
 use std::{collections::BTreeSet, fs, net::SocketAddr, os::unix::fs::MetadataExt, path::Path};
 
@@ -11,7 +12,8 @@ use rustix::process::geteuid;
 use super::check::Check;
 
 const NAME: &str = "inotify";
-/// The controller's own, and Envoy's for clusters, listeners and the probes' routes.
+/// The instances that every host needs: the controller's own, and Envoy's for the clusters, the
+/// listeners and the probes' routes.
 const FIXED_INSTANCES: usize = 4;
 const ENOUGH_WATCHES: usize = 8192;
 
@@ -21,9 +23,9 @@ struct Limits {
     watches: usize,
 }
 
-/// How many files Envoy follows. Ports share a few route tables, and each gateway follows the
-/// pipelines and its certificates.
-pub fn files(addresses: &BTreeSet<SocketAddr>, gateways: &[&Gateway]) -> usize {
+/// How many more files Envoy watches for these listeners. The ports share a few route tables, and
+/// each gateway watches the pipelines file and its own certificates.
+pub fn watched_file_count(addresses: &BTreeSet<SocketAddr>, gateways: &[&Gateway]) -> usize {
     let tables: BTreeSet<_> = addresses
         .iter()
         .map(|address| ListenerKey::Public(*address).table())
@@ -36,7 +38,7 @@ pub fn files(addresses: &BTreeSet<SocketAddr>, gateways: &[&Gateway]) -> usize {
             .sum::<usize>()
 }
 
-pub fn check(files: usize, is_running: bool) -> Check {
+pub fn check(file_count: usize, is_running: bool) -> Check {
     let limit = |name| {
         fs::read_to_string(format!("/proc/sys/fs/inotify/{name}"))
             .ok()?
@@ -45,13 +47,13 @@ pub fn check(files: usize, is_running: bool) -> Check {
             .ok()
     };
     match limit("max_user_instances").zip(limit("max_user_watches")) {
-        Some((instances, watches)) => judge(
+        Some((instances, watches)) => compare_with_limits(
             &Limits {
                 instances,
                 in_use: in_use(),
                 watches,
             },
-            files,
+            file_count,
             is_running,
         ),
         None => Check::warn(
@@ -62,16 +64,17 @@ pub fn check(files: usize, is_running: bool) -> Check {
     }
 }
 
-fn judge(
+fn compare_with_limits(
     &Limits {
         instances,
         in_use,
         watches,
     }: &Limits,
-    files: usize,
+    file_count: usize,
     is_running: bool,
 ) -> Check {
-    let (free, one_envoy) = (instances.saturating_sub(in_use), FIXED_INSTANCES + files);
+    let free = instances.saturating_sub(in_use);
+    let one_envoy = FIXED_INSTANCES + file_count;
     let to_start = if is_running { 0 } else { one_envoy };
     let message = format!("{in_use} of this user's {instances} instances are in use");
     let raise = |name: &str, to: usize| {
@@ -101,7 +104,8 @@ fn judge(
     }
 }
 
-/// The kernel does not tell, so this counts the descriptors of this user's processes.
+/// How many inotify instances this user has. The kernel does not report that, so this counts the
+/// file descriptors of the user's processes.
 fn in_use() -> usize {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     entries(Path::new("/proc"))
@@ -134,13 +138,13 @@ mod tests {
         let addresses = (8000..8200)
             .map(|port| SocketAddr::from(([127, 0, 0, 1], port)))
             .collect();
-        assert_eq!(files(&addresses, &[]), 8);
+        assert_eq!(watched_file_count(&addresses, &[]), 8);
     }
 
     #[test]
     fn there_must_be_room_for_envoy_and_should_be_for_its_successor() {
         let grade = |in_use, watches, is_running| {
-            judge(
+            compare_with_limits(
                 &Limits {
                     instances: 128,
                     in_use,

@@ -1,4 +1,5 @@
-//! `cutover doctor`: checks that this host can run the manifests, and gives a remedy for each failure.
+//! `cutover doctor`: checks that this host can run the manifests, and gives a remedy for each
+//! failure.
 //!
 //! The checks change nothing, and need no running controller. `checklist` lists them all.
 
@@ -24,8 +25,8 @@ use crate::{adapters::store, controller::Source};
 
 #[derive(Args)]
 pub struct Doctor {
-    /// A manifest, a directory of *.yaml and *.yml, or a fleet's URL [default: desired.yaml if there
-    /// is one, else what the last controller watched]
+    /// A manifest, a directory of *.yaml and *.yml, or a fleet's URL [default: desired.yaml if
+    /// there is one, else what the last controller watched]
     #[arg(short, long, value_name = "SRC")]
     #[arg(value_parser = input::source_parser(), value_hint = ValueHint::AnyPath)]
     file: Option<Source>,
@@ -67,8 +68,10 @@ pub async fn doctor(layout: &Layout, args: &Doctor) -> Outcome {
         output::json(&serde_json::json!({ "ok": failures == 0, "checks": checks }))?;
     } else {
         for check in &checks {
-            let (style, bold) = (style(check.grade), Style::new().bold());
-            let (grade, message) = (word(check.grade), printable(&check.message));
+            let style = style(check.grade);
+            let bold = Style::new().bold();
+            let grade = word(check.grade);
+            let message = printable(&check.message);
             output::line(&format!(
                 "{style}{grade:4}{style:#}  {bold}{:11}{bold:#}  {message}",
                 check.name

@@ -1,4 +1,4 @@
-//! Whether Envoy will be able to listen where the manifests say.
+//! Checks that Envoy will be able to listen where the manifests say.
 
 use std::{
     collections::BTreeSet,
@@ -10,19 +10,23 @@ use super::check::Check;
 
 const NAME: &str = "ports";
 
-/// `held` are those on which this state directory's Envoy listens already.
+/// `bound_by_envoy` are the addresses on which this state directory's Envoy already listens.
 pub fn check(
     wanted: &BTreeSet<SocketAddr>,
-    held: &BTreeSet<SocketAddr>,
-    is_contained: bool,
+    bound_by_envoy: &BTreeSet<SocketAddr>,
+    envoy_is_container: bool,
 ) -> Vec<Check> {
-    let is_ours = |address: &SocketAddr| held.iter().any(|ours| ours.port() == address.port());
+    let is_ours = |address: &SocketAddr| {
+        bound_by_envoy
+            .iter()
+            .any(|ours| ours.port() == address.port())
+    };
     let failures: Vec<_> = (wanted.iter().filter(|address| !is_ours(address)))
         .filter_map(|address| {
-            Some(refused(
+            Some(bind_failure(
                 *address,
                 &TcpListener::bind(address).err()?,
-                is_contained,
+                envoy_is_container,
             ))
         })
         .collect();
@@ -51,7 +55,7 @@ pub fn check(
     }
 }
 
-fn refused(address: SocketAddr, error: &io::Error, is_contained: bool) -> Check {
+fn bind_failure(address: SocketAddr, error: &io::Error, envoy_is_container: bool) -> Check {
     let port = address.port();
     let lower_the_limit = format!("`sudo sysctl net.ipv4.ip_unprivileged_port_start={port}`");
     let (why, remedy) = match error.kind() {
@@ -60,7 +64,7 @@ fn refused(address: SocketAddr, error: &io::Error, is_contained: bool) -> Check 
             format!("stop it (`sudo ss -ltnp 'sport = :{port}'` names it), or change `listen`"),
         ),
         ErrorKind::PermissionDenied => {
-            let capability = if is_contained {
+            let capability = if envoy_is_container {
                 ""
             } else {
                 "give cutover the ambient CAP_NET_BIND_SERVICE, "

@@ -1,4 +1,4 @@
-//! Docker and Envoy.
+//! Checks that Docker and Envoy are there, and are recent enough.
 
 use cutover_core::state::layout::Layout;
 
@@ -12,26 +12,26 @@ use crate::adapters::{
     os::errors::causes,
 };
 
-/// Docker 20.10.
-const OLDEST_API: (u32, u32) = (1, 41);
+/// The API version of Docker 20.10.
+const MIN_DOCKER_API: (u32, u32) = (1, 41);
 
 pub async fn docker(engine: &Engine) -> Check {
     const NAME: &str = "docker";
     match engine.version().await.map_err(|error| causes(&error)) {
-        Ok((version, Some(api))) if api < OLDEST_API => Check::fail(
+        Ok((version, Some(api))) if api < MIN_DOCKER_API => Check::fail(
             NAME,
             format!("Docker {version} is too old"),
             "install Docker 20.10 or later",
         ),
         Ok((version, _)) => Check::ok(NAME, format!("Docker {version} answers")),
-        Err(trouble) if trouble.contains("Permission denied") => Check::fail(
+        Err(error) if error.contains("Permission denied") => Check::fail(
             NAME,
-            trouble,
+            error,
             "run cutover as root, or `sudo usermod -aG docker $USER` and log in again",
         ),
-        Err(trouble) => Check::fail(
+        Err(error) => Check::fail(
             NAME,
-            trouble,
+            error,
             "`sudo systemctl start docker`, or set DOCKER_HOST to its socket",
         ),
     }
@@ -70,7 +70,7 @@ pub async fn envoy(layout: &Layout, launcher: &Launcher, engine: &Engine, admin:
                 Err(_) => Check::fail(
                     NAME,
                     format!("the image {image} needs Docker"),
-                    "mend Docker, or put `envoy` on PATH",
+                    "fix Docker, or put `envoy` on PATH",
                 ),
             }
         }

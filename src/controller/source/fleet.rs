@@ -38,7 +38,8 @@ pub struct FleetSource {
     /// The connections of the host's agent, if one runs.
     agent_fleet: Option<Fleet>,
     watch: FleetWatch,
-    /// What `watch` held at the last load. Everything that a pass reports comes from this one value.
+    /// What `watch` held at the last load. Everything that a pass reports comes from this one
+    /// value.
     snapshot: FleetSnapshot,
     ingress_ports: BTreeMap<ServiceName, u16>,
 }

@@ -20,8 +20,8 @@ enum Directness {
 /// The port at which an ingress on another host reaches each service. If a name is defined twice,
 /// the later definition counts.
 ///
-/// An ingress does not speak TLS, so gateways with TLS are left out. Among the other ports, one that
-/// is not on loopback is best, then the most direct, and then the lowest.
+/// An ingress does not speak TLS, so gateways with TLS are left out. Among the other ports, one
+/// that is not on loopback is best, then the most direct, and then the lowest.
 pub fn ingress_ports<'a>(
     services: impl Iterator<Item = &'a Arc<Service>>,
     objects: impl Iterator<Item = &'a Arc<Object>>,

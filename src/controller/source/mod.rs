@@ -35,15 +35,15 @@ pub enum Source {
 ///
 /// The [`Reader`] does all parsing and validation. A source only has to get the text to it.
 pub trait SourceKind: Send + Sync {
-    /// The source as the user wrote it. A malformed URL may hold a password, so show this only after
-    /// the source has been opened without an error.
+    /// The source as the user wrote it. A malformed URL may hold a password, so show this only
+    /// after the source has been opened without an error.
     fn argument(&self) -> &Path;
 
     /// How messages refer to the source. It never holds a secret.
     fn name(&self) -> String;
 
-    /// The value for `HostState::source`, from which [`Source::parse`] gives the same source again in
-    /// any working directory. `None` if there is no such value.
+    /// The value for `HostState::source`, from which [`Source::parse`] gives the same source again
+    /// in any working directory. `None` if there is no such value.
     fn stored_form(&self) -> Option<PathBuf>;
 
     /// Whether the source is known not to exist, as opposed to being invalid or out of reach.

@@ -1,7 +1,13 @@
+//! Tests on real files in a temporary folder.
+
 mod reading;
 mod watching;
 
-use std::fs;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use tempfile::TempDir;
 
@@ -36,7 +42,7 @@ impl Folder {
         self.rename("new-link", name);
     }
 
-    fn source(&self, name: &str) -> Reader {
+    fn reader(&self, name: &str) -> Reader {
         Reader::for_path(&self.at(name), None)
     }
 }

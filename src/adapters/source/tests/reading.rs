@@ -1,3 +1,5 @@
+//! What a read accepts and rejects.
+
 use std::io::Write;
 
 use cutover_core::manifest::{ContainerSpec, Version};
@@ -6,7 +8,7 @@ use super::*;
 
 /// Asserts that the one problem is in `file`, and mentions `expected`.
 #[track_caller]
-fn blames(reading: &Reading, file: &str, expected: &str) {
+fn assert_problem(reading: &Reading, file: &str, expected: &str) {
     let [problem] = &reading.problems[..] else {
         panic!("{:#?}", reading.problems)
     };
@@ -38,7 +40,7 @@ fn a_directory_is_its_visible_yaml_files() {
     ] {
         folder.write(ignored, "junk");
     }
-    let reading = folder.source("sub/..").read(&[]);
+    let reading = folder.reader("sub/..").read(&[]);
     assert_eq!(
         (names(&reading), &*reading.problems),
         (vec!["b", "a"], &[][..])
@@ -49,20 +51,20 @@ fn a_directory_is_its_visible_yaml_files() {
 #[test]
 fn nothing_to_read_is_a_problem() {
     let folder = Folder::new();
-    blames(&folder.source("").read(&[]), "", "holds no *.yaml");
-    blames(
-        &folder.source("a.yaml").read(&[]),
+    assert_problem(&folder.reader("").read(&[]), "", "holds no *.yaml");
+    assert_problem(
+        &folder.reader("a.yaml").read(&[]),
         "a.yaml",
         "does not exist",
     );
     folder.write("a.yaml", "");
-    blames(&folder.source("a.yaml").read(&[]), "a.yaml", "is empty");
+    assert_problem(&folder.reader("a.yaml").read(&[]), "a.yaml", "is empty");
     fs::File::create(folder.at("a.yaml"))
         .unwrap()
         .set_len(17 << 20)
         .unwrap();
-    blames(
-        &folder.source("a.yaml").read(&[]),
+    assert_problem(
+        &folder.reader("a.yaml").read(&[]),
         "a.yaml",
         "larger than 16 MiB",
     );
@@ -72,12 +74,12 @@ fn nothing_to_read_is_a_problem() {
 fn a_rejected_file_holds_its_claims_while_the_others_apply() {
     let folder = Folder::new();
     folder.write("db.yaml", &manifest("db", "listen: 80"));
-    let mut source = folder.source("");
-    let last_good = source.read(&[]).services;
+    let mut reader = folder.reader("");
+    let last_good = reader.read(&[]).services;
     folder.write("db.yaml", "{");
     folder.write("a.yaml", &manifest("a", "dependsOn: db"));
     folder.write("b.yaml", &manifest("b", "listen: 80"));
-    let reading = source.read(&last_good);
+    let reading = reader.read(&last_good);
     assert_eq!(names(&reading), ["a"]);
     assert!(
         reading.problems[0]
@@ -107,13 +109,13 @@ fn a_conflict_rejects_the_file_that_brings_it() {
             "z.yaml",
             &manifest("z", "listen: 80\ndependsOn: a\negress: a"),
         );
-        let last_good = folder.source("").read(&[]).services;
+        let last_good = folder.reader("").read(&[]).services;
         folder.write("a.yaml", &text);
-        let reading = folder.source("").read(&last_good);
-        blames(&reading, "a.yaml", expected);
+        let reading = folder.reader("").read(&last_good);
+        assert_problem(&reading, "a.yaml", expected);
         assert_eq!(names(&reading), ["z"]);
         fs::remove_file(folder.at("a.yaml")).unwrap();
-        blames(&folder.source("").read(&last_good), "a.yaml", "`a` is gone");
+        assert_problem(&folder.reader("").read(&last_good), "a.yaml", "`a` is gone");
     }
 }
 
@@ -123,7 +125,7 @@ fn naming_a_service_of_a_rejected_file_points_to_that_file() {
     folder.write("a.yaml", &manifest("a", "dependsOn: db"));
     folder.write("db.yaml", &manifest("db", "dependsOn: disk"));
     let problems: Vec<_> = folder
-        .source("")
+        .reader("")
         .read(&[])
         .problems
         .iter()
@@ -143,9 +145,9 @@ fn naming_a_service_of_a_rejected_file_points_to_that_file() {
 fn a_service_can_move_to_another_file() {
     let folder = Folder::new();
     folder.write("a.yaml", &manifest("a", "listen: 80"));
-    let last_good = folder.source("").read(&[]).services;
+    let last_good = folder.reader("").read(&[]).services;
     folder.rename("a.yaml", "b.yaml");
-    let reading = folder.source("").read(&last_good);
+    let reading = folder.reader("").read(&last_good);
     assert_eq!(
         (&*reading.services[0].origin, reading.problems.len()),
         ("b.yaml", 0)
@@ -158,11 +160,11 @@ fn an_unchanged_service_keeps_its_pointer() {
     let both = |more| manifest("a", "container: {envFile: env}") + "---\n" + &manifest("b", more);
     folder.write("env", "A=1\nB=2");
     folder.write("a.yaml", &both(""));
-    let mut source = folder.source("a.yaml");
-    let before = source.read(&[]).services;
+    let mut reader = folder.reader("a.yaml");
+    let before = reader.read(&[]).services;
     folder.write("env", "B=2\nA=1");
     folder.write("a.yaml", &both("listen: 80"));
-    let after = source.read(&[]).services;
+    let after = reader.read(&[]).services;
     assert!(Arc::ptr_eq(&before[0], &after[0]) && before[1] != after[1]);
 }
 
@@ -178,13 +180,13 @@ fn env_files_and_secrets_go_into_the_spec() {
     );
     folder.write("one", "A=one\nB=one\nC=one");
     folder.write("two", "B=two");
-    let mut source = folder.source("a.yaml");
-    let reading = source.read(&[]);
-    blames(&reading, "a.yaml", ":8:13: cannot read the secret");
+    let mut reader = folder.reader("a.yaml");
+    let reading = reader.read(&[]);
+    assert_problem(&reading, "a.yaml", ":8:13: cannot read the secret");
     assert!(reading.services.is_empty() && reading.watched.contains(&folder.at("keys/key")));
 
     folder.write("keys/key", "hi\n");
-    let reading = source.read(&[]);
+    let reading = reader.read(&[]);
     assert_eq!(
         spec(&reading)
             .env
@@ -196,10 +198,10 @@ fn env_files_and_secrets_go_into_the_spec() {
     assert_eq!(spec(&reading).secrets["key"].expose(), "aGkK");
 
     folder.write("two", "\nB");
-    blames(&source.read(&[]), "a.yaml", "two:2: this line has no `=`");
+    assert_problem(&reader.read(&[]), "a.yaml", "two:2: this line has no `=`");
     fs::remove_file(folder.at("two")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, folder.at("two"), rustix::fs::Mode::RWXU).unwrap();
-    blames(&source.read(&[]), "a.yaml", "not a regular file");
+    assert_problem(&reader.read(&[]), "a.yaml", "not a regular file");
 }
 
 #[test]
@@ -213,14 +215,14 @@ fn a_file_is_not_read_while_a_writer_has_it_open() {
             .open(folder.at(name))
             .unwrap();
         writer.write_all(b"# more").unwrap();
-        let reading = folder.source("").read(&[]);
+        let reading = folder.reader("").read(&[]);
         assert_eq!(
             reading.being_written,
             [folder.at(name).display().to_string()]
         );
         assert!(reading.services.is_empty() && reading.problems.is_empty());
         drop(writer);
-        assert_eq!(names(&folder.source("").read(&[])), ["a"]);
+        assert_eq!(names(&folder.reader("").read(&[])), ["a"]);
     }
 }
 
@@ -228,7 +230,7 @@ fn a_file_is_not_read_while_a_writer_has_it_open() {
 fn a_reader_racing_a_writer_survives_and_sees_no_half_file() {
     let folder = Folder::new();
     folder.write("a.yaml", &(manifest("a", "---") + &manifest("b", "")));
-    let mut source = folder.source("a.yaml");
+    let mut reader = folder.reader("a.yaml");
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             for _ in 0..500 {
@@ -238,7 +240,7 @@ fn a_reader_racing_a_writer_survives_and_sees_no_half_file() {
             }
         });
         while !writer.is_finished() {
-            let reading = source.read(&[]);
+            let reading = reader.read(&[]);
             assert!(
                 reading.problems.is_empty() && names(&reading) != ["a"],
                 "{reading:?}"
@@ -248,7 +250,7 @@ fn a_reader_racing_a_writer_survives_and_sees_no_half_file() {
 }
 
 #[test]
-fn a_stand_in_is_read_as_if_at_its_destination() {
+fn a_file_with_a_destination_is_read_as_if_it_were_there() {
     let folder = Folder::new();
     folder.write(
         "tmp/x",
@@ -258,8 +260,8 @@ fn a_stand_in_is_read_as_if_at_its_destination() {
     let read = |destination| {
         Reader::for_path(&folder.at("tmp/x"), Some(&folder.at(destination))).read(&[])
     };
-    blames(&read("etc/web.yaml"), "etc/web.yaml", "no service `db`");
-    blames(&read("unknown/web.yaml"), "unknown/web.yaml", "unknown/env");
+    assert_problem(&read("etc/web.yaml"), "etc/web.yaml", "no service `db`");
+    assert_problem(&read("unknown/web.yaml"), "unknown/web.yaml", "unknown/env");
     folder.write("etc/db.yaml", &manifest("db", ""));
     assert_eq!(read("etc/web.yaml").services[0].origin, "web.yaml");
 }

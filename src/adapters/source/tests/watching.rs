@@ -1,24 +1,26 @@
+//! Which changes on disk wake the controller.
+
 use std::{
     io::Write,
     sync::mpsc::{Receiver, channel},
     time::Duration,
 };
 
-use super::*;
+use super::{disk::ReadError, *};
 
 /// The controller's loop, without its timer.
 struct Follower {
-    source: Reader,
+    reader: Reader,
     watcher: Watcher,
     wakes: Receiver<()>,
 }
 
 impl Follower {
-    fn new(source: Reader) -> Self {
+    fn new(reader: Reader) -> Self {
         let (sender, wakes) = channel();
         let watcher = Watcher::new(move || sender.send(()).unwrap_or_default()).unwrap();
         let mut follower = Self {
-            source,
+            reader,
             watcher,
             wakes,
         };
@@ -28,8 +30,8 @@ impl Follower {
 
     fn read(&mut self) -> Reading {
         let mut readings = (0..20).map(|_| {
-            let reading = self.source.read(&[]);
-            (!self.watcher.follow(&self.source, &reading)).then_some(reading)
+            let reading = self.reader.read(&[]);
+            (!self.watcher.follow(&self.reader, &reading)).then_some(reading)
         });
         readings
             .find_map(|reading| reading)
@@ -37,7 +39,7 @@ impl Follower {
     }
 
     #[track_caller]
-    fn until(&mut self, is_done: impl Fn(&Reading) -> bool) {
+    fn wait_until(&mut self, is_done: impl Fn(&Reading) -> bool) {
         loop {
             self.wakes
                 .recv_timeout(Duration::from_secs(20))
@@ -50,17 +52,18 @@ impl Follower {
     }
 
     #[track_caller]
-    fn sees(&mut self, name: &str) {
-        self.until(|reading| names(reading).contains(&name));
+    fn wait_for_service(&mut self, name: &str) {
+        self.wait_until(|reading| names(reading).contains(&name));
     }
 
-    /// Arming a watch makes notify deliver all earlier events first.
+    /// Counts and clears the wakes so far. It first adds a watch as a barrier, because that makes
+    /// the `notify` crate deliver all earlier events.
     fn wakes_so_far(&mut self) -> usize {
-        let mut reading = self.source.read(&[]);
+        let mut reading = self.reader.read(&[]);
         reading
             .watched
             .insert(Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests/barrier"));
-        self.watcher.follow(&self.source, &reading);
+        self.watcher.follow(&self.reader, &reading);
         self.read();
         self.wakes.try_iter().count()
     }
@@ -68,20 +71,20 @@ impl Follower {
 
 #[test]
 fn every_way_of_saving_a_file_wakes() {
-    for source in ["etc/a.yaml", "etc"] {
+    for path in ["etc/a.yaml", "etc"] {
         let folder = Folder::new();
-        let mut follower = Follower::new(folder.source(source));
+        let mut follower = Follower::new(folder.reader(path));
         folder.write("etc/a.yaml", &manifest("created", ""));
-        follower.sees("created");
+        follower.wait_for_service("created");
         folder.write("etc/a.yaml", &manifest("in-place", ""));
-        follower.sees("in-place");
+        follower.wait_for_service("in-place");
         folder.write("etc/.tmp", &manifest("renamed", ""));
         folder.rename("etc/.tmp", "etc/a.yaml");
-        follower.sees("renamed");
+        follower.wait_for_service("renamed");
         fs::remove_file(folder.at("etc/a.yaml")).unwrap();
-        follower.until(|reading| !reading.problems.is_empty());
+        follower.wait_until(|reading| !reading.problems.is_empty());
         folder.write("etc/a.yaml", &manifest("again", ""));
-        follower.sees("again");
+        follower.wait_for_service("again");
     }
 }
 
@@ -89,16 +92,16 @@ fn every_way_of_saving_a_file_wakes() {
 fn a_replaced_parent_wakes_and_is_watched_in_its_turn() {
     let folder = Folder::new();
     folder.write("top/etc/a.yaml", &manifest("old", ""));
-    let mut follower = Follower::new(folder.source("top/etc/a.yaml"));
+    let mut follower = Follower::new(folder.reader("top/etc/a.yaml"));
     folder.write("next/etc/a.yaml", &manifest("moved", ""));
     folder.rename("top", "old");
     folder.rename("next", "top");
-    follower.sees("moved");
+    follower.wait_for_service("moved");
     fs::remove_dir_all(folder.at("top")).unwrap();
     folder.write("top/etc/a.yaml", &manifest("remade", ""));
-    follower.sees("remade");
+    follower.wait_for_service("remade");
     folder.write("top/etc/a.yaml", &manifest("edited", ""));
-    follower.sees("edited");
+    follower.wait_for_service("edited");
 }
 
 #[test]
@@ -110,15 +113,15 @@ fn a_swapped_symlink_on_the_way_wakes() {
     folder.link("etc/..data", "..1");
     folder.link("etc/a.yaml", "..data/a.yaml");
     folder.link("current", "etc");
-    let mut follower = Follower::new(folder.source("current"));
+    let mut follower = Follower::new(folder.reader("current"));
     folder.link("etc/..data", "..2");
-    follower.sees("two");
+    follower.wait_for_service("two");
     folder.write("etc/..2/a.yaml", &manifest("edited", ""));
-    follower.sees("edited");
+    follower.wait_for_service("edited");
     folder.link("current", "current");
-    follower.until(|reading| !reading.problems.is_empty());
+    follower.wait_until(|reading| !reading.problems.is_empty());
     folder.link("current", "other");
-    follower.sees("three");
+    follower.wait_for_service("three");
 }
 
 #[test]
@@ -126,9 +129,9 @@ fn a_write_through_another_hard_link_wakes() {
     let folder = Folder::new();
     folder.write("other/a.yaml", &manifest("old", ""));
     fs::hard_link(folder.at("other/a.yaml"), folder.at("a.yaml")).unwrap();
-    let mut follower = Follower::new(folder.source("a.yaml"));
+    let mut follower = Follower::new(folder.reader("a.yaml"));
     folder.write("other/a.yaml", &manifest("new", ""));
-    follower.sees("new");
+    follower.wait_for_service("new");
 }
 
 #[test]
@@ -138,16 +141,16 @@ fn a_missing_env_file_wakes_when_it_appears() {
         "etc/a.yaml",
         &manifest("a", "container: {envFile: ../private/env}"),
     );
-    let mut follower = Follower::new(folder.source("etc"));
+    let mut follower = Follower::new(folder.reader("etc"));
     folder.write("private/env", "A=1");
-    follower.sees("a");
+    follower.wait_for_service("a");
 }
 
 #[test]
 fn reads_and_unrelated_files_do_not_wake() {
     let folder = Folder::new();
     folder.write("etc/a.yaml", &manifest("a", ""));
-    let mut follower = Follower::new(folder.source("etc"));
+    let mut follower = Follower::new(folder.reader("etc"));
     for unrelated in [
         "etc/.a.yaml.swp",
         "etc/notes.txt",
@@ -167,14 +170,14 @@ fn without_a_lease_a_write_with_no_close_holds_the_read_back() {
     let folder = Folder::new();
     let path = folder.at("a.yaml");
     folder.write("a.yaml", &manifest("old", ""));
-    let mut follower = Follower::new(folder.source("a.yaml"));
-    let writers = Arc::clone(&follower.source.writers);
+    let mut follower = Follower::new(folder.reader("a.yaml"));
+    let writers = Arc::clone(&follower.reader.writers);
     let unleased = || disk::read_unleased(&fs::File::open(&path).unwrap(), &path, 1000, &writers);
     let mut writer = fs::File::create(&path).unwrap();
     writer.write_all(manifest("new", "").as_bytes()).unwrap();
-    follower.until(|reading| !reading.being_written.is_empty());
+    follower.wait_until(|reading| !reading.being_written.is_empty());
     assert!(matches!(unleased(), Err(ReadError::BeingWritten)));
     drop(writer);
-    follower.sees("new");
+    follower.wait_for_service("new");
     assert_eq!(unleased().unwrap(), manifest("new", "").as_bytes());
 }

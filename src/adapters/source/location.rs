@@ -1,4 +1,4 @@
-//! Which files a source consists of, and what each is called.
+//! Where a source is on the disk: which files it consists of, and what messages call each of them.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -11,25 +11,29 @@ use cutover_core::yaml::Problem;
 use super::disk::ReadError;
 
 const STDIN: &str = "<stdin>";
-const MOST_FILES: usize = 50_000;
+const MAX_FILES: usize = 50_000;
 
-pub struct Layout {
-    /// Absolute; `None` for standard input.
+pub struct Location {
+    /// The absolute path that is read. It is `None` if the text does not come from the disk.
     root: Option<PathBuf>,
-    /// Where it stands or would stand, as the user spelled that.
+    /// The path that messages show, as the user wrote it. With `validate --as`, it is the
+    /// destination.
     shown: PathBuf,
-    /// The same, made absolute.
-    home: PathBuf,
-    is_stand_in: bool,
+    /// `shown`, made absolute. Relative paths in the manifests are resolved against it.
+    apparent_path: PathBuf,
+    /// Whether `validate --as` has given a destination.
+    has_destination: bool,
 }
 
+/// One manifest file of a source.
 pub struct Entry {
-    /// `None` for standard input, and for text that was given.
+    /// `None` for standard input, and for text in memory.
     pub path: Option<PathBuf>,
     /// The file's name, which is the same however the source was reached.
     pub origin: String,
+    /// How messages refer to the file.
     pub shown: String,
-    /// Where its relative paths start.
+    /// The folder that relative paths in the file are resolved against.
     pub folder: PathBuf,
 }
 
@@ -39,7 +43,8 @@ pub fn is_manifest_name(name: &OsStr) -> bool {
     !name.starts_with(['.', '#', '~']) && (name.ends_with(".yaml") || name.ends_with(".yml"))
 }
 
-/// Keeps symlinks, which may be swapped later, except before a `..`, whose meaning depends on them.
+/// Makes a path absolute without resolving its symlinks, since they may be swapped later. Only what
+/// comes before a `..` is resolved, because the meaning of `..` depends on it.
 fn absolute(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let mut result = PathBuf::new();
@@ -57,10 +62,13 @@ fn manifests_in(folder: &Path) -> io::Result<Vec<OsString>> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
-        names.extend(Some(entry.file_name()).filter(|name| is_manifest_name(name) && !is_folder));
-        if names.len() > MOST_FILES {
+        let name = entry.file_name();
+        if is_manifest_name(&name) && !is_folder {
+            names.push(name);
+        }
+        if names.len() > MAX_FILES {
             return Err(io::Error::other(format!(
-                "it holds more than {MOST_FILES} manifests"
+                "it holds more than {MAX_FILES} manifests"
             )));
         }
     }
@@ -68,7 +76,7 @@ fn manifests_in(folder: &Path) -> io::Result<Vec<OsString>> {
     Ok(names)
 }
 
-impl Layout {
+impl Location {
     /// `path` is `None` if the text does not come from the disk.
     pub fn new(path: Option<&Path>, stands_at: Option<&Path>) -> Self {
         let root = path.map(absolute);
@@ -76,8 +84,8 @@ impl Layout {
         Self {
             root,
             shown: shown.to_owned(),
-            home: absolute(shown),
-            is_stand_in: stands_at.is_some(),
+            apparent_path: absolute(shown),
+            has_destination: stands_at.is_some(),
         }
     }
 
@@ -94,7 +102,7 @@ impl Layout {
     }
 
     fn folder(&self) -> &Path {
-        self.home.parent().unwrap_or(&self.home)
+        self.apparent_path.parent().unwrap_or(&self.apparent_path)
     }
 
     /// The path by which the user knows a file of this directory.
@@ -106,7 +114,7 @@ impl Layout {
         let shown = self.shown();
         let Some(directory) = self.directory() else {
             let origin = self
-                .home
+                .apparent_path
                 .file_name()
                 .unwrap_or_default()
                 .to_string_lossy()
@@ -135,20 +143,21 @@ impl Layout {
                 path: Some(directory.join(name)),
                 shown: self.show(&origin),
                 origin,
-                folder: self.home.clone(),
+                folder: self.apparent_path.clone(),
             }
         };
         Ok(names.into_iter().map(entry).collect())
     }
 
-    /// The other manifests in the destination's folder, if this is a file that stands in for another.
+    /// The other manifests in the destination's folder. It is `None` unless this is a single file
+    /// with a destination.
     pub fn siblings(&self) -> Option<io::Result<Vec<PathBuf>>> {
-        (self.is_stand_in && self.directory().is_none()).then(|| {
+        (self.has_destination && self.directory().is_none()).then(|| {
             let paths = manifests_in(self.folder())?
                 .into_iter()
                 .map(|name| self.folder().join(name));
             Ok(paths
-                .filter(|path| *path != self.home && Some(path) != self.root.as_ref())
+                .filter(|path| *path != self.apparent_path && Some(path) != self.root.as_ref())
                 .collect())
         })
     }

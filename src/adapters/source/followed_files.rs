@@ -1,4 +1,4 @@
-//! Files other than manifests that are read whole, and watched.
+//! Reads and watches files that are not manifests, such as discovery's lists of endpoints.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,15 +7,13 @@ use std::{
 };
 
 use super::{
-    disk::{
-        ReadError, {self},
-    },
-    trail::Trail,
+    disk::{self, ReadError},
+    watch_set::WatchSet,
     watcher::{WatchError, Watcher},
     writers::Writers,
 };
 
-const MOST_WALKS: usize = 4;
+const MAX_WATCH_ATTEMPTS: usize = 4;
 
 pub struct FollowedFiles {
     watcher: Watcher,
@@ -23,7 +21,8 @@ pub struct FollowedFiles {
 }
 
 impl FollowedFiles {
-    /// `wake` is called on another thread when one of them may have changed, and must not block.
+    /// `wake` is called on another thread when one of the files may have changed. It must not
+    /// block.
     pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Result<Self, WatchError> {
         Ok(Self {
             watcher: Watcher::new(wake)?,
@@ -35,18 +34,19 @@ impl FollowedFiles {
     pub fn read(
         &mut self,
         paths: &BTreeSet<PathBuf>,
-        largest: usize,
+        max_size: usize,
     ) -> BTreeMap<PathBuf, Result<Vec<u8>, String>> {
-        // A link that is swapped between the walk and the watch would go unheard.
-        for _ in 0..MOST_WALKS {
+        // A symlink could be swapped after a path is resolved and before it is watched, and there
+        // would be no event for that. So this repeats until the watches no longer change.
+        for _ in 0..MAX_WATCH_ATTEMPTS {
             if !self
                 .watcher
-                .follow_trail(Trail::new(None, paths), &self.writers)
+                .follow_watch_set(WatchSet::new(None, paths), &self.writers)
             {
                 break;
             }
         }
-        let read = |path: &PathBuf| match disk::read(path, largest, &self.writers) {
+        let read = |path: &PathBuf| match disk::read(path, max_size, &self.writers) {
             Err(ReadError::BeingWritten) => None,
             read => Some((path.clone(), read.map_err(|error| error.to_string()))),
         };

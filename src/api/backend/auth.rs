@@ -1,4 +1,5 @@
-//! Who may call: no browser, and nobody without the token where there is one.
+//! Decides who may call the backend API. Browsers may not, and if the API has a token, neither may
+//! anyone who does not send it.
 
 use std::{fs, net::IpAddr, path::Path};
 
@@ -11,9 +12,9 @@ use cutover_core::manifest::BackendApi;
 use sha2::{Digest, Sha256};
 
 use super::Refusal;
-use crate::adapters::os::files::read_secret;
+use crate::adapters::os::{files::read_secret, system::hostname};
 
-pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> {
+pub fn authorize(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> {
     let forbidden = |why: &str| Err(Refusal(StatusCode::FORBIDDEN, why.to_owned()));
     if headers.contains_key(ORIGIN) {
         return forbidden("a request with an Origin header is a browser's, and is refused");
@@ -21,7 +22,7 @@ pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> 
     if !headers
         .get_all(HOST)
         .iter()
-        .all(|host| is_own(host.as_bytes(), settings.listen.ip()))
+        .all(|host| names_this_machine(host.as_bytes(), settings.listen.ip()))
     {
         return forbidden(
             "the Host header does not name this machine; call the API by its address",
@@ -30,7 +31,7 @@ pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> 
     let Some(path) = &settings.token_file else {
         return Ok(());
     };
-    // Read each time, so that a new token needs no restart.
+    // The token is read for each request, so that changing it needs no restart.
     let token = read_token(path).map_err(|error| {
         tracing::warn!("{error}");
         Refusal(
@@ -41,12 +42,12 @@ pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> 
     let offered = headers
         .get(AUTHORIZATION)
         .and_then(|value| value.to_str().ok()?.split_once(' '));
-    // Digests are compared, so that the time it takes tells nothing of the token.
-    let is_right = |(scheme, offered): (&str, &str)| {
+    // Comparing digests keeps the time of the comparison from revealing anything about the token.
+    let is_valid = |(scheme, offered): (&str, &str)| {
         scheme.eq_ignore_ascii_case("bearer")
             && Sha256::digest(offered.trim()) == Sha256::digest(&token)
     };
-    if offered.is_some_and(is_right) {
+    if offered.is_some_and(is_valid) {
         return Ok(());
     }
     Err(Refusal(
@@ -55,8 +56,9 @@ pub fn admit(headers: &HeaderMap, settings: &BackendApi) -> Result<(), Refusal> 
     ))
 }
 
-/// A page can point a name of its own at this machine, so only this machine's names pass.
-fn is_own(host: &[u8], listen: IpAddr) -> bool {
+/// Whether a Host header names this machine. A web page can point a DNS name of its own at this
+/// machine (DNS rebinding), so all other names are refused.
+fn names_this_machine(host: &[u8], listen: IpAddr) -> bool {
     let Ok(authority) = Authority::try_from(host) else {
         return false;
     };
@@ -65,10 +67,7 @@ fn is_own(host: &[u8], listen: IpAddr) -> bool {
         Ok(ip) => {
             listen.is_unspecified() || ip == listen || (ip.is_loopback() && listen.is_loopback())
         }
-        Err(_) => {
-            name.eq_ignore_ascii_case("localhost")
-                || name.eq_ignore_ascii_case(&crate::adapters::os::system::hostname())
-        }
+        Err(_) => name.eq_ignore_ascii_case("localhost") || name.eq_ignore_ascii_case(&hostname()),
     }
 }
 
@@ -85,11 +84,12 @@ pub fn read_token(path: &Path) -> Result<String, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::is_own;
+    use super::names_this_machine;
 
     #[test]
-    fn only_an_address_of_the_listener_or_a_name_of_the_machine_is_its_own() {
-        let passes = |host: &str, listen: &str| is_own(host.as_bytes(), listen.parse().unwrap());
+    fn the_host_must_be_an_address_of_the_listener_or_a_name_of_the_machine() {
+        let passes =
+            |host: &str, listen: &str| names_this_machine(host.as_bytes(), listen.parse().unwrap());
         assert!(
             ["127.0.0.1:7530", "[::1]:7530", "LOCALHOST"]
                 .iter()

@@ -1,0 +1,380 @@
+//! Turns the files of a source into services, gateways and pipelines.
+//!
+//! A read has three stages: parse each file, read the files that it names, and run admission across
+//! all of them. A file is accepted or rejected as a whole, and the others apply without it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use cutover_core::{
+    base::ServiceName,
+    manifest::{Candidate, HostFacts, ManifestFile, Object, OtherManifests, Service, Texts, admit},
+    yaml::{Finding, Problem},
+};
+
+use super::{
+    disk::{self, ReadError},
+    in_memory::InMemory,
+    location::{Entry, Location},
+    references::Resolver,
+    writers::Writers,
+};
+/// The result of one read.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reading {
+    /// The services of the accepted files, ordered by file and then as they are written.
+    pub services: Vec<Arc<Service>>,
+    /// The gateways and pipelines of the accepted files.
+    pub objects: Vec<Arc<Object>>,
+    pub problems: Vec<Problem>,
+    /// The services that are defined in files that cannot be used.
+    pub rejected_services: BTreeSet<ServiceName>,
+    /// Files that were left unread because a writer has them open.
+    pub being_written: Vec<String>,
+    /// Every path on which this reading depends, including those that do not exist. All are
+    /// absolute.
+    pub watched: BTreeSet<PathBuf>,
+    /// Some documents were skipped, because their `nodes` do not match this host.
+    pub is_partial: bool,
+}
+
+/// Reads one source, again and again. It parses only what has changed since the last read.
+pub struct Reader {
+    /// The last good gateways and pipelines. They have the same role as the services that are
+    /// passed to [`Self::read`].
+    pub last_good_objects: Vec<Arc<Object>>,
+    pub(super) location: Location,
+    pub(super) writers: Arc<Writers>,
+    /// The files of the last read by name, each with the bytes that it was parsed from.
+    parsed: HashMap<String, (Vec<u8>, Arc<ManifestFile>)>,
+    /// The services of the last read.
+    accepted: HashMap<ServiceName, Arc<Service>>,
+    /// What standard input held, since it can be read only once.
+    stdin: Option<Vec<u8>>,
+    in_memory: Option<InMemory>,
+    host: HostFacts,
+    skips_named_files: bool,
+}
+
+/// A file that has been parsed and has had its references resolved, but has not been through
+/// admission.
+#[derive(Default)]
+struct Loaded {
+    manifest: Arc<ManifestFile>,
+    /// `None` if the file cannot be used: it is invalid, or it or a file that it names cannot be
+    /// read now.
+    services: Option<Vec<Arc<Service>>>,
+    objects: Vec<Arc<Object>>,
+    findings: Vec<Finding>,
+}
+
+impl Reading {
+    /// Adds a file's problems, and its definitions unless it is unusable or has `conflicts`.
+    fn add_file(&mut self, entry: &Entry, file: Loaded, conflicts: Vec<Finding>) {
+        match file.services {
+            Some(services) if conflicts.is_empty() => {
+                self.services.extend(services);
+                self.objects.extend(file.objects);
+            }
+            _ => {
+                let names = file.manifest.drafts.iter().map(|draft| &draft.service.name);
+                self.rejected_services.extend(names.cloned());
+            }
+        }
+        let findings = file.findings.into_iter().chain(conflicts);
+        self.problems
+            .extend(file.manifest.problems(&entry.shown, findings));
+    }
+}
+
+impl Reader {
+    /// Reads a file or a directory. With `stands_at`, names and relative paths are those that it
+    /// would have if it were there.
+    pub fn for_path(path: &Path, stands_at: Option<&Path>) -> Self {
+        Self::new(Location::new(Some(path), stands_at))
+    }
+
+    pub fn for_stdin(stands_at: Option<&Path>) -> Self {
+        Self::new(Location::new(None, stands_at))
+    }
+
+    /// Reads text that is already in memory. See [`Self::set_texts`].
+    pub fn for_texts(texts: Arc<Texts>, shown: String) -> Self {
+        let mut reader = Self::new(Location::new(None, None));
+        reader.set_texts(texts, shown);
+        reader
+    }
+
+    fn new(location: Location) -> Self {
+        Self {
+            last_good_objects: Vec::new(),
+            location,
+            writers: Arc::default(),
+            parsed: HashMap::new(),
+            accepted: HashMap::new(),
+            stdin: None,
+            in_memory: None,
+            host: HostFacts::default(),
+            skips_named_files: false,
+        }
+    }
+
+    /// Replaces the text of a reader that was made with [`Self::for_texts`]. `shown` is what
+    /// messages put before the name of each file.
+    pub fn set_texts(&mut self, texts: Arc<Texts>, shown: String) {
+        self.in_memory = Some(InMemory { texts, shown });
+    }
+
+    /// Sets the host for which `nodes` and `${node...}` are evaluated.
+    pub fn set_host(&mut self, host: HostFacts) {
+        if host != self.host {
+            self.parsed.clear();
+            self.host = host;
+        }
+    }
+
+    pub fn host(&self) -> &HostFacts {
+        &self.host
+    }
+
+    /// From now on, does not read or check the files that manifests name, such as env files and
+    /// certificates. This is for manifests that are meant for other hosts, where those files are.
+    pub fn skip_named_files(&mut self) {
+        self.skips_named_files = true;
+    }
+
+    /// The text of each file of the last read.
+    pub fn texts(&self) -> Texts {
+        self.parsed
+            .iter()
+            .map(|(origin, (_, file))| (origin.clone(), file.text().to_owned()))
+            .collect()
+    }
+
+    /// Reads the source, with blocking calls.
+    ///
+    /// `last_good` are the services' last good definitions. If a file cannot be used now, those
+    /// that came from it keep their names and listeners, and still count for `dependsOn` and
+    /// `egress`.
+    pub fn read(&mut self, last_good: &[Arc<Service>]) -> Reading {
+        let mut reading = Reading::default();
+        let entries = self.list_files(&mut reading);
+        let files = self.load_files(&entries, &mut reading);
+
+        reading.is_partial = files.iter().any(|file| file.manifest.skipped > 0);
+        let is_for_other_hosts =
+            |file: &Loaded| file.manifest.matched == 0 && file.manifest.skipped > 0;
+        let host_has_definitions = !last_good.is_empty() || !self.last_good_objects.is_empty();
+        // A label that was forgotten or misspelt must not remove everything from a host.
+        if reading.is_partial && host_has_definitions && files.iter().all(is_for_other_hosts) {
+            let hint = "check `nodes` and the host's --label; `cutover down` empties a host";
+            let problem = Problem::new(&self.shown(), "nothing in it is for this host", Some(hint));
+            reading.problems.push(problem);
+        }
+
+        let mut conflicts = self.run_admission(&entries, &files, last_good);
+        for (entry, file) in entries.iter().zip(files) {
+            let conflicts = conflicts.remove(&entry.origin).unwrap_or_default();
+            reading.add_file(entry, file, conflicts);
+        }
+        // The remaining conflicts are those of deleted files, whose definitions others still need.
+        for (deleted, findings) in conflicts {
+            let shown = self.show_file(&deleted);
+            reading
+                .problems
+                .extend(ManifestFile::default().problems(&shown, findings));
+        }
+
+        self.reuse_unchanged(&mut reading.services, last_good);
+        for object in &mut reading.objects {
+            if let Some(old) = self.last_good_objects.iter().find(|old| *old == object) {
+                *object = old.clone();
+            }
+        }
+        reading
+    }
+
+    fn list_files(&self, reading: &mut Reading) -> Vec<Entry> {
+        if let Some(in_memory) = &self.in_memory {
+            return in_memory.entries();
+        }
+        if let Some(root) = self.location.root() {
+            reading.watched.insert(root.to_owned());
+        }
+        let entries = self.location.entries().unwrap_or_else(|problem| {
+            reading.problems.push(*problem);
+            Vec::new()
+        });
+        let paths = entries.iter().filter_map(|entry| entry.path.clone());
+        reading.watched.extend(paths);
+        entries
+    }
+
+    /// Returns one result for each entry, in the same order.
+    fn load_files(&mut self, entries: &[Entry], reading: &mut Reading) -> Vec<Loaded> {
+        let mut previous = std::mem::take(&mut self.parsed);
+        let writers = Arc::clone(&self.writers);
+        let mut resolver = Resolver::new(&writers);
+        let mut files = Vec::with_capacity(entries.len());
+        for entry in entries {
+            let loaded = match self.parse(entry, previous.remove(&entry.origin)) {
+                Ok(manifest) => self.resolve(manifest, &mut resolver),
+                Err(ReadError::BeingWritten) => {
+                    reading.being_written.push(entry.shown.clone());
+                    Loaded::default()
+                }
+                Err(error) => {
+                    reading.problems.push(error.problem(&entry.shown));
+                    Loaded::default()
+                }
+            };
+            files.push(loaded);
+        }
+        resolver.finish(reading);
+        files
+    }
+
+    /// Reads the files that a manifest names into its definitions.
+    fn resolve(&self, manifest: Arc<ManifestFile>, resolver: &mut Resolver<'_>) -> Loaded {
+        let mut loaded = Loaded::default();
+        let definitions = if self.skips_named_files {
+            let services = manifest
+                .drafts
+                .iter()
+                .map(|draft| Arc::clone(&draft.service));
+            let objects = manifest
+                .objects
+                .iter()
+                .map(|draft| Arc::clone(&draft.object));
+            Some((services.collect(), objects.collect()))
+        } else {
+            let services = resolver.resolve(&manifest.drafts, &mut loaded.findings);
+            let objects = resolver.resolve_objects(&manifest.objects, &mut loaded.findings);
+            services.zip(objects)
+        };
+        if let Some((services, objects)) = definitions
+            && manifest.is_valid()
+        {
+            loaded.services = Some(services);
+            loaded.objects = objects;
+        }
+        loaded.manifest = manifest;
+        loaded
+    }
+
+    /// How messages refer to the source as a whole.
+    fn shown(&self) -> String {
+        match &self.in_memory {
+            Some(in_memory) => in_memory.shown.clone(),
+            None => self.location.shown(),
+        }
+    }
+
+    /// How messages refer to the file of this name.
+    fn show_file(&self, origin: &str) -> String {
+        match &self.in_memory {
+            Some(in_memory) => in_memory.show(origin),
+            None => self.location.show(origin),
+        }
+    }
+
+    /// Reads and parses one file. `cached` is what the last read made of it.
+    fn parse(
+        &mut self,
+        entry: &Entry,
+        cached: Option<(Vec<u8>, Arc<ManifestFile>)>,
+    ) -> Result<Arc<ManifestFile>, ReadError> {
+        let bytes = match (&entry.path, &self.stdin) {
+            (Some(path), _) => disk::read(path, ManifestFile::MAX_SIZE, &self.writers)?,
+            (None, _) if let Some(in_memory) = &self.in_memory => in_memory.bytes(&entry.origin),
+            (None, Some(bytes)) => bytes.clone(),
+            (None, None) => self
+                .stdin
+                .insert(disk::read_bounded(
+                    std::io::stdin(),
+                    0,
+                    ManifestFile::MAX_SIZE,
+                )?)
+                .clone(),
+        };
+        let manifest = match cached {
+            Some((old, manifest)) if old == bytes => manifest,
+            Some((_, old)) => {
+                Arc::new(old.parse_edit(&self.host, &bytes, &entry.origin, &entry.folder))
+            }
+            None => Arc::new(ManifestFile::parse_for(
+                &self.host,
+                &bytes,
+                &entry.origin,
+                &entry.folder,
+            )),
+        };
+        self.parsed
+            .insert(entry.origin.clone(), (bytes, Arc::clone(&manifest)));
+        Ok(manifest)
+    }
+
+    /// Checks the files against each other. Returns the conflicts, by the name of the file at
+    /// fault.
+    fn run_admission(
+        &self,
+        entries: &[Entry],
+        files: &[Loaded],
+        last_good: &[Arc<Service>],
+    ) -> BTreeMap<String, Vec<Finding>> {
+        let candidates = entries.iter().zip(files).map(|(entry, file)| Candidate {
+            is_valid: file.services.is_some(),
+            ..file.manifest.candidate(&entry.origin)
+        });
+        admit(
+            &candidates.collect::<Vec<_>>(),
+            last_good,
+            &self.last_good_objects,
+            &self.siblings(),
+        )
+    }
+
+    /// For `validate --as`: the names that the other manifests in the destination's folder define.
+    ///
+    /// The file may refer to those names. A clash with one of them is not an error, because the
+    /// folder is not necessarily a source as a whole.
+    fn siblings(&self) -> OtherManifests {
+        let Some(siblings) = self.location.siblings() else {
+            return OtherManifests::Nothing;
+        };
+        let Ok(paths) = siblings else {
+            return OtherManifests::Unknown;
+        };
+        let (mut services, mut objects) = (BTreeSet::new(), BTreeSet::new());
+        for path in paths {
+            let Ok(bytes) = disk::read(&path, ManifestFile::MAX_SIZE, &self.writers) else {
+                return OtherManifests::Unknown;
+            };
+            let file = ManifestFile::parse_for(&self.host, &bytes, "", &path);
+            services.extend(file.drafts.iter().map(|draft| draft.service.name.clone()));
+            objects.extend(file.objects.iter().map(|draft| draft.object.name.clone()));
+        }
+        OtherManifests::Names { services, objects }
+    }
+
+    /// Replaces each service that has not changed with its earlier `Arc`, so that callers can
+    /// recognize it by a comparison of pointers.
+    fn reuse_unchanged(&mut self, services: &mut [Arc<Service>], last_good: &[Arc<Service>]) {
+        let mut known = std::mem::take(&mut self.accepted);
+        for service in last_good {
+            known
+                .entry(service.name.clone())
+                .or_insert_with(|| Arc::clone(service));
+        }
+        for service in services {
+            if let Some(old) = known.remove(&service.name).filter(|old| old == service) {
+                *service = old;
+            }
+            self.accepted
+                .insert(service.name.clone(), Arc::clone(service));
+        }
+    }
+}
