@@ -1,4 +1,5 @@
-//! Reads a Compose file for `cutover init --from`, and what Compose itself would read beside it.
+//! Reads a Compose file for `cutover init --from`, together with the files next to it that Compose
+//! would read.
 
 use std::{
     collections::BTreeMap,
@@ -19,7 +20,8 @@ use cutover_core::{
     },
 };
 
-/// Also returns the Compose file's mode, since the manifest repeats any secret that it holds.
+/// Converts the Compose file at `path`. Also returns the file mode for the manifest, which follows
+/// the Compose file's, because the manifest repeats any secret in it.
 pub fn convert(path: &Path, destination: &Path) -> anyhow::Result<(Conversion, u32)> {
     let path = if path == Path::new("-") {
         Path::new("/dev/stdin")
@@ -28,8 +30,10 @@ pub fn convert(path: &Path, destination: &Path) -> anyhow::Result<(Conversion, u
     };
     let (bytes, metadata) =
         read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (folder, mut notes) = (folder_of(path)?, Vec::new());
-    // A pipe brings the output of `docker compose config`, in which all is filled in.
+    let folder = folder_of(path)?;
+    let mut notes = Vec::new();
+    // A pipe usually carries the output of `docker compose config`, in which the variables are
+    // already filled in.
     let variables = if metadata.is_file() {
         variables(&folder, &mut notes)
     } else {
@@ -56,7 +60,8 @@ pub fn convert(path: &Path, destination: &Path) -> anyhow::Result<(Conversion, u
 }
 
 fn read(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let file = File::open(path)?;
+    let mut bytes = Vec::new();
     (&file)
         .take(ManifestFile::MAX_SIZE as u64 + 1)
         .read_to_end(&mut bytes)?;
@@ -66,7 +71,7 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
     Ok((bytes, file.metadata()?))
 }
 
-/// Those of `.env`, and the project's name if the shell has one.
+/// The variables from `.env`, and the project's name if the environment sets it.
 fn variables(folder: &Path, notes: &mut Vec<Note>) -> BTreeMap<String, Secret> {
     let file = folder.join(".env");
     let parsed = file
@@ -81,12 +86,14 @@ fn variables(folder: &Path, notes: &mut Vec<Note>) -> BTreeMap<String, Secret> {
         });
     }
     let mut variables = parsed.flatten().unwrap_or_default();
-    variables
-        .extend(env::var(PROJECT_NAME).map(|name| (PROJECT_NAME.to_owned(), name.as_str().into())));
+    if let Ok(name) = env::var(PROJECT_NAME) {
+        variables.insert(PROJECT_NAME.to_owned(), name.as_str().into());
+    }
     variables
 }
 
-/// Compose lays such a file over the main one without being asked.
+/// A note about the override file, if there is one. Compose merges that file automatically, and
+/// cutover does not.
 fn override_of(path: &Path) -> Option<Note> {
     let names = ["override.yaml", "override.yml"].map(|extension| path.with_extension(extension));
     Some(Note {
@@ -100,7 +107,7 @@ fn override_of(path: &Path) -> Option<Note> {
     })
 }
 
-/// A pipe, such as `/dev/stdin`, stands in the working directory.
+/// The folder of `file`. For a pipe, such as `/dev/stdin`, that is the working directory.
 fn folder_of(file: &Path) -> io::Result<PathBuf> {
     let file = path::absolute(if file.starts_with("/dev") {
         Path::new("-")

@@ -1,4 +1,4 @@
-//! `cutover init`.
+//! `cutover init`: writes a starter manifest, or one that is converted from a Compose file.
 
 use std::{
     fs::OpenOptions,
@@ -45,7 +45,7 @@ pub async fn init(layout: Option<Layout>, args: &Init) -> anyhow::Result<()> {
         Some(layout) => !is_printed && is_watched(layout, &args.file).await,
         None => false,
     };
-    // Two databases on one volume can ruin it.
+    // If Compose's database and cutover's ran on the same volume at once, they could corrupt it.
     ensure!(
         !is_watched || args.from.is_none(),
         "a controller would start {} at once, beside Compose's containers and on their volumes; \
@@ -151,7 +151,7 @@ fn starter(Init { image, port, .. }: &Init) -> anyhow::Result<String> {
     }
 }
 
-/// Whether a controller runs that will take this file up as soon as it exists.
+/// Whether a controller is running that will apply this file as soon as it exists.
 async fn is_watched(layout: &Layout, file: &Path) -> bool {
     // The file does not exist yet, so only its folder can be resolved.
     let real = |path: &Path| {

@@ -15,7 +15,8 @@ pub enum Address {
     Tcp(SocketAddr),
 }
 
-/// Whether the two cannot be bound together. `[::]` also takes IPv4.
+/// Whether the two addresses conflict, so that they cannot both be bound. A wildcard address
+/// conflicts with every address of its family on that port, and `[::]` also covers IPv4.
 pub fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
     let covers =
         |a: SocketAddr, b: SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());

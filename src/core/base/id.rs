@@ -5,22 +5,24 @@ use sha2::{Digest, Sha256};
 use crate::base::{VersionName, text_type};
 
 text_type! {
-    /// The value of the ownership label: a digest of the state directory's path.
+    /// The value of the Docker label that marks a container as this controller's. It is a digest of
+    /// the state directory's path.
     Owner
 }
 
 text_type! {
-    /// A version with its settings and image id, such as `v1-3f9a2c1b07`.
+    /// Identifies a revision, which is a version with its settings and image id. An example is
+    /// `v1-3f9a2c1b07`.
     RevisionId
 }
 
 text_type! {
-    /// The first 12 digits of a container's id, or a digest that stands for an endpoint.
+    /// Identifies an instance: the first 12 digits of a container's id, or a digest of an endpoint.
     InstanceId
 }
 
 text_type! {
-    /// `sha256:...`
+    /// Docker's id of an image, in the form `sha256:...`.
     ImageId
 }
 
@@ -31,8 +33,8 @@ pub fn digest(bytes: impl AsRef<[u8]>, digits: usize) -> String {
     text
 }
 
-/// A short, readable hint of `name` in ASCII letters, digits and hyphens. Different names can
-/// give the same hint, so it always stands beside a digest.
+/// A short, readable form of `name` in ASCII letters, digits and hyphens. Different names can give
+/// the same slug, so it is always used together with a digest.
 pub fn slug(name: &str) -> String {
     let words = name
         .split(|c: char| !c.is_ascii_alphanumeric())
@@ -46,12 +48,13 @@ pub fn slug(name: &str) -> String {
 }
 
 impl RevisionId {
-    /// `content` is all that tells this revision from any other on the host.
+    /// Derives the id from `content`, which must hold everything that distinguishes this revision
+    /// from any other on the host.
     pub fn derive(version: &VersionName, content: &str) -> Self {
         Self::from(format!("{}-{}", slug(version.as_str()), digest(content, 10)).as_str())
     }
 
-    /// The digest alone, for the names of Envoy's statistics.
+    /// The digest without the version's slug. The names of Envoy's statistics use it.
     pub fn key(&self) -> &str {
         self.as_str().rsplit('-').next().unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! The names that users choose. They are kept exactly as typed.
+//! The names that users choose, which are kept exactly as typed, and secret values.
 
 use std::{fmt, sync::Arc};
 
@@ -34,12 +34,12 @@ macro_rules! text_type {
 pub(crate) use text_type;
 
 text_type! {
-    /// A service's name. The reader admits no control characters.
+    /// A service's name. Validation rejects control characters in it.
     ServiceName
 }
 
 text_type! {
-    /// A version's name, such as `1.10`. The reader admits only what can be a header's value.
+    /// A version's name, such as `1.10`. Validation accepts only text that can be a header's value.
     VersionName
 }
 

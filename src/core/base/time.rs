@@ -1,16 +1,17 @@
-//! Time as the pure core sees it: a value that is handed in.
+//! Time in the pure core, which never reads a clock: the caller passes the current time in.
 
 use std::{ops::Add, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds since the Unix epoch, so that a stored moment survives a restart.
+/// Milliseconds since the Unix epoch. This is wall-clock time, so that a stored timestamp is still
+/// valid after a restart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// Zero if `earlier` is in fact later.
+    /// The time from `earlier` to `self`, or zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
@@ -27,7 +28,7 @@ impl Add<Duration> for Timestamp {
     }
 }
 
-/// A pause that doubles with each failure in a row.
-pub fn exponential_backoff(first: Duration, times: u32, longest: Duration) -> Duration {
-    first.saturating_mul(1 << times.min(16)).min(longest)
+/// The delay before a retry: `initial`, doubled `times` times, and limited to `max`.
+pub fn exponential_backoff(initial: Duration, times: u32, max: Duration) -> Duration {
+    initial.saturating_mul(1 << times.min(16)).min(max)
 }

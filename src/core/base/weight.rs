@@ -1,10 +1,10 @@
-//! A share of traffic.
+//! Weights, which are percentages of traffic.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// From 0 to 100%, in hundredths of a percent.
+/// A percentage from 0 to 100%, stored in hundredths of a percent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
 pub struct Weight(u32);
@@ -22,7 +22,7 @@ impl Weight {
         }
     }
 
-    /// `part` of `whole`, rounded down. Nothing of nothing is all of it.
+    /// `part / whole`, rounded down. If `whole` is zero, the result is 100%.
     pub fn ratio(part: u32, whole: u32) -> Self {
         Self::ALL
             .0
@@ -47,7 +47,7 @@ impl Weight {
         Self(self.0.saturating_sub(other.0))
     }
 
-    /// This share of `whole`, rounded down.
+    /// The product of two weights, rounded down. For example, 50% of 10% is 5%.
     pub const fn of(self, whole: Self) -> Self {
         Self(self.0 * whole.0 / Self::ALL.0)
     }
@@ -58,7 +58,7 @@ impl TryFrom<u32> for Weight {
 
     fn try_from(hundredths: u32) -> Result<Self, Self::Error> {
         if hundredths > Self::ALL.0 {
-            Err("a share is at most 100%")
+            Err("a weight is at most 100%")
         } else {
             Ok(Self(hundredths))
         }
@@ -66,8 +66,8 @@ impl TryFrom<u32> for Weight {
 }
 
 impl From<Weight> for u32 {
-    fn from(share: Weight) -> Self {
-        share.0
+    fn from(weight: Weight) -> Self {
+        weight.0
     }
 }
 

@@ -1,4 +1,5 @@
-//! Manifests for property tests: mostly valid, and full of text that could be taken for syntax.
+//! Generates manifests for property tests. Most are valid, and all are full of text that could be
+//! mistaken for syntax.
 
 use proptest::{collection, option, prelude::*, sample::select};
 use serde_json::{Map, Value, json};
@@ -42,7 +43,7 @@ fn duration() -> impl Strategy<Value = &'static str> {
     select(&["10ms", "999ms", "1500ms", "30s", "1h 1ms", "365d"][..])
 }
 
-/// A mapping with each of `keys` about half of the time.
+/// A mapping that has each of `keys` about half of the time.
 fn some_of(keys: Vec<(&'static str, BoxedStrategy<Value>)>) -> BoxedStrategy<Map<String, Value>> {
     let entries: Vec<_> = keys
         .into_iter()
@@ -157,14 +158,14 @@ fn service() -> impl Strategy<Value = Map<String, Value>> {
     );
     parts.prop_map(|((protocol, mut service), name, versions)| {
         let others = versions.iter().skip(1);
-        let shares: Map<_, _> = others
-            .map(|(name, (_, share))| (name.clone(), (f64::from(*share) / 100.0).into()))
+        let weights: Map<_, _> = others
+            .map(|(name, (_, weight))| (name.clone(), (f64::from(*weight) / 100.0).into()))
             .collect();
         if matches!(protocol, "http" | "grpc") && name.len() % 3 == 0 {
-            service.insert("mirror".into(), shares.clone().into());
+            service.insert("mirror".into(), weights.clone().into());
         }
         if protocol != "none" {
-            service.insert("canary".into(), shares.into());
+            service.insert("canary".into(), weights.into());
         }
         service.insert("default".into(), json!(versions.keys().next()));
         let versions = versions.into_iter().map(|(name, (version, _))| {
@@ -186,7 +187,8 @@ fn service() -> impl Strategy<Value = Map<String, Value>> {
     })
 }
 
-/// One to five services. Those that listen do so on 127.0.0.1, on ports from 20000 to 20005.
+/// A manifest of one to five services. Those that listen do so on 127.0.0.1, on ports from 20000 to
+/// 20005.
 pub fn manifest_text() -> impl Strategy<Value = String> {
     collection::vec((service(), 0..4), 1..6).prop_map(|services| {
         let mut callable = Vec::new();

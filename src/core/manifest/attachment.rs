@@ -16,7 +16,7 @@ pub enum Content {
     File(PathBuf),
 }
 
-/// What a named file must hold.
+/// What a file must contain. The controller checks this when it reads the file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileKind {
     /// A chain of certificates for the key at this path.
@@ -30,7 +30,8 @@ pub enum FileKind {
     Wasm,
 }
 
-/// The users and passwords in lines of `user:password`, or else the number of a line and its fault.
+/// Parses lines of `user:password`. An error gives the number of the line and what is wrong with
+/// it.
 pub fn parse_users(text: &str) -> Result<Vec<(&str, &str)>, (usize, &'static str)> {
     let lines = text
         .lines()
@@ -46,7 +47,8 @@ pub fn parse_users(text: &str) -> Result<Vec<(&str, &str)>, (usize, &'static str
     lines.map(user).collect()
 }
 
-/// Taken as a password, a hash would let in whoever has seen it, and nobody else.
+/// Whether `text` looks like a hash from an htpasswd file. Envoy would compare it as a plain
+/// password, so anyone who has seen the hash could log in, and the real password would not work.
 pub fn is_password_hash(text: &str) -> bool {
     ["{SHA}", "$apr1$", "$2a$", "$2b$", "$2y$", "$5$", "$6$"]
         .iter()

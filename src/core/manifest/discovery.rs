@@ -22,24 +22,25 @@ pub mod raw {
     use serde::Deserialize;
 
     use crate::{
-        manifest::values::{Address, HostPath, Name, accept, closed, is_word, scalar},
+        manifest::values::{Address, HostPath, Name, accept, deny_unknown_keys, is_word, scalar},
         yaml::Field,
     };
 
-    /// Where a version's servers are listed. Set exactly one key.
+    /// Where to look up a version's servers. Set exactly one key.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Discover {
-        /// A watched file with a `host:port` on each line.
+        /// A file with one `host:port` on each line. cutover watches it for changes.
         pub file: Field<HostPath>,
-        /// `HOST:PORT`: every address of that name.
+        /// A DNS name and a port, as `HOST:PORT`. Every address of that name is a server.
         pub dns: Field<Address>,
-        /// A Consul service: its instances whose checks all pass.
+        /// The name of a Consul service. Each of its instances whose checks all pass is a server.
         pub consul: Field<ConsulService>,
-        /// A prefix in etcd: each key under it holds a `host:port`.
+        /// A key prefix in etcd. Each key under it holds the `host:port` of a server.
         pub etcd: Field<Name>,
-        /// A service of this fleet: the hosts that have the version of this name ready.
+        /// The name of a service in this fleet. Each host on which that service has a ready version
+        /// with this version's name is a server.
         pub fleet: Field<Name>,
     }
 
@@ -49,7 +50,8 @@ pub mod raw {
     });
 }
 
-/// Where a version's servers are listed. Equal values give equal lists, so they share one lookup.
+/// Where a version's servers are listed. Versions with equal values get the same list, so they
+/// share one lookup.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Discover {
@@ -59,9 +61,9 @@ pub enum Discover {
         host: String,
         port: u16,
     },
-    /// A service's name.
+    /// The name of a Consul service.
     Consul(String),
-    /// What the keys start with.
+    /// The prefix of the keys, which ends with a slash.
     Etcd(String),
     Fleet {
         service: ServiceName,
@@ -110,7 +112,7 @@ pub fn validate(
     if backends.iter().filter(|(_, is_set, _)| *is_set).count() != 1 {
         let [others @ .., last] = backends.each_ref().map(|(key, ..)| quote(key));
         let hint = format!("set one of {} and {last}", others.join(", "));
-        validator.refuse(at, "`discover` needs exactly one place to look", hint);
+        validator.report(at, "`discover` needs exactly one backend", hint);
     }
     backends.into_iter().find_map(|(_, _, backend)| backend)
 }
@@ -124,7 +126,7 @@ fn from_dns(validator: &mut Validator, field: &Field<Address>) -> Option<Discove
     match value!(field)? {
         Endpoint::Tcp { host, port } => Some(Discover::Dns { host, port }),
         Endpoint::Unix(_) => {
-            validator.refuse(
+            validator.report(
                 field.at(),
                 "a socket has no DNS name",
                 "write it like `web.internal:8080`",

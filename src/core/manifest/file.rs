@@ -1,37 +1,40 @@
-//! One manifest file, read as far as it can be without looking at any other.
+//! Parses and validates one manifest file, as far as that is possible without any other file.
 
 use std::{collections::BTreeSet, path::Path};
 
 use super::{
     Candidate, Draft, HostFacts, Kind, ObjectDraft, OtherManifests, Spec, admit, gateway,
-    host::Fitter,
+    host::HostResolver,
     incremental::{self, Document, Earlier, Unchanged},
     pipeline, service,
     validator::Validator,
 };
 use crate::yaml::{
-    self, Finding, Node, Notes, Problem, excerpt,
+    self, Diagnostics, Finding, Node, Problem, excerpt,
     finding::{Findings, Span, suggest},
     text::{self, quote},
 };
 
+/// A parsed manifest file, with its definitions and its errors.
 #[derive(Default)]
 pub struct ManifestFile {
-    /// Incomplete, and only good for finding more errors, unless the file [is sound](Self::is_valid).
+    /// Incomplete, and only good for finding more errors, unless the file [is
+    /// sound](Self::is_valid).
     pub drafts: Vec<Draft>,
     pub objects: Vec<ObjectDraft>,
-    /// How many documents are for this host, and how many for others.
+    /// The number of documents that are for this host. `skipped` counts those for other hosts.
     pub matched: usize,
     pub skipped: usize,
-    /// The values that were made up for a sample host, and so are not judged.
-    guessed: BTreeSet<Span>,
+    /// The positions of the placeholders that were filled in for a sample host. A finding at one of
+    /// them is ignored.
+    placeholders: BTreeSet<Span>,
     documents: Vec<Document>,
     text: String,
-    notes: Notes,
+    diagnostics: Diagnostics,
 }
 
 impl ManifestFile {
-    /// In bytes.
+    /// The largest manifest file, in bytes.
     pub const MAX_SIZE: usize = 16 << 20;
 
     #[cfg(any(test, feature = "test-util"))]
@@ -39,13 +42,14 @@ impl ManifestFile {
         Self::parse_for(&HostFacts::default(), bytes, origin, folder)
     }
 
-    /// `origin` goes into each service. Relative paths start at `folder`, which is absolute.
+    /// Parses a file as `host` reads it. `origin` is the file's name for messages, and is stored in
+    /// each definition. Relative paths start at `folder`, which must be absolute.
     pub fn parse_for(host: &HostFacts, bytes: &[u8], origin: &str, folder: &Path) -> Self {
         let text = match text::decode(bytes) {
             Ok(text) => text,
             Err(finding) => {
                 let mut file = Self::default();
-                file.notes.findings.push(finding);
+                file.diagnostics.findings.push(finding);
                 return file;
             }
         };
@@ -57,27 +61,33 @@ impl ManifestFile {
                 "the file defines nothing"
             };
             let hint = "an empty file removes nothing: delete it from its directory, or use `cutover down`";
-            file.notes.findings.add(Span::default(), message, hint);
+            file.diagnostics
+                .findings
+                .add(Span::default(), message, hint);
         }
         Self { text, ..file }
     }
 
-    /// The same as [`Self::parse_for`], for an edit of this file, in time that goes with the edit's size.
+    /// Parses an edited copy of this file. The result is the same as from [`Self::parse_for`], but
+    /// the services that the edit did not touch are reused, so the time depends on the size of the
+    /// edit.
     pub fn parse_edit(&self, host: &HostFacts, bytes: &[u8], origin: &str, folder: &Path) -> Self {
-        // A made-up value depends on its line.
+        // A placeholder depends on its line number, so a document that has one cannot be reused
+        // after it has moved.
         if let Ok(text) = text::decode(bytes)
             && self.is_valid()
-            && self.guessed.is_empty()
+            && self.placeholders.is_empty()
         {
             let earlier = Earlier {
                 text: &self.text,
                 documents: &self.documents,
                 drafts: &self.drafts,
-                harmless: &self.notes.harmless,
+                harmless: &self.diagnostics.harmless,
             };
             let (unchanged, rest) = incremental::find(&earlier, &text);
             let file = Self::read(host, &rest, unchanged, origin, folder);
-            // What is wrong is best told from the text as it was written.
+            // If there are errors, parse the whole text instead, so that they describe the file as
+            // it was written.
             if file.is_valid() && file.matched > 0 {
                 return Self { text, ..file };
             }
@@ -95,91 +105,96 @@ impl ManifestFile {
         let Unchanged {
             mut documents,
             mut drafts,
-            mut notes,
+            mut diagnostics,
         } = unchanged;
-        let (mut objects, mut bulk) = (Vec::new(), notes.bulk);
-        let mut fitter = Fitter::new(host);
-        fitter.matched = drafts.len();
-        let is_whole = yaml::parse(text, &mut notes, |document, notes| {
-            let before = std::mem::replace(&mut bulk, notes.bulk);
+        let mut objects = Vec::new();
+        let mut usage = diagnostics.usage;
+        let mut resolver = HostResolver::new(host);
+        resolver.matched = drafts.len();
+        let is_complete = yaml::parse(text, &mut diagnostics, |document, diagnostics| {
+            let before = std::mem::replace(&mut usage, diagnostics.usage);
             documents.push(Document {
                 line: document.at.line,
-                bulk: bulk.since(before),
+                usage: usage.since(before),
             });
-            // Now, or they would use up the room for real findings.
-            notes
+            // Drop the findings at placeholders now, or they would count against the limit on
+            // findings.
+            diagnostics
                 .findings
-                .retain(|finding| !fitter.guessed.contains(&finding.at));
-            let Some(document) = &fitter.fit(document, notes) else {
+                .retain(|finding| !resolver.placeholders.contains(&finding.at));
+            let Some(document) = &resolver.resolve(document, diagnostics) else {
                 return;
             };
-            let Some(kind) = kind_of(document, notes) else {
+            let Some(kind) = kind_of(document, diagnostics) else {
                 return;
             };
-            if notes.findings.is_full() {
+            if diagnostics.findings.is_full() {
                 return;
             }
-            match validate(kind, document, notes, origin, folder) {
+            match validate(kind, document, diagnostics, origin, folder) {
                 Some(Validated::Service(draft)) => drafts.push(draft),
                 Some(Validated::Object(draft)) => objects.push(draft),
                 None => {}
             }
         });
-        if !is_whole {
-            // Services that were never reached would be reported as missing.
+        if !is_complete {
+            // The parser stopped early. Discard what it read, or admission would report the
+            // services after that point as missing.
             drafts.clear();
             objects.clear();
         }
-        let Fitter {
-            guessed,
+        let HostResolver {
+            placeholders,
             matched,
             skipped,
             ..
-        } = fitter;
-        notes
+        } = resolver;
+        diagnostics
             .findings
-            .retain(|finding| !guessed.contains(&finding.at));
+            .retain(|finding| !placeholders.contains(&finding.at));
         drafts.sort_by_key(Draft::line);
         documents.sort_by_key(|document| document.line);
-        notes.harmless.sort_unstable();
+        diagnostics.harmless.sort_unstable();
         Self {
             drafts,
             objects,
             matched,
             skipped,
-            guessed,
+            placeholders,
             documents,
             text: String::new(),
-            notes,
+            diagnostics,
         }
     }
 
-    /// Decoded, and with plain line ends.
+    /// The file's text, decoded and with `\n` line ends.
     pub fn text(&self) -> &str {
         &self.text
     }
 
     pub fn is_valid(&self) -> bool {
-        self.notes.findings.is_empty()
+        self.diagnostics.findings.is_empty()
     }
 
+    /// This file as an input to [`admit`].
     pub fn candidate<'a>(&'a self, origin: &'a str) -> Candidate<'a> {
         let Self {
             drafts,
             objects,
-            guessed,
+            placeholders,
             ..
         } = self;
         Candidate {
             origin,
             drafts,
             objects,
-            guessed,
+            placeholders,
             is_valid: self.is_valid(),
         }
     }
 
-    /// What is wrong with it as a host's only manifest, leaving aside the files that it names.
+    /// The problems that this file would have as a host's only manifest. The files that it names
+    /// are not read.
     pub fn problems_alone(&self, origin: &str) -> Vec<Problem> {
         let rejected = admit(
             &[self.candidate(origin)],
@@ -192,9 +207,9 @@ impl ManifestFile {
 
     /// The file's own problems together with `more`, in the order of their lines.
     pub fn problems(&self, source: &str, more: impl IntoIterator<Item = Finding>) -> Vec<Problem> {
-        let mut findings = self.notes.findings.clone();
+        let mut findings = self.diagnostics.findings.clone();
         for finding in more {
-            if !self.guessed.contains(&finding.at) {
+            if !self.placeholders.contains(&finding.at) {
                 findings.push(finding);
             }
         }
@@ -209,12 +224,13 @@ impl ManifestFile {
             problems.push(Problem {
                 line: (at.line > 0).then_some(at.line as usize),
                 column: (at.line > 0).then_some(at.column as usize),
-                excerpt: line.and_then(|(line, _)| excerpt::of(line, *at, &self.notes.harmless)),
+                excerpt: line
+                    .and_then(|(line, _)| excerpt::of(line, *at, &self.diagnostics.harmless)),
                 ..Problem::new(source, message, hint.as_deref())
             });
         }
         if findings.is_full() {
-            let message = format!("stopped after {} problems", Findings::MOST);
+            let message = format!("stopped after {} problems", Findings::LIMIT);
             problems.push(Problem::new(
                 source,
                 &message,
@@ -229,15 +245,15 @@ impl ManifestFile {
 ///
 /// An unknown kind gets one error here, rather than one for each of its keys. A document with no
 /// kind is validated as a Service, which reports that `kind` is missing.
-fn kind_of(document: &Node, notes: &mut Notes) -> Option<Kind> {
+fn kind_of(document: &Node, diagnostics: &mut Diagnostics) -> Option<Kind> {
     if let Some(node) = document.get("kind")
         && let Some(name) = node.text().filter(|name| !name.is_empty())
     {
         let kind = Kind::from_name(name);
         if kind.is_none() {
             let hint = suggest(name, Kind::ALL.iter().map(|kind| kind.name()));
-            notes.harmless.push(node.at);
-            notes
+            diagnostics.harmless.push(node.at);
+            diagnostics
                 .findings
                 .add(node.at, format!("unknown kind {}", quote(name)), hint);
         }
@@ -255,25 +271,25 @@ enum Validated {
 fn validate(
     kind: Kind,
     document: &Node,
-    notes: &mut Notes,
+    diagnostics: &mut Diagnostics,
     origin: &str,
     folder: &Path,
 ) -> Option<Validated> {
     let (name, spec, validator) = match kind {
         Kind::Service => {
-            let raw = yaml::deserialize(document, notes);
-            let validator = Validator::new(folder, &mut notes.findings);
+            let raw = yaml::deserialize(document, diagnostics);
+            let validator = Validator::new(folder, &mut diagnostics.findings);
             return service::validate(validator, &raw, origin).map(Validated::Service);
         }
         Kind::Gateway => {
-            let raw = yaml::deserialize(document, notes);
-            let mut validator = Validator::new(folder, &mut notes.findings);
+            let raw = yaml::deserialize(document, diagnostics);
+            let mut validator = Validator::new(folder, &mut diagnostics.findings);
             let (name, gateway) = gateway::validate(&mut validator, &raw)?;
             (name, Spec::Gateway(Box::new(gateway)), validator)
         }
         Kind::Pipeline => {
-            let raw = yaml::deserialize(document, notes);
-            let mut validator = Validator::new(folder, &mut notes.findings);
+            let raw = yaml::deserialize(document, diagnostics);
+            let mut validator = Validator::new(folder, &mut diagnostics.findings);
             let (name, pipeline) = pipeline::validate(&mut validator, &raw)?;
             (name, Spec::Pipeline(pipeline), validator)
         }
@@ -283,7 +299,8 @@ fn validate(
     )))
 }
 
-/// The services of one file named `desired.yaml` in `/etc/cutover`, without the files that it names.
+/// Parses `text` as `/etc/cutover/desired.yaml`, and returns its services. The files that it names
+/// are not read.
 #[cfg(any(test, feature = "test-util"))]
 pub fn services_from(text: &str) -> Result<Vec<super::Service>, Vec<Problem>> {
     let origin = "desired.yaml";
@@ -300,7 +317,7 @@ pub fn services_from(text: &str) -> Result<Vec<super::Service>, Vec<Problem>> {
     }
 }
 
-/// The gateways and the like of one sound file.
+/// Parses `text`, which must be valid, and returns its gateways and pipelines.
 #[cfg(any(test, feature = "test-util"))]
 pub fn objects_from(
     text: &str,

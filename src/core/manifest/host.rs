@@ -1,5 +1,5 @@
-//! `nodes`, `${node.name}` and `${node.labels.KEY}`: one pass that fits a document to a host,
-//! before its kind is looked at.
+//! Resolves a document for one host, whatever the document's kind: selects it by its `nodes`, and
+//! fills in `${node.name}` and `${node.labels.KEY}`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,22 +7,22 @@ use serde::{Deserialize, Serialize};
 
 use super::values::is_word;
 use crate::yaml::{
-    Node, Notes,
+    Diagnostics, Node,
     finding::{Span, suggest},
     text::quote,
 };
 
 pub type Labels = BTreeMap<String, String>;
 
-/// What a manifest may ask of the host that reads it.
+/// The name and labels of the host that reads a manifest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostFacts {
-    /// Empty for a [sample](Self::sample).
+    /// The host's name. It is empty for a [sample](Self::sample).
     pub name: String,
     pub labels: Labels,
 }
 
-/// What stands between `${node.` and `}`.
+/// What a `${node...}` expression refers to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fact {
     Name,
@@ -30,7 +30,8 @@ pub(super) enum Fact {
 }
 
 impl HostFacts {
-    /// Stands for any host with these labels. A value that depends on more is left unjudged.
+    /// A sample host, which represents any host that has these labels. A value that depends on its
+    /// name or on another label gets a placeholder, and is not validated.
     pub fn sample(labels: Labels) -> Self {
         Self {
             name: String::new(),
@@ -44,7 +45,7 @@ impl HostFacts {
 
     pub fn parse_name(text: &str) -> Result<String, String> {
         let is_name =
-            is_word(text, "._-", LONGEST) && text.starts_with(|c: char| c.is_ascii_alphanumeric());
+            is_word(text, "._-", MAX_LEN) && text.starts_with(|c: char| c.is_ascii_alphanumeric());
         is_name
             .then(|| text.to_owned())
             .ok_or_else(|| "a host's name is letters, digits and ._-".to_owned())
@@ -53,12 +54,12 @@ impl HostFacts {
     pub fn parse_label(text: &str) -> Result<(String, String), String> {
         match text.split_once('=') {
             Some((key, value))
-                if is_label(key) && value.len() <= LONGEST && !value.contains(char::is_control) =>
+                if is_label(key) && value.len() <= MAX_LEN && !value.contains(char::is_control) =>
             {
                 Ok((key.to_owned(), value.to_owned()))
             }
             _ => Err(format!(
-                "a label is KEY=VALUE, with letters, digits and ._-/ in KEY, and up to {LONGEST} bytes in each"
+                "a label is KEY=VALUE, with letters, digits and ._-/ in KEY, and up to {MAX_LEN} bytes in each"
             )),
         }
     }
@@ -77,50 +78,59 @@ impl HostFacts {
     }
 }
 
-const LONGEST: usize = 253;
+const MAX_LEN: usize = 253;
 
 fn is_label(key: &str) -> bool {
-    is_word(key, "._-/", LONGEST)
+    is_word(key, "._-/", MAX_LEN)
 }
 
-/// Fits the documents of one file to a host.
-pub(super) struct Fitter<'a> {
+/// Resolves the documents of one file for a host.
+pub(super) struct HostResolver<'a> {
     pub host: &'a HostFacts,
-    /// The values that a sample had to make up.
-    pub guessed: BTreeSet<Span>,
+    /// The positions of the values in which a sample host got a placeholder.
+    pub placeholders: BTreeSet<Span>,
     pub matched: usize,
     pub skipped: usize,
     lacks_label: bool,
 }
 
-impl<'h> Fitter<'h> {
+impl<'h> HostResolver<'h> {
     pub fn new(host: &'h HostFacts) -> Self {
         Self {
             host,
-            guessed: BTreeSet::new(),
+            placeholders: BTreeSet::new(),
             matched: 0,
             skipped: 0,
             lacks_label: false,
         }
     }
 
-    /// The document without `nodes` and with its values filled in, or `None` if it is for other hosts
-    /// or needs a label that this one lacks.
-    pub fn fit<'a>(&mut self, document: &Node<'a>, notes: &mut Notes) -> Option<Node<'a>> {
-        if !self.host.matches(&selector(document, notes)) {
+    /// Returns the document without `nodes`, and with its `${node...}` expressions filled in.
+    /// Returns `None` if the document is for other hosts, or needs a label that this host lacks.
+    pub fn resolve<'a>(
+        &mut self,
+        document: &Node<'a>,
+        diagnostics: &mut Diagnostics,
+    ) -> Option<Node<'a>> {
+        if !self.host.matches(&selector(document, diagnostics)) {
             self.skipped += 1;
             return None;
         }
         self.matched += 1;
+        self.lacks_label = false;
         let document = own_keys(document);
-        let fitted = document
-            .rewrite(&mut |text, at| self.fill_in(text, at, notes))
+        let resolved = document
+            .rewrite(&mut |text, at| self.fill_in(text, at, diagnostics))
             .unwrap_or(document);
-        // Made-up values would only add errors that mislead.
-        (!std::mem::take(&mut self.lacks_label)).then_some(fitted)
+        // The missing label has been reported. Validating its placeholder would only add misleading
+        // errors.
+        if self.lacks_label {
+            return None;
+        }
+        Some(resolved)
     }
 
-    fn fill_in(&mut self, text: &str, at: Span, notes: &mut Notes) -> Option<String> {
+    fn fill_in(&mut self, text: &str, at: Span, diagnostics: &mut Diagnostics) -> Option<String> {
         substitute(text, |fact| {
             let value = self.host.get(fact);
             match (value, fact) {
@@ -132,31 +142,37 @@ impl<'h> Fitter<'h> {
                         suggest(key, self.host.labels.keys().map(String::as_str))
                     };
                     self.lacks_label = true;
-                    notes
-                        .findings
-                        .add(at, format!("the host has no label {}", quote(key)), hint);
+                    diagnostics.findings.add(
+                        at,
+                        format!("the host has no label {}", quote(key)),
+                        hint,
+                    );
                 }
-                (None, _) => drop(self.guessed.insert(at)),
+                (None, _) => {
+                    self.placeholders.insert(at);
+                }
             }
-            // It passes for a name, a port and a count, and differs from place to place.
+            // The placeholder is a small number, because that is valid as a name, a port and a
+            // count. It depends on the line, so that two placeholders do not conflict.
             value.map_or_else(|| (at.line % 1000 + 1).to_string(), str::to_owned)
         })
     }
 }
 
-/// Without `nodes`, and without the anchors' `x-` keys, whose content is already where it is used.
+/// The document without `nodes` and without its `x-` keys. Those hold anchors, whose content has
+/// already been copied to where it is used.
 pub(super) fn own_keys<'a>(document: &Node<'a>) -> Node<'a> {
     document.without(|key| key == "nodes" || key.starts_with("x-"))
 }
 
-/// The labels that a document's `nodes` asks for.
-pub(super) fn selector(document: &Node, notes: &mut Notes) -> Labels {
+/// The labels that a document's `nodes` requires of a host.
+pub(super) fn selector(document: &Node, diagnostics: &mut Diagnostics) -> Labels {
     let Some(nodes) = document.get("nodes") else {
         return Labels::new();
     };
     const HINT: &str = "write it like `nodes: {role: web}`, or leave it out for every host";
     if nodes.entries().is_empty() {
-        notes
+        diagnostics
             .findings
             .add(nodes.at, "`nodes` must name at least one label", HINT);
     }
@@ -168,12 +184,14 @@ pub(super) fn selector(document: &Node, notes: &mut Notes) -> Labels {
             .zip(value.text().filter(|_| !value.is_blank()))
         {
             Some((_, text)) if substitute(text, |_| String::new()).is_some() => {
-                notes
+                diagnostics
                     .findings
                     .add(value.at, "`nodes` cannot depend on the host", HINT);
             }
-            Some((key, text)) => drop(labels.insert(key.to_owned(), text.to_owned())),
-            None => notes
+            Some((key, text)) => {
+                labels.insert(key.to_owned(), text.to_owned());
+            }
+            None => diagnostics
                 .findings
                 .add(key.at, "this is not a label with one value", HINT),
         }
@@ -181,11 +199,13 @@ pub(super) fn selector(document: &Node, notes: &mut Notes) -> Labels {
     labels
 }
 
-/// `None` if there is nothing to replace. What is put in is not looked at again.
+/// Replaces each `${node...}` in `text` with its `value`, or returns `None` if there is none. The
+/// inserted text is not searched for further expressions.
 pub(super) fn substitute(text: &str, mut value: impl FnMut(&Fact) -> String) -> Option<String> {
     const OPENING: &str = "${node.";
     let (before, rest) = text.split_once(OPENING)?;
-    let (mut result, mut is_changed) = (before.to_owned(), false);
+    let mut result = before.to_owned();
+    let mut is_changed = false;
     for piece in rest.split(OPENING) {
         let fact =
             piece

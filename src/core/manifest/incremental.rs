@@ -1,17 +1,19 @@
-//! The services that an edit of a file has left alone, so that only the rest is parsed again.
+//! Incremental parsing: finds the services that an edit of a file did not touch, so that only the
+//! other documents are parsed again.
 
 use std::collections::HashMap;
 
 use super::Draft;
-use crate::yaml::{Bulk, Notes, finding::Span};
+use crate::yaml::{Diagnostics, Usage, finding::Span};
 
+/// Where a document starts, and how much of the file's limits it uses.
 #[derive(Clone, Copy)]
 pub struct Document {
     pub line: u32,
-    pub bulk: Bulk,
+    pub usage: Usage,
 }
 
-/// An earlier reading of the file, which found it sound. Each list is in the order of its lines.
+/// The result of parsing the file before the edit, when it was valid. Each list is sorted by line.
 pub struct Earlier<'a> {
     pub text: &'a str,
     pub documents: &'a [Document],
@@ -19,23 +21,25 @@ pub struct Earlier<'a> {
     pub harmless: &'a [Span],
 }
 
-/// A head start on reading a file. The default is none.
+/// What can be reused from the earlier parse. The default value reuses nothing.
 #[derive(Default)]
 pub struct Unchanged {
     pub documents: Vec<Document>,
     pub drafts: Vec<Draft>,
-    /// As reading those documents would have left them.
-    pub notes: Notes,
+    /// The diagnostics that parsing those documents again would have produced.
+    pub diagnostics: Diagnostics,
 }
 
-/// Also gives the text with those documents blanked, and every other line in its place.
+/// Finds the services in `text` that are the same as in `earlier`. Also returns `text` with their
+/// documents blanked out, so that every other line keeps its number.
 pub fn find(earlier: &Earlier<'_>, text: &str) -> (Unchanged, String) {
-    let known: HashMap<_, _> = stretches(earlier.text)
+    let known: HashMap<_, _> = sections(earlier.text)
         .map(|old| (old.text, old.first_line))
         .collect();
-    let (mut unchanged, mut rest) = (Unchanged::default(), String::new());
-    for new in stretches(text) {
-        let old = known.get(new.text).map(|first_line| Stretch {
+    let mut unchanged = Unchanged::default();
+    let mut rest = String::new();
+    for new in sections(text) {
+        let old = known.get(new.text).map(|first_line| Section {
             first_line: *first_line,
             ..new
         });
@@ -46,11 +50,11 @@ pub fn find(earlier: &Earlier<'_>, text: &str) -> (Unchanged, String) {
                 old.part_of(earlier.drafts, Draft::line),
             )
         });
-        let Some((old, &[Document { line, bulk }], [draft])) = found else {
+        let Some((old, &[Document { line, usage }], [draft])) = found else {
             rest.push_str(new.text);
             continue;
         };
-        // Line 0 is that of a key that was not written.
+        // A key that is not set has line 0, and keeps it.
         let moved = |line: u32| {
             line.checked_sub(old.first_line)
                 .map_or(0, |offset| new.first_line + offset)
@@ -61,54 +65,60 @@ pub fn find(earlier: &Earlier<'_>, text: &str) -> (Unchanged, String) {
         };
         unchanged.documents.push(Document {
             line: moved(line),
-            bulk,
+            usage,
         });
         unchanged.drafts.push(draft.moved(moved_span));
         let harmless = old.part_of(earlier.harmless, |at| at.line);
         unchanged
-            .notes
+            .diagnostics
             .harmless
             .extend(harmless.iter().copied().map(moved_span));
-        unchanged.notes.bulk += bulk;
-        // The marker stays, or a block of text in the document before would take in the blank lines.
+        unchanged.diagnostics.usage += usage;
+        // Keep the `---`, or a block scalar at the end of the previous document would absorb the
+        // blank lines.
         rest.push_str("---");
         rest.extend((0..new.lines).map(|_| '\n'));
     }
     (unchanged, rest)
 }
 
-/// From one `---` up to the next. YAML lets nothing but a directive reach across that.
+/// The text from one `---` up to the next. It can be parsed by itself, because in YAML only a
+/// directive has an effect across that marker.
 #[derive(Clone, Copy)]
-struct Stretch<'a> {
+struct Section<'a> {
     text: &'a str,
     first_line: u32,
     lines: u32,
 }
 
-impl Stretch<'_> {
+impl Section<'_> {
     fn part_of<'i, T>(&self, items: &'i [T], line: impl Fn(&T) -> u32) -> &'i [T] {
-        let place = |first: u32| items.partition_point(|item| line(item) < first);
-        &items[place(self.first_line)..place(self.first_line + self.lines)]
+        let index_of = |first: u32| items.partition_point(|item| line(item) < first);
+        &items[index_of(self.first_line)..index_of(self.first_line + self.lines)]
     }
 }
 
-fn stretches(text: &str) -> impl Iterator<Item = Stretch<'_>> {
+fn sections(text: &str) -> impl Iterator<Item = Section<'_>> {
     let has_directives = text.starts_with('%') || text.contains("\n%");
     let is_marker =
         move |line: &str| !has_directives && (line == "---\n" || line.starts_with("--- "));
     let mut lines = text.split_inclusive('\n').peekable();
-    let (mut start, mut first_line) = (0, 1);
+    let mut start = 0;
+    let mut first_line = 1;
     std::iter::from_fn(move || {
-        let (mut end, mut count) = (start + lines.next()?.len(), 1);
+        let mut end = start + lines.next()?.len();
+        let mut count = 1;
         while let Some(line) = lines.next_if(|line| !is_marker(line)) {
-            (end, count) = (end + line.len(), count + 1);
+            end += line.len();
+            count += 1;
         }
-        let stretch = Stretch {
+        let section = Section {
             text: &text[start..end],
             first_line,
             lines: count,
         };
-        (start, first_line) = (end, first_line + count);
-        Some(stretch)
+        start = end;
+        first_line += count;
+        Some(section)
     })
 }

@@ -18,13 +18,14 @@ use super::{
     kind::{Kind, ObjectName},
     pipeline::Pipeline,
     service::Protocol,
-    validator::{ObjectPlaces, Validator},
+    validator::{ObjectSpans, Validator},
 };
 use crate::{
     base::{Secret, ServiceName},
     yaml::finding::Span,
 };
 
+/// A validated document of any kind but Service, with the content of the files that it names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Object {
@@ -32,12 +33,15 @@ pub struct Object {
     /// The file that defines it, as shown in messages.
     pub origin: String,
     pub spec: Spec,
-    /// The content of each file that `spec` names: text as it is, and a Wasm module in Base64.
+    /// The content of each file that `spec` names. Text is kept as it is, and a Wasm module in
+    /// base64.
     pub files: BTreeMap<PathBuf, Secret>,
-    /// Of `files`, taken when they are read, so that no pass has to hash a module.
+    /// A digest of `files`. It is computed when they are read, so that the planner does not hash a
+    /// Wasm module in every pass.
     pub files_digest: String,
 }
 
+/// The model of each kind of object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Spec {
@@ -67,10 +71,12 @@ impl Object {
         }
     }
 
+    /// The content of a file that the object names. It is empty if the file has not been read.
     pub fn file(&self, path: &Path) -> Secret {
         self.files.get(path).cloned().unwrap_or_else(|| "".into())
     }
 
+    /// The text itself, whether it is inline or in a file.
     pub fn text(&self, text: &Content) -> Secret {
         match text {
             Content::Inline(text) => text.clone(),
@@ -78,7 +84,7 @@ impl Object {
         }
     }
 
-    /// The services that it names itself.
+    /// The services that the object refers to directly, and not through a pipeline.
     pub fn services(&self) -> BTreeSet<&ServiceName> {
         match &self.spec {
             Spec::Gateway(gateway) => gateway.services().collect(),
@@ -142,7 +148,7 @@ impl Object {
 pub struct ObjectDraft {
     pub object: Arc<Object>,
     pub files: Vec<(PathBuf, FileKind, Span)>,
-    pub(super) places: ObjectPlaces,
+    pub(super) spans: ObjectSpans,
 }
 
 impl ObjectDraft {
@@ -158,7 +164,7 @@ impl ObjectDraft {
         Self {
             object: Arc::new(object),
             files: validator.files,
-            places: validator.places,
+            spans: validator.spans,
         }
     }
 }

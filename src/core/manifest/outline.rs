@@ -1,5 +1,5 @@
-//! What a fleet needs to know of manifests, whatever their kinds: which hosts they concern, and
-//! whether they differ. It is meant for text that has been accepted, and reports nothing.
+//! Summarises manifests of any kind for a fleet: which hosts they apply to, and whether they
+//! differ. It expects text that has already been validated, and reports no errors.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,42 +8,44 @@ use std::{
 
 use super::{
     HostFacts, Labels,
-    host::{Fact, Fitter, own_keys, selector, substitute},
+    host::{Fact, HostResolver, own_keys, selector, substitute},
 };
 use crate::{
     base::digest,
-    yaml::{self, Node, Notes},
+    yaml::{self, Diagnostics, Node},
 };
 
 /// The text of each file, by its name.
 pub type Texts = BTreeMap<String, String>;
 
-/// The manifests as they are written, for no host in particular.
+/// A summary of the manifests as they are written, before they are resolved for any host.
 #[derive(Debug, Default)]
 pub struct Outline {
-    /// The digests of the documents that have each name.
+    /// For each `name`, the digests of the documents that have it.
     pub objects: BTreeMap<String, BTreeSet<String>>,
     selectors: BTreeSet<Labels>,
     facts: BTreeSet<Fact>,
 }
 
-/// The manifests as one host reads them.
+/// A summary of the manifests as one host reads them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct View {
-    /// Of each document that applies. Comments, layout and the order of keys make no difference.
+    /// The digest of each document that applies to the host. Comments, layout and the order of keys
+    /// do not affect it.
     pub digests: BTreeSet<String>,
-    /// The values of `nodes` that the host matches.
+    /// The `nodes` selectors that the host matches.
     pub role: BTreeSet<Labels>,
-    /// It sends requests on to other hosts.
+    /// Whether the host forwards requests to other hosts.
     pub is_ingress: bool,
-    /// By service and version: a digest of its container and hooks, the same on every host.
+    /// For each service and version, a digest of its container and hooks. It is taken before
+    /// `${node...}` is filled in, so it is the same on every host.
     pub recipes: BTreeMap<(String, String), String>,
 }
 
 impl Outline {
     pub fn of(texts: &Texts) -> Self {
         let mut outline = Self::default();
-        each_document(texts, |document, notes| {
+        each_document(texts, |document, diagnostics| {
             let name = document
                 .get("name")
                 .and_then(Node::text)
@@ -53,9 +55,10 @@ impl Outline {
                 .entry(name.to_owned())
                 .or_default()
                 .insert(fingerprint([Some(document)]));
-            outline
-                .selectors
-                .extend(Some(selector(document, notes)).filter(|labels| !labels.is_empty()));
+            let labels = selector(document, diagnostics);
+            if !labels.is_empty() {
+                outline.selectors.insert(labels);
+            }
             own_keys(document).rewrite(&mut |text, _| {
                 substitute(text, |fact| {
                     outline.facts.insert(fact.clone());
@@ -66,7 +69,8 @@ impl Outline {
         outline
     }
 
-    /// Hosts that between them read every document.
+    /// One sample host for each `nodes` selector, so that every document applies to at least one of
+    /// them.
     pub fn samples(&self) -> Vec<HostFacts> {
         let samples: Vec<_> = self
             .selectors
@@ -81,7 +85,8 @@ impl Outline {
         }
     }
 
-    /// Hosts for which this is equal read the same.
+    /// Which selectors the host matches, and its value for each `${node...}` in use. Hosts with
+    /// equal keys read the same manifests.
     pub fn host_key(&self, host: &HostFacts) -> (Vec<bool>, Vec<Option<String>>) {
         let matches = self.selectors.iter().map(|selector| host.matches(selector));
         (
@@ -96,16 +101,22 @@ impl Outline {
 
 impl View {
     pub fn of(texts: &Texts, host: &HostFacts) -> Self {
-        let (mut view, mut fitter) = (Self::default(), Fitter::new(host));
-        each_document(texts, |document, notes| {
-            let Some(fitted) = fitter.fit(document, notes) else {
+        let mut view = Self::default();
+        let mut resolver = HostResolver::new(host);
+        each_document(texts, |document, diagnostics| {
+            let Some(resolved) = resolver.resolve(document, diagnostics) else {
                 return;
             };
-            view.digests.insert(fingerprint([Some(&fitted)]));
-            view.role
-                .extend(Some(selector(document, notes)).filter(|labels| !labels.is_empty()));
-            view.is_ingress |= versions(&fitted).any(|(_, version)| is_elsewhere(version));
-            let service = fitted.get("name").and_then(Node::text).unwrap_or_default();
+            view.digests.insert(fingerprint([Some(&resolved)]));
+            let labels = selector(document, diagnostics);
+            if !labels.is_empty() {
+                view.role.insert(labels);
+            }
+            view.is_ingress |= versions(&resolved).any(|(_, version)| has_remote_servers(version));
+            let service = resolved
+                .get("name")
+                .and_then(Node::text)
+                .unwrap_or_default();
             for (name, version) in versions(document) {
                 let recipe = fingerprint([
                     document.get("hooks"),
@@ -120,9 +131,9 @@ impl View {
     }
 }
 
-fn each_document(texts: &Texts, mut each: impl FnMut(&Node, &mut Notes)) {
+fn each_document(texts: &Texts, mut each: impl FnMut(&Node, &mut Diagnostics)) {
     for text in texts.values() {
-        yaml::parse(text, &mut Notes::default(), &mut each);
+        yaml::parse(text, &mut Diagnostics::default(), &mut each);
     }
 }
 
@@ -136,7 +147,7 @@ fn versions<'n, 'a>(document: &'n Node<'a>) -> impl Iterator<Item = (&'n str, &'
         .filter_map(|(name, version)| Some((name.text()?, version)))
 }
 
-fn is_elsewhere(version: &Node) -> bool {
+fn has_remote_servers(version: &Node) -> bool {
     let is_remote = |endpoint: &str| {
         let host = endpoint
             .rsplit_once(':')

@@ -1,6 +1,8 @@
-//! The JSON Schema of a document, made from the types that the reader fills.
+//! Generates the JSON Schema of a document from the `raw` types of each kind.
 
-use schemars::{Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
+use schemars::{
+    Schema, SchemaGenerator, generate::SchemaSettings, json_schema, transform::RecursiveTransform,
+};
 use serde_json::{Value, json};
 
 use super::{Kind, gateway, pipeline, service};
@@ -15,10 +17,13 @@ fn describe(kind: Kind, generator: &mut SchemaGenerator) -> Schema {
     }
 }
 
-/// Draft 7 is the newest that every editor knows.
+/// The schema for editors. It uses draft 7, the newest that every editor supports.
 pub fn schema() -> Schema {
-    let mut generator = SchemaSettings::draft07().into_generator();
-    // Unlike `oneOf`, this has an editor report a mistake against the document's own kind alone.
+    let mut generator = SchemaSettings::draft07()
+        .with_transform(RecursiveTransform(unwrap_description))
+        .into_generator();
+    // With `if` and `then`, an editor reports a mistake against the document's own kind only. With
+    // `oneOf`, it would list the mismatches with every kind.
     let by_kind = Kind::ALL.iter().map(|&kind| {
         json_schema!({
             "if": {"properties": {"kind": {"const": kind.name()}}, "required": ["kind"]},
@@ -28,7 +33,8 @@ pub fn schema() -> Schema {
     let by_kind: Vec<_> = by_kind.collect();
     let kinds: Vec<_> = Kind::ALL.iter().map(|kind| kind.name()).collect();
     let mut definitions = generator.take_definitions(true);
-    // The reader takes `nodes` out of a document of any kind before it fills the type.
+    // No raw type has `nodes`, because that key is removed from a document before it is
+    // deserialized. So add it to the schema of each kind here.
     for kind in &kinds {
         let keys = definitions
             .get_mut(*kind)
@@ -40,13 +46,20 @@ pub fn schema() -> Schema {
     json_schema!({
         "$schema": generator.settings().meta_schema.clone(),
         "title": "cutover manifest",
-        "description": "One document of a manifest. `cutover validate` checks more than a schema can.",
+        "description": "One document of a manifest. `cutover validate` checks more rules than this schema can express.",
         "type": "object",
         "required": ["kind"],
-        "properties": {"kind": {"description": "What this document describes.", "enum": kinds}},
+        "properties": {"kind": {"description": "The kind of this document.", "enum": kinds}},
         "allOf": by_kind,
         "definitions": definitions,
     })
+}
+
+/// Joins the lines of a description that comes from a doc comment, since editors wrap it themselves.
+fn unwrap_description(schema: &mut Schema) {
+    if let Some(Value::String(description)) = schema.get_mut("description") {
+        *description = description.replace('\n', " ");
+    }
 }
 
 fn nodes() -> Value {

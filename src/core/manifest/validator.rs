@@ -49,17 +49,18 @@ pub struct Validator<'a> {
     pub folder: &'a Path,
     /// The files that an object names. A Service lists its files for each version instead.
     pub files: Vec<(PathBuf, FileKind, Span)>,
-    /// The positions of an object's keys. A Service has `Places` of its own.
-    pub places: ObjectPlaces,
+    /// The positions of an object's keys. A Service has `ServiceSpans` of its own.
+    pub spans: ObjectSpans,
 }
 
-/// Where the keys stand that can conflict with other objects.
+/// The positions of the keys that can conflict with other documents, for admission's findings.
 #[derive(Debug, Default)]
-pub struct ObjectPlaces {
+pub struct ObjectSpans {
     pub name: Span,
     pub ports: BTreeMap<u16, Span>,
     pub services: BTreeMap<ServiceName, Span>,
     pub pipelines: BTreeMap<ObjectName, Span>,
+    /// The position of a pipeline's last step. It is the default value if the steps have errors.
     pub last_step: Span,
 }
 
@@ -69,16 +70,18 @@ impl<'a> Validator<'a> {
             findings,
             folder,
             files: Vec::new(),
-            places: ObjectPlaces::default(),
+            spans: ObjectSpans::default(),
         }
     }
 
-    pub fn refuse(&mut self, at: Span, message: impl Into<String>, hint: impl Into<String>) {
+    /// Records an error at `at`. `hint` tells the user how to fix it.
+    pub fn report(&mut self, at: Span, message: impl Into<String>, hint: impl Into<String>) {
         self.findings.add(at, message, hint);
     }
 
-    /// The value of a key that the mapping at `parent` must have.
-    pub fn need<'f, T>(
+    /// The value of a key that the mapping at `parent` must have. If the key is missing, this
+    /// reports it, with `example` as the hint. The key's name is taken from the start of `example`.
+    pub fn require<'f, T>(
         &mut self,
         field: &'f Field<T>,
         parent: Span,
@@ -86,7 +89,7 @@ impl<'a> Validator<'a> {
     ) -> Option<&'f T> {
         if !field.is_set() {
             let key = example.split(':').next().unwrap_or(example);
-            self.refuse(
+            self.report(
                 parent,
                 format!("`{key}` is missing"),
                 format!("add it, like `{example}`"),
@@ -95,30 +98,30 @@ impl<'a> Validator<'a> {
         field.get()
     }
 
-    pub fn at_most(&mut self, most: usize, count: usize, what: &str, at: Span) {
-        if count > most {
-            self.refuse(
+    /// Reports that there are too many of `what` if `count` is above `limit`.
+    pub fn at_most(&mut self, limit: usize, count: usize, what: &str, at: Span) {
+        if count > limit {
+            self.report(
                 at,
                 format!("there are {count} {what}"),
-                format!("the limit is {most}"),
+                format!("the limit is {limit}"),
             );
         }
     }
 
-    /// Reports a mapping that has several of `keys`, or none if one `is_needed`.
-    pub fn one_of(&mut self, keys: &[(&str, Option<Span>)], is_needed: bool, at: Span) {
-        let mut set = keys
-            .iter()
-            .filter_map(|(key, place)| Some((key, (*place)?)));
+    /// Reports a mapping that sets more than one of `keys`. If `is_required`, it also reports one
+    /// that sets none.
+    pub fn one_of(&mut self, keys: &[(&str, Option<Span>)], is_required: bool, at: Span) {
+        let mut set = keys.iter().filter_map(|(key, span)| Some((key, (*span)?)));
         match (set.next(), set.next()) {
-            (Some((first, _)), Some((second, at))) => self.refuse(
+            (Some((first, _)), Some((second, at))) => self.report(
                 at,
-                format!("`{second}` cannot stand beside `{first}`"),
+                format!("`{second}` cannot be combined with `{first}`"),
                 "keep one of them",
             ),
-            (None, _) if is_needed => {
+            (None, _) if is_required => {
                 let keys: Vec<_> = keys.iter().map(|(key, _)| quote(key)).collect();
-                self.refuse(
+                self.report(
                     at,
                     "a key is missing",
                     format!("add one of {}", keys.join(", ")),
@@ -128,10 +131,10 @@ impl<'a> Validator<'a> {
         }
     }
 
-    /// An empty list would be taken for no condition at all.
-    pub fn refuse_empty_list<T>(&mut self, field: &Field<OneOrMore<T>>) {
+    /// Reports `[]`, which would otherwise be treated as no condition at all.
+    pub fn reject_empty_list<T>(&mut self, field: &Field<OneOrMore<T>>) {
         if field.is_empty_list() {
-            self.refuse(
+            self.report(
                 field.at(),
                 "this list is empty",
                 "add an item, or remove the key",
@@ -144,18 +147,19 @@ impl<'a> Validator<'a> {
         for (name, value, at) in field.entries() {
             if headers.insert(name.0.clone(), value.0.clone()).is_some() {
                 let message = format!("the header {} is repeated", quote(&name.0));
-                self.refuse(at, message, "case makes no difference in a header's name");
+                self.report(at, message, "case makes no difference in a header's name");
             }
         }
         self.at_most(64, headers.len(), "headers", field.at());
         headers
     }
 
-    /// `path` from the manifest's folder. It is stored as JSON, which holds only UTF-8.
+    /// Resolves `path` from the manifest's folder. The result must be UTF-8, because it is stored
+    /// as JSON.
     pub fn path(&mut self, path: &Path, at: Span) -> PathBuf {
         let path: PathBuf = self.folder.join(path).components().collect();
         if path.to_str().is_none() {
-            self.refuse(
+            self.report(
                 at,
                 "the manifest's folder has a name that is not UTF-8",
                 "write an absolute path",
@@ -175,13 +179,13 @@ impl<'a> Validator<'a> {
     /// Records that the object refers to this service, so that admission can check that it exists.
     pub fn service(&mut self, name: &Name, at: Span) -> ServiceName {
         let name = ServiceName::from(name.0.as_str());
-        self.places.services.entry(name.clone()).or_insert(at);
+        self.spans.services.entry(name.clone()).or_insert(at);
         name
     }
 
     /// Like [`Self::service`], for a `service` key that the mapping at `parent` must have.
-    pub fn needed_service(&mut self, field: &Field<Name>, parent: Span) -> Option<ServiceName> {
-        self.need(field, parent, "service: web")
+    pub fn required_service(&mut self, field: &Field<Name>, parent: Span) -> Option<ServiceName> {
+        self.require(field, parent, "service: web")
             .map(|name| self.service(name, field.at()))
     }
 }

@@ -1,4 +1,5 @@
-//! A serde deserializer over the tree, which notes each error and carries on.
+//! A serde deserializer for the tree. It records each error and continues, so that one pass reports
+//! them all.
 
 use std::cell::RefCell;
 
@@ -12,16 +13,17 @@ use serde::{
 };
 
 use super::{
-    Field, Node, Notes,
+    Diagnostics, Field, Node,
     node::Value,
     shapes::{HIDDEN, LIST, LOCATED, MAP, SCALAR},
 };
 use crate::yaml::{
-    finding::{Refusal, Span, closest, suggest},
+    finding::{Span, ValueError, closest, suggest},
     text::quote,
 };
 
-/// What other tools call our keys.
+/// Pairs of a key that other tools use and the manifest's key for it, for the hint on an unknown
+/// key.
 const SYNONYMS: [(&str, &str); 12] = [
     ("environment", "env"),
     ("ports", "port"),
@@ -37,15 +39,16 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("pause", "hold"),
 ];
 
-/// Keys whose value is a name, and so can be the word `null`.
+/// The keys whose value is a name. For them, `null` is that word, and does not mean unset.
 const NAMING_KEYS: [&str; 2] = ["name", "default"];
 
-pub fn deserialize<T: DeserializeOwned>(node: &Node, notes: &mut Notes) -> Field<T> {
-    let notes = RefCell::new(notes);
+/// Deserializes a tree, and records every error in `diagnostics`.
+pub fn deserialize<T: DeserializeOwned>(node: &Node, diagnostics: &mut Diagnostics) -> Field<T> {
+    let diagnostics = RefCell::new(diagnostics);
     let reader = Reader {
         node,
         key: None,
-        notes: &notes,
+        diagnostics: &diagnostics,
         hidden: false,
         skipped: false,
     };
@@ -56,9 +59,10 @@ pub fn deserialize<T: DeserializeOwned>(node: &Node, notes: &mut Notes) -> Field
 struct Reader<'r, 'n> {
     node: &'r Node<'r>,
     key: Option<&'r Node<'r>>,
-    notes: &'r RefCell<&'n mut Notes>,
+    diagnostics: &'r RefCell<&'n mut Diagnostics>,
     hidden: bool,
-    /// Stands for a misspelt key, so that the right one is not also reported as missing.
+    /// The value belongs to a misspelt key. It counts as set but invalid, so that the correct key
+    /// is not also reported as missing.
     skipped: bool,
 }
 
@@ -67,7 +71,7 @@ impl<'r> Reader<'r, '_> {
         Self { node, key, ..self }
     }
 
-    /// A collection is best pointed at by its key.
+    /// The position for an error in this value. For a collection or a blank value, that is its key.
     fn at(&self) -> Span {
         match self.key {
             Some(key) if self.skipped || self.node.text().is_none() || self.node.is_blank() => {
@@ -77,7 +81,7 @@ impl<'r> Reader<'r, '_> {
         }
     }
 
-    fn expected(&self, what: &str, hint: &str) -> Refusal {
+    fn expected(&self, what: &str, hint: &str) -> ValueError {
         let subject = self
             .key
             .and_then(|key| key.as_key_of(self.node))
@@ -87,10 +91,10 @@ impl<'r> Reader<'r, '_> {
             Value::List(_) => "a list",
             Value::Map(_) => "a mapping",
         };
-        Refusal::new(format!("{subject} must be {what}, not {found}"), hint)
+        ValueError::new(format!("{subject} must be {what}, not {found}"), hint)
     }
 
-    fn entries(&self) -> Result<&'r [(Node<'r>, Node<'r>)], Refusal> {
+    fn entries(&self) -> Result<&'r [(Node<'r>, Node<'r>)], ValueError> {
         if matches!(self.node.value, Value::Map(_)) || self.node.is_blank() || self.node.is_null() {
             return Ok(self.node.entries());
         }
@@ -108,7 +112,8 @@ impl<'r> Reader<'r, '_> {
         fields: &'static [&'static str],
     ) -> Option<&'static str> {
         let name = key.text().unwrap_or_default();
-        // A document's `nodes` is read and taken out before it gets here.
+        // `nodes` is valid in a document, but it has been removed by now and so is not among
+        // `fields`.
         let keys = fields
             .iter()
             .copied()
@@ -138,29 +143,33 @@ impl<'r> Reader<'r, '_> {
         };
         let shown = meant.map(|_| quote(name)).or_else(|| key.as_key_of(value));
         let message = shown.map_or("unknown key".into(), |name| format!("unknown key {name}"));
-        self.notes.borrow_mut().findings.add(key.at, message, hint);
+        self.diagnostics
+            .borrow_mut()
+            .findings
+            .add(key.at, message, hint);
         meant.filter(|meant| fields.contains(meant))
     }
 }
 
 impl<'de> Deserializer<'de> for Reader<'_, '_> {
-    type Error = Refusal;
+    type Error = ValueError;
 
-    /// Every scalar is text, exactly as typed. The type that asked decides what it means.
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    /// Yields every scalar as text, exactly as typed. The type that is being deserialized decides
+    /// what the text means.
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ValueError> {
         let hint = "quote a value that starts with `{` or `[`, or that holds `: `";
         let text = self
             .node
             .text()
             .ok_or_else(|| self.expected("a single value", hint))?;
         if self.node.is_blank() {
-            return Err(Refusal::new(
+            return Err(ValueError::new(
                 "a value is missing",
                 "give one, remove the key, or write \"\" for empty text",
             ));
         }
         if !self.hidden && self.key.is_some() && !text.contains("://") {
-            self.notes.borrow_mut().harmless.push(self.node.at);
+            self.diagnostics.borrow_mut().harmless.push(self.node.at);
         }
         visitor.visit_str(text)
     }
@@ -169,7 +178,7 @@ impl<'de> Deserializer<'de> for Reader<'_, '_> {
         self,
         name: &str,
         visitor: V,
-    ) -> Result<V::Value, Refusal> {
+    ) -> Result<V::Value, ValueError> {
         if name != LOCATED {
             return visitor.visit_newtype_struct(Self {
                 hidden: name == HIDDEN,
@@ -192,7 +201,7 @@ impl<'de> Deserializer<'de> for Reader<'_, '_> {
         })
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ValueError> {
         let items = match &self.node.value {
             Value::List(items) => &**items,
             _ if self.node.is_blank() => &[],
@@ -203,7 +212,7 @@ impl<'de> Deserializer<'de> for Reader<'_, '_> {
         ))
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ValueError> {
         let entries = self.entries()?.iter();
         let readers =
             entries.map(|(key, value)| (self.child(None, key), self.child(Some(key), value)));
@@ -215,16 +224,17 @@ impl<'de> Deserializer<'de> for Reader<'_, '_> {
         _: &str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Refusal> {
+    ) -> Result<V::Value, ValueError> {
         let mut known = Vec::new();
         let mut misspelt = Vec::new();
         for (key, value) in self.entries()? {
-            let (name, reader) = (key.text().unwrap_or_default(), self.child(Some(key), value));
+            let name = key.text().unwrap_or_default();
+            let reader = self.child(Some(key), value);
             if fields.contains(&name) {
                 if !value.is_null() || NAMING_KEYS.contains(&name) {
                     known.push((name, reader));
                 }
-            } else if !name.starts_with("x-") && !self.notes.borrow().findings.is_full() {
+            } else if !name.starts_with("x-") && !self.diagnostics.borrow().findings.is_full() {
                 misspelt.extend(
                     self.unknown(key, value, fields)
                         .map(|meant| (meant, reader)),
@@ -250,11 +260,11 @@ impl<'de> Deserializer<'de> for Reader<'_, '_> {
         name: &str,
         variants: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Refusal> {
+    ) -> Result<V::Value, ValueError> {
         let text: String = serde::Deserialize::deserialize(self)?;
         if !variants.contains(&text.as_str()) {
             let key = self.key.and_then(Node::text).unwrap_or(name);
-            return Err(Refusal::not(
+            return Err(ValueError::not(
                 &text,
                 &format!("a known {key}"),
                 suggest(&text, variants.iter().copied()),
@@ -269,7 +279,7 @@ impl<'de> Deserializer<'de> for Reader<'_, '_> {
     }
 }
 
-impl IntoDeserializer<'_, Refusal> for Reader<'_, '_> {
+impl IntoDeserializer<'_, ValueError> for Reader<'_, '_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -277,32 +287,33 @@ impl IntoDeserializer<'_, Refusal> for Reader<'_, '_> {
     }
 }
 
-/// Answers a request for [`LOCATED`].
+/// Yields the sequence that a request for [`LOCATED`] expects: the position, the shape, and the
+/// value.
 struct Locator<'r, 'n> {
     header: std::array::IntoIter<u32, 4>,
     reader: Reader<'r, 'n>,
 }
 
 impl<'de> SeqAccess<'de> for Locator<'_, '_> {
-    type Error = Refusal;
+    type Error = ValueError;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(
         &mut self,
         seed: T,
-    ) -> Result<Option<T::Value>, Refusal> {
+    ) -> Result<Option<T::Value>, ValueError> {
         if let Some(number) = self.header.next() {
             return seed.deserialize(number.into_deserializer()).map(Some);
         }
         if self.reader.skipped {
             return Ok(None);
         }
-        let value = seed.deserialize(self.reader).map_err(|refusal| {
-            if !refusal.message.is_empty() {
+        let value = seed.deserialize(self.reader).map_err(|error| {
+            if !error.message.is_empty() {
                 self.reader
-                    .notes
+                    .diagnostics
                     .borrow_mut()
                     .findings
-                    .push(refusal.at(self.reader.at()));
+                    .push(error.at(self.reader.at()));
             }
         });
         Ok(value.ok())

@@ -1,4 +1,4 @@
-//! Changed copies of a tree, which share whatever stays as it was.
+//! Makes changed copies of a tree. A copy shares the unchanged nodes with the original.
 
 use std::{borrow::Cow, rc::Rc};
 
@@ -13,6 +13,7 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// A copy of a mapping without the keys for which `is_unwanted` is true.
     pub fn without(&self, is_unwanted: impl Fn(&str) -> bool) -> Self {
         let Value::Map(entries) = &self.value else {
             return self.clone();
@@ -26,8 +27,8 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Offers each value, but no key, to `change`. What it returns counts as quoted text, whatever
-    /// it looks like. `None` if nothing was changed.
+    /// Calls `change` for each scalar value, but not for keys. The text that it returns counts as
+    /// quoted, so it is never read as null or blank. Returns `None` if nothing was changed.
     pub fn rewrite(&self, change: &mut impl FnMut(&str, Span) -> Option<String>) -> Option<Self> {
         let value = match &self.value {
             Value::Scalar { text, .. } => Value::Scalar {

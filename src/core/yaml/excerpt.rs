@@ -1,20 +1,23 @@
-//! The offending line of an error.
+//! Builds the excerpt of an error: the offending line, with possible secrets masked.
 //!
-//! A misspelt or misplaced `env` is just as secret as a correct one, so nothing is shown unless it
-//! is known to be harmless: keys, punctuation, and values that were read as ordinary settings.
+//! The values of a misspelt or misplaced `env` are just as secret as those of a correct one. So the
+//! excerpt shows only what is known to be harmless: keys, punctuation, and values that were read as
+//! ordinary settings.
 
 use super::{finding::Span, text::escape};
 
 const MASK: &str = "***";
 const CUT: char = '…';
 const WIDTH: usize = 160;
-/// Further along than this, a line was written by a program and is not worth the search.
-const FURTHEST: usize = 4096;
+/// An error beyond this column gets no excerpt. Such a line was written by a program, and is not
+/// worth searching.
+const MAX_COLUMN: usize = 4096;
 
-/// The part of `line` around `at`. `harmless` is sorted, and may hold spans of other lines.
+/// The part of `line` around `at`, with everything outside `harmless` masked. `harmless` must be
+/// sorted, and may hold spans of other lines.
 pub fn of(line: &str, at: Span, harmless: &[Span]) -> Option<String> {
     let column = at.column as usize;
-    if column > FURTHEST {
+    if column > MAX_COLUMN {
         return None;
     }
     let start = if column > WIDTH {
@@ -29,11 +32,9 @@ pub fn of(line: &str, at: Span, harmless: &[Span]) -> Option<String> {
     let spans = harmless.get(first..)?.iter();
     for span in spans.take_while(|span| span.line == at.line && span.column as usize <= end) {
         let from = (span.column as usize).saturating_sub(1);
-        shown
-            .iter_mut()
-            .skip(from)
-            .take(span.width as usize)
-            .for_each(|shown| *shown = true);
+        for is_shown in shown.iter_mut().skip(from).take(span.width as usize) {
+            *is_shown = true;
+        }
     }
     let marked: Vec<_> = chars.into_iter().zip(shown).skip(start).collect();
     let mut excerpt = if start > 0 {
@@ -57,7 +58,7 @@ pub fn of(line: &str, at: Span, harmless: &[Span]) -> Option<String> {
     (!excerpt.is_empty()).then_some(excerpt)
 }
 
-/// Keeps the punctuation at both ends, and drops a comment.
+/// Masks `text`, but keeps the punctuation at both ends. A comment is dropped.
 fn mask(text: &str) -> String {
     let rest = text.trim_start_matches(|c: char| c.is_whitespace() || "{}[],:-".contains(c));
     let before = text.strip_suffix(rest).unwrap_or_default();
@@ -71,13 +72,14 @@ fn mask(text: &str) -> String {
     )
 }
 
-/// What stands before `column`, unless masking or escaping has moved the columns.
+/// The text before `column`, for placing the caret. It is `None` if masking or escaping has shifted
+/// the columns.
 pub fn before(excerpt: &str, column: usize) -> Option<String> {
     let before: String = excerpt.chars().take(column.saturating_sub(1)).collect();
     (!before.contains(['*', '\\', CUT])).then_some(before)
 }
 
-/// The key that starts a line which could not be parsed.
+/// The position of the key at the start of a line that could not be parsed.
 pub fn leading_key(line: &str, number: usize) -> Option<Span> {
     let (key, rest) = line.split_once(':')?;
     let is_word = key

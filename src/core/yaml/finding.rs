@@ -1,10 +1,12 @@
-//! What the reader has against a file, before it is dressed as a `Problem`.
+//! Findings: the errors in a file, with their positions. Each becomes a `Problem` once the file's
+//! name and an excerpt are added.
 
 use std::{collections::BTreeSet, fmt};
 
 use super::text::quote;
 
-/// A stretch of one line. Lines and columns count from 1; the default is the file as a whole.
+/// A range within one line. Lines and columns count from 1. The default value means the file as a
+/// whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span {
     pub line: u32,
@@ -23,6 +25,7 @@ impl Span {
     }
 }
 
+/// An error at a position in a file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
     pub at: Span,
@@ -40,13 +43,14 @@ impl Finding {
     }
 }
 
-/// A file's findings, in order and each once: a shared setting is checked for every user of it.
+/// A file's findings, sorted by position. Duplicates are dropped, because a shared setting is
+/// checked once for each version that uses it.
 #[derive(Clone, Debug, Default)]
 pub struct Findings(BTreeSet<Finding>);
 
 impl Findings {
-    /// Bounds the time and memory that a file full of errors can take.
-    pub const MOST: usize = 200;
+    /// The limit on findings. It bounds the time and memory that a file full of errors can take.
+    pub const LIMIT: usize = 200;
 
     pub fn add(&mut self, at: Span, message: impl Into<String>, hint: impl Into<String>) {
         self.push(Finding::new(at, message, hint));
@@ -67,7 +71,7 @@ impl Findings {
     }
 
     pub fn is_full(&self) -> bool {
-        self.0.len() >= Self::MOST
+        self.0.len() >= Self::LIMIT
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Finding> {
@@ -75,14 +79,15 @@ impl Findings {
     }
 }
 
-/// Why a value was refused, and what to write instead.
+/// Why a value is invalid, and what to write instead. It becomes a [`Finding`] once its position is
+/// known.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct ValueError {
     pub message: String,
     pub hint: Option<String>,
 }
 
-impl Refusal {
+impl ValueError {
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self {
             message: message.into(),
@@ -90,7 +95,8 @@ impl Refusal {
         }
     }
 
-    /// For a `text` that may be shown, and is not `what` it should be.
+    /// An error which says that `text` is not `what`. It quotes `text`, which therefore must not be
+    /// a secret.
     pub fn not(text: &str, what: &str, hint: impl Into<String>) -> Self {
         Self::new(format!("{} is not {what}", quote(text)), hint)
     }
@@ -105,16 +111,19 @@ impl Refusal {
 }
 
 // serde carries an error through `Deserialize` only as text, so the hint travels as a second line.
-impl fmt::Display for Refusal {
+impl fmt::Display for ValueError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        self.hint.iter().try_for_each(|hint| write!(f, "\n{hint}"))
+        if let Some(hint) = &self.hint {
+            write!(f, "\n{hint}")?;
+        }
+        Ok(())
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for ValueError {}
 
-impl serde::de::Error for Refusal {
+impl serde::de::Error for ValueError {
     fn custom<T: fmt::Display>(text: T) -> Self {
         let text = text.to_string();
         match text.split_once('\n') {
@@ -127,11 +136,11 @@ impl serde::de::Error for Refusal {
     }
 }
 
-/// The choice that `typed` is most likely a slip for.
+/// The choice of which `typed` is most likely a misspelling, if any is close enough.
 pub fn closest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    const LONGEST: usize = 40;
-    const MOST_CHOICES: usize = 2000;
-    if typed.len() > LONGEST {
+    const MAX_LEN: usize = 40;
+    const MAX_CHOICES: usize = 2000;
+    if typed.len() > MAX_LEN {
         return None;
     }
     let fold = |text: &str| text.to_lowercase().replace(['_', '-'], "");
@@ -139,22 +148,22 @@ pub fn closest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> O
     let allowed = (typed.len() / 3).max(1);
     let near = choices
         .into_iter()
-        .take(MOST_CHOICES)
-        .filter(|choice| choice.len() <= LONGEST);
+        .take(MAX_CHOICES)
+        .filter(|choice| choice.len() <= MAX_LEN);
     near.map(|choice| (strsim::osa_distance(&typed, &fold(choice)), choice))
         .filter(|(distance, _)| *distance <= allowed)
         .min()
         .map(|(_, choice)| choice)
 }
 
-/// A hint that names the nearest choice, or else lists the first of them.
+/// A hint that names the closest choice. If none is close, it lists the first few choices.
 pub fn suggest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str> + Clone) -> String {
-    const LISTED: usize = 30;
+    const MAX_LISTED: usize = 30;
     if let Some(choice) = closest(typed, choices.clone()) {
         return format!("did you mean {}?", quote(choice));
     }
     let mut choices = choices.into_iter();
-    let listed: Vec<_> = choices.by_ref().take(LISTED).map(quote).collect();
+    let listed: Vec<_> = choices.by_ref().take(MAX_LISTED).map(quote).collect();
     format!(
         "the choices are {}{}",
         listed.join(", "),

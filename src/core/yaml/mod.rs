@@ -1,4 +1,8 @@
-//! YAML with positions, limits, and every error at once.
+//! Reads YAML with the position of every value, with limits on its size, and with every error
+//! reported at once. It also writes the YAML that cutover generates.
+//!
+//! [`parse`] turns text into a tree of [`Node`]s, and [`deserialize`] turns a tree into types that
+//! are built from [`Field`]s. Both record their errors in [`Diagnostics`].
 
 mod de;
 mod edit;
@@ -20,16 +24,16 @@ pub use problem::Problem;
 pub use scalar::{boolean, float, integer};
 pub use shapes::{Entries, Field, Hidden, List, ListOr, ScalarOr};
 pub use text::decode;
-pub use tree::{Bulk, parse};
+pub use tree::{Usage, parse};
 pub use write::Output;
 
 use crate::yaml::finding::{Findings, Span};
 
-/// What reading a file leaves behind, beside its result.
+/// What is collected while a file is read, besides the documents themselves.
 #[derive(Debug, Default)]
-pub struct Notes {
+pub struct Diagnostics {
     pub findings: Findings,
-    /// What an excerpt may show.
+    /// The positions of the text that is known not to be a secret, which an excerpt may show.
     pub harmless: Vec<Span>,
-    pub bulk: Bulk,
+    pub usage: Usage,
 }

@@ -1,4 +1,4 @@
-//! A piece of a document, with its position.
+//! The nodes of a parsed document, each with its position.
 
 use std::{borrow::Cow, rc::Rc};
 
@@ -8,11 +8,12 @@ use crate::yaml::{finding::Span, text::quote};
 pub struct Node<'a> {
     pub at: Span,
     pub value: Value<'a>,
-    /// About the memory that it would take if every alias were a copy.
+    /// Roughly the memory that the node would take if every alias in it were a copy.
     pub(super) weight: usize,
 }
 
-/// Cloning is cheap, so an alias costs nothing until the limits have been checked.
+/// The content of a node. It is cheap to clone, so an alias takes no memory before the limits have
+/// been checked.
 #[derive(Clone, Debug)]
 pub enum Value<'a> {
     Scalar {
@@ -37,7 +38,7 @@ impl<'a> Node<'a> {
             .filter(|_| matches!(self.value, Value::Scalar { plain: true, .. }))
     }
 
-    /// Whether nothing at all was written.
+    /// Whether the value was left empty, as in `key:`.
     pub fn is_blank(&self) -> bool {
         self.plain() == Some("")
     }
@@ -60,7 +61,8 @@ impl<'a> Node<'a> {
             .map(|(_, value)| value)
     }
 
-    /// A key for a message. Half of a secret can be taken for a key, but then has no value, or has a `=`.
+    /// This key, quoted for a message, or `None` if it may be part of a secret. A mistyped secret
+    /// can be parsed as a key, but such a key has no value, or contains `=`.
     pub fn as_key_of(&self, value: &Node) -> Option<String> {
         self.text()
             .filter(|text| !value.is_blank() && !text.contains('='))

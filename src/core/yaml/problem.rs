@@ -1,4 +1,4 @@
-//! A reason why input was rejected, as users see it.
+//! An error in a user's input, in the form in which it is shown and stored.
 
 use std::fmt;
 
@@ -8,15 +8,15 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{excerpt, text::escape};
 
-/// Holds no secret value, and prints no control character.
+/// An error for the user. It holds no secret value, and prints no control character.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
     /// The file, as the user would recognise it.
     pub source: String,
-    /// From 1.
+    /// The line, counted from 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub line: Option<usize>,
-    /// From 1, in characters.
+    /// The column, in characters and counted from 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub column: Option<usize>,
     pub message: String,
@@ -28,7 +28,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// A problem with a source as a whole.
+    /// A problem with the source as a whole, which has no line.
     pub fn new(source: &str, message: &str, hint: Option<&str>) -> Self {
         Self {
             source: escape(source),
@@ -40,7 +40,8 @@ impl Problem {
         }
     }
 
-    /// Several coloured lines in the manner of a compiler, with no final line break.
+    /// Formats the problem like a compiler's error: several coloured lines, with no final line
+    /// break.
     pub fn report(&self) -> String {
         let red = AnsiColor::Red.on_default().bold();
         let blue = AnsiColor::Blue.on_default().bold();
@@ -82,6 +83,9 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.place(), self.message)?;
-        self.hint.iter().try_for_each(|hint| write!(f, " ({hint})"))
+        if let Some(hint) = &self.hint {
+            write!(f, " ({hint})")?;
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
-//! What a scalar means where a number or a truth value is wanted. This is the one user of
-//! serde_yaml. Quotes make no difference, as templates add them freely.
+//! Interprets a scalar where a number or a boolean is expected, by serde_yaml's rules. Quotes make
+//! no difference, because templating tools add them freely.
 
 use serde::de::DeserializeOwned;
 
@@ -11,7 +11,7 @@ fn resolve<T: DeserializeOwned>(text: &str) -> Option<T> {
     is_word.then(|| serde_yaml::from_str(text).ok())?
 }
 
-/// `010` is refused: it is eight in YAML 1.1 and ten in YAML 1.2.
+/// Parses an integer. `010` is rejected, because it is eight in YAML 1.1 and ten in YAML 1.2.
 pub fn integer(text: &str) -> Option<i64> {
     resolve(text)
 }
@@ -20,7 +20,8 @@ pub fn float(text: &str) -> Option<f64> {
     resolve(text).filter(|number: &f64| number.is_finite())
 }
 
-/// Also takes the words of YAML 1.1, which Ansible's users write.
+/// Parses a boolean. It also accepts YAML 1.1's `yes`, `no`, `on` and `off`, which users of Ansible
+/// write.
 pub fn boolean(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "yes" | "on" => Some(true),

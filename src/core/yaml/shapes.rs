@@ -1,8 +1,8 @@
-//! The building blocks of the types that users write.
+//! The building blocks of the raw types, which describe what users write.
 //!
-//! serde has no notion of a position, nor of going on after an error. These types get both by
-//! asking for the newtype [`LOCATED`], to which the deserializer answers with a sequence: line,
-//! column, width, shape, and then the value, which is missing if it was reported as wrong.
+//! serde has no notion of a position, and stops at the first error. These types get around both by
+//! asking for a newtype named [`LOCATED`]. The deserializer responds with a sequence: line, column,
+//! width, shape, and then the value. The value is missing if it has been reported as invalid.
 
 use std::{borrow::Cow, fmt, marker::PhantomData};
 
@@ -20,7 +20,8 @@ pub const SCALAR: u32 = 0;
 pub const LIST: u32 = 1;
 pub const MAP: u32 = 2;
 
-/// A value with its position. It is unset, valid, or set but already reported as wrong.
+/// A value with its position. It is in one of three states: unset, valid, or set but invalid. An
+/// invalid value has already been reported.
 #[derive(Debug)]
 pub struct Field<T> {
     at: Option<Span>,
@@ -29,11 +30,11 @@ pub struct Field<T> {
 
 pub type List<T> = Vec<Field<T>>;
 
-/// A mapping whose keys are the user's own, in the order written.
+/// A mapping whose keys the user chooses, in the order in which they were written.
 #[derive(Debug)]
 pub struct Entries<K, V>(pub Vec<(Field<K>, Field<V>)>);
 
-/// A setting with a short form.
+/// A setting that has a short form, which is a scalar, and a long form.
 #[derive(Debug, JsonSchema)]
 #[schemars(untagged, inline)]
 pub enum ScalarOr<S, T> {
@@ -41,6 +42,7 @@ pub enum ScalarOr<S, T> {
     Other(T),
 }
 
+/// A setting that is either a list or something else.
 #[derive(Debug, JsonSchema)]
 #[schemars(untagged, inline)]
 pub enum ListOr<L, T> {
@@ -48,20 +50,22 @@ pub enum ListOr<L, T> {
     Other(T),
 }
 
-/// Text that no error may show.
+/// Text that may be a secret, so that no error may show it.
 #[derive(Deserialize)]
 pub struct Hidden(pub String);
 
 impl<T> Field<T> {
+    /// The value, if it is set and valid.
     pub fn get(&self) -> Option<&T> {
         self.value.as_ref()
     }
 
-    /// Where it was set, if it was.
-    pub fn place(&self) -> Option<Span> {
+    /// The position of the value, or `None` if it is not set.
+    pub fn span(&self) -> Option<Span> {
         self.at
     }
 
+    /// The position of the value. If it is not set, this is the position of the file as a whole.
     pub fn at(&self) -> Span {
         self.at.unwrap_or_default()
     }
@@ -70,14 +74,17 @@ impl<T> Field<T> {
         self.at.is_some()
     }
 
-    pub fn is_wrong(&self) -> bool {
+    /// Whether the value is set, and has been reported as invalid.
+    pub fn is_invalid(&self) -> bool {
         self.is_set() && self.value.is_none()
     }
 
+    /// This field if it is set, even to an invalid value, and otherwise `other`.
     pub fn or<'a>(&'a self, other: &'a Self) -> &'a Self {
         if self.is_set() { self } else { other }
     }
 
+    /// The value and its position, if it is set and valid.
     pub fn located(&self) -> Option<(&T, Span)> {
         self.value.as_ref().zip(self.at)
     }
@@ -91,7 +98,7 @@ impl<T> Field<List<T>> {
 }
 
 impl<T> Field<ScalarOr<T, List<T>>> {
-    /// The valid items of a list, or the one that stands in its place.
+    /// The valid items. A single scalar counts as a list of one.
     pub fn items(&self) -> Vec<(&T, Span)> {
         match &self.value {
             Some(ScalarOr::Scalar(item)) => vec![(item, self.at())],
@@ -137,7 +144,7 @@ impl<T> Default for Field<T> {
     }
 }
 
-/// A type that is read in the light of its position and shape.
+/// A type whose deserialization needs the position and the shape of its value.
 trait Located<'de>: Sized {
     fn read<A: SeqAccess<'de>>(at: Span, shape: u32, rest: A) -> Result<Option<Self>, A::Error>;
 }
@@ -153,15 +160,13 @@ impl<'de, T: Located<'de>> Visitor<'de> for LocatedVisitor<T> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<T, A::Error> {
         let mut next = || seq.next_element::<u32>().map(Option::unwrap_or_default);
-        let (at, shape) = (
-            Span {
-                line: next()?,
-                column: next()?,
-                width: next()?,
-            },
-            next()?,
-        );
-        // An error without a message stands for one that has been reported.
+        let at = Span {
+            line: next()?,
+            column: next()?,
+            width: next()?,
+        };
+        let shape = next()?;
+        // An error with an empty message means that the real error has already been reported.
         T::read(at, shape, seq)?.ok_or_else(|| A::Error::custom(""))
     }
 }
@@ -227,7 +232,7 @@ impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Entries
     }
 }
 
-/// Describes a type by a schema written in place.
+/// Implements `JsonSchema` with a schema that is inlined wherever the type is used.
 macro_rules! inline_schema {
     ($type:ty, [$($generics:tt)*], |$generator:pat_param| $schema:expr) => {
         impl<$($generics)*> JsonSchema for $type {

@@ -1,16 +1,17 @@
-//! Names the everyday cause behind text that is not YAML.
+//! Explains a YAML syntax error by its likely everyday cause, such as a tab or a pasted code fence.
 
 use saphyr_parser::ScanError;
 
-use super::Notes;
+use super::Diagnostics;
 use crate::yaml::{
     excerpt::leading_key,
     finding::{Finding, Span},
     text::is_odd_space,
 };
 
-/// Reports lines that came along with pasted text. Some of them would parse, to nonsense.
-pub fn find_debris(text: &str, notes: &mut Notes) {
+/// Reports Markdown code fences and merge conflict markers. Some of them would parse as YAML, but
+/// with a meaning that nobody intended.
+pub fn report_pasted_markers(text: &str, diagnostics: &mut Diagnostics) {
     for (index, line) in text.lines().enumerate() {
         let (width, message, hint) = if line.starts_with("```") || line.starts_with("~~~") {
             (
@@ -28,20 +29,20 @@ pub fn find_debris(text: &str, notes: &mut Notes) {
             continue;
         };
         let at = Span::new(index + 1, 1, width);
-        notes.harmless.push(at);
-        notes.findings.add(at, message, hint);
+        diagnostics.harmless.push(at);
+        diagnostics.findings.add(at, message, hint);
     }
 }
 
 pub fn odd_space(at: Span) -> Finding {
     Finding::new(
         at,
-        "a no-break space stands where YAML needs an ordinary one",
+        "a no-break space is used where YAML needs an ordinary one",
         "retype the spaces on this line, or quote the value if it is meant",
     )
 }
 
-/// Whether unquoted text holds a no-break space that was meant as YAML's own.
+/// Whether unquoted text has a no-break space at a place where YAML's syntax needs an ordinary one.
 pub fn has_odd_space(plain: &str) -> bool {
     !plain.is_ascii()
         && (plain.trim_start_matches('-').starts_with(is_odd_space)
@@ -52,16 +53,22 @@ pub fn has_odd_space(plain: &str) -> bool {
                 .any(|rest| rest.starts_with(is_odd_space)))
 }
 
-/// `open` is the innermost collection that had begun.
-pub fn explain(text: &str, error: &ScanError, open: Option<Span>, notes: &mut Notes) -> Finding {
+/// Turns the parser's error into a finding. `open` is the position of the innermost unfinished
+/// collection.
+pub fn explain(
+    text: &str,
+    error: &ScanError,
+    open: Option<Span>,
+    diagnostics: &mut Diagnostics,
+) -> Finding {
     let at = Span::new(error.marker().line(), error.marker().col() + 1, 0);
-    // The parser often notices one line late.
+    // The parser often notices a mistake one line late, so look at the neighbouring lines too.
     let lines = text
         .lines()
         .zip(1..)
         .skip(error.marker().line().saturating_sub(2));
     let near: Vec<_> = lines.take(3).collect();
-    notes.harmless.extend(
+    diagnostics.harmless.extend(
         near.iter()
             .filter_map(|(line, number)| leading_key(line, *number)),
     );
@@ -86,7 +93,7 @@ pub fn explain(text: &str, error: &ScanError, open: Option<Span>, notes: &mut No
     if let Some(at) = tabs.or(info.contains("tab").then_some(at)) {
         Finding::new(
             at,
-            "a tab stands where YAML allows only spaces",
+            "a tab is used where YAML allows only spaces",
             "replace tabs with spaces",
         )
     } else if let Some(at) = odd {
@@ -94,7 +101,7 @@ pub fn explain(text: &str, error: &ScanError, open: Option<Span>, notes: &mut No
     } else if info.contains("recursion limit") {
         super::tree::too_deep(at)
     } else {
-        // The character that the parser would quote can be the first of a secret.
+        // Cut off the character that the parser quotes, because it can be the first of a secret.
         let cause = info.split(": `").next().unwrap_or(info);
         Finding::new(
             at,

@@ -1,4 +1,4 @@
-//! Text on its way in from a file, and on its way out to a terminal.
+//! Decodes the text of a file, and escapes text for a terminal.
 
 use super::finding::{Finding, Span};
 
@@ -21,7 +21,7 @@ pub fn decode(bytes: &[u8]) -> Result<String, Finding> {
         text.into_owned()
     };
     match text.split_once('\0') {
-        // The parser would take it for the end, and drop the rest in silence.
+        // The parser would treat a NUL as the end of the file, and silently drop the rest.
         Some((before, _)) => Err(Finding::new(
             end_of(before),
             "the file holds a NUL byte",
@@ -36,7 +36,7 @@ fn end_of(text: &str) -> Span {
     Span::new(text.matches('\n').count() + 1, last.chars().count() + 1, 0)
 }
 
-/// A space other than the ordinary one, as pasted from a web page.
+/// Whether `c` is a space outside ASCII, such as the no-break space in text pasted from a web page.
 pub fn is_odd_space(c: char) -> bool {
     !c.is_ascii() && c.is_whitespace()
 }
@@ -47,6 +47,7 @@ pub fn is_unprintable(c: char) -> bool {
         || matches!(c, '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 
+/// Escapes the characters that would be invisible or misleading on a terminal.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
@@ -59,14 +60,15 @@ pub fn escape(text: &str) -> String {
     escaped
 }
 
-/// A user's text for a message: escaped, shortened, and without what looks like a URL's credentials.
+/// Quotes a user's text for a message. The text is escaped and shortened, and everything after
+/// `://` is masked, since a URL may hold credentials.
 pub fn quote(text: &str) -> String {
-    const LONGEST: usize = 80;
+    const MAX_LEN: usize = 80;
     if let Some((scheme, _)) = text.split_once("://") {
         return quote(scheme).trim_end_matches('`').to_owned() + "://***`";
     }
     let mut chars = text.chars();
-    let start: String = chars.by_ref().take(LONGEST).collect();
+    let start: String = chars.by_ref().take(MAX_LEN).collect();
     format!(
         "`{}{}`",
         escape(&start),

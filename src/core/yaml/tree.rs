@@ -1,4 +1,5 @@
-//! A file's documents as trees, with aliases and `<<` resolved and every scalar as it was typed.
+//! Parses the documents of a file into trees. Aliases and `<<` are resolved, and every scalar is
+//! kept as it was typed.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,30 +10,31 @@ use std::{
 use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
 
 use super::{
-    Notes,
+    Diagnostics,
     node::{Node, Value},
     syntax,
 };
 use crate::yaml::finding::{Finding, Span};
 
-const DEEPEST: usize = 32;
-const MOST_DOCUMENTS: usize = 50_000;
-/// The parser holds a whole `[...]` or `{...}` in memory before it yields any of it.
-const MOST_FLOW_ITEMS: usize = 100_000;
-/// In one document, as written.
-const MOST_NODES: usize = 250_000;
-/// For a whole file.
-const HEAVIEST: usize = 64 << 20;
+const MAX_DEPTH: usize = 32;
+const MAX_DOCUMENTS: usize = 50_000;
+/// The limit on brackets and commas in a document. The parser holds a whole `[...]` or `{...}` in
+/// memory before it yields any of it.
+const MAX_FLOW_ITEMS: usize = 100_000;
+/// The limit on the nodes of one document, as written, without expanding aliases.
+const MAX_NODES: usize = 250_000;
+/// The limit on the weight of a whole file: roughly its size in memory with every alias expanded.
+const MAX_WEIGHT: usize = 64 << 20;
 const NODE_WEIGHT: usize = 32;
 
-/// What counts against the limits of a whole file.
+/// How much of the limits on a whole file has been used.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Bulk {
+pub struct Usage {
     documents: usize,
     weight: usize,
 }
 
-impl Bulk {
+impl Usage {
     pub fn since(self, earlier: Self) -> Self {
         Self {
             documents: self.documents - earlier.documents,
@@ -41,37 +43,41 @@ impl Bulk {
     }
 
     fn excess(self, at: Span) -> Result<(), Finding> {
-        let message = if self.weight > HEAVIEST {
+        let message = if self.weight > MAX_WEIGHT {
             format!(
                 "with aliases and shared settings expanded, the file passes {} MiB",
-                HEAVIEST >> 20
+                MAX_WEIGHT >> 20
             )
-        } else if self.documents > MOST_DOCUMENTS {
-            format!("the file has more than {MOST_DOCUMENTS} documents")
+        } else if self.documents > MAX_DOCUMENTS {
+            format!("the file has more than {MAX_DOCUMENTS} documents")
         } else {
             return Ok(());
         };
-        Err(Finding::new(at, message, SPLIT))
+        Err(Finding::new(at, message, SPLIT_HINT))
     }
 }
 
-impl AddAssign for Bulk {
+impl AddAssign for Usage {
     fn add_assign(&mut self, more: Self) {
         self.documents += more.documents;
         self.weight = self.weight.saturating_add(more.weight);
     }
 }
 
-/// Hands each document that holds anything to `each`, so that only one is in memory at a time.
-/// Returns false if it could not reach the end; `notes` then says why.
-pub fn parse(text: &str, notes: &mut Notes, mut each: impl FnMut(&Node, &mut Notes)) -> bool {
-    syntax::find_debris(text, notes);
-    limit_flow_items(text, notes);
-    if !notes.findings.is_empty() {
+/// Calls `each` with every document that is not empty, so that only one is in memory at a time.
+/// Returns whether it reached the end of the text. If it did not, the findings say why.
+pub fn parse(
+    text: &str,
+    diagnostics: &mut Diagnostics,
+    mut each: impl FnMut(&Node, &mut Diagnostics),
+) -> bool {
+    syntax::report_pasted_markers(text, diagnostics);
+    limit_flow_items(text, diagnostics);
+    if !diagnostics.findings.is_empty() {
         return false;
     }
     let mut builder = Builder {
-        notes,
+        diagnostics,
         open: Vec::new(),
         anchors: HashMap::new(),
         finished: None,
@@ -85,25 +91,24 @@ pub fn parse(text: &str, notes: &mut Notes, mut each: impl FnMut(&Node, &mut Not
                     text,
                     &error,
                     builder.open.last().map(|open| open.at),
-                    builder.notes,
+                    builder.diagnostics,
                 ))
             });
         if let Err(finding) = step {
-            builder
-                .open
-                .iter()
-                .for_each(|open| open.note_keys(builder.notes));
-            builder.notes.findings.push(finding);
+            for open in &builder.open {
+                open.note_keys(builder.diagnostics);
+            }
+            builder.diagnostics.findings.push(finding);
             return false;
         }
         if let Some(document) = builder.finished.take() {
-            each(&document, builder.notes);
+            each(&document, builder.diagnostics);
         }
     }
     true
 }
 
-fn limit_flow_items(text: &str, notes: &mut Notes) {
+fn limit_flow_items(text: &str, diagnostics: &mut Diagnostics) {
     let mut items = 0;
     for (line, number) in text.lines().zip(1..) {
         if line == "---" || line.starts_with("--- ") {
@@ -113,27 +118,30 @@ fn limit_flow_items(text: &str, notes: &mut Notes) {
             .bytes()
             .filter(|byte| matches!(byte, b',' | b'[' | b'{'))
             .count();
-        if items > MOST_FLOW_ITEMS {
+        if items > MAX_FLOW_ITEMS {
             let message =
-                format!("this document has more than {MOST_FLOW_ITEMS} brackets and commas");
-            return notes
+                format!("this document has more than {MAX_FLOW_ITEMS} brackets and commas");
+            diagnostics
                 .findings
-                .add(Span::new(number, 1, 0), message, ONE_EACH);
+                .add(Span::new(number, 1, 0), message, ONE_PER_DOCUMENT_HINT);
+            return;
         }
     }
 }
 
-const ONE_EACH: &str = "a document is one service, gateway or pipeline; put `---` between them";
-const SPLIT: &str = "split it into several files in a directory";
+const ONE_PER_DOCUMENT_HINT: &str =
+    "a document is one service, gateway or pipeline; put `---` between them";
+const SPLIT_HINT: &str = "split it into several files in a directory";
 
 pub fn too_deep(at: Span) -> Finding {
     Finding::new(
         at,
-        format!("this is nested more than {DEEPEST} levels deep"),
+        format!("this is nested more than {MAX_DEPTH} levels deep"),
         "check the brackets and the indentation",
     )
 }
 
+/// A list or a mapping whose end the parser has not reached yet.
 struct Open<'a> {
     at: Span,
     anchor: usize,
@@ -143,15 +151,16 @@ struct Open<'a> {
 }
 
 impl Open<'_> {
-    /// Lets excerpts show the keys. Between braces, half of a secret can pass for a key with no value.
-    fn note_keys(&self, notes: &mut Notes) {
+    /// Marks this mapping's keys as harmless, so that excerpts show them. Between braces, a key
+    /// with no value is left out, because it may be part of a mistyped secret.
+    fn note_keys(&self, diagnostics: &mut Diagnostics) {
         let has_braces = self.at.width > 0;
         for entry in self.children.chunks(2).filter(|_| self.is_map) {
             let has_value = entry.get(1).is_some_and(|value| !value.is_blank());
             let key = entry
                 .first()
                 .filter(|key| key.text().is_some_and(|text| !text.contains('=')));
-            notes
+            diagnostics
                 .harmless
                 .extend(key.filter(|_| has_value || !has_braces).map(|key| key.at));
         }
@@ -159,18 +168,20 @@ impl Open<'_> {
 }
 
 struct Builder<'a, 'n> {
-    notes: &'n mut Notes,
+    diagnostics: &'n mut Diagnostics,
     open: Vec<Open<'a>>,
-    /// With each node's depth, which aliases of aliases could otherwise raise without limit.
+    /// Each anchor's node and depth. The depth is tracked because aliases of aliases could
+    /// otherwise nest without limit.
     anchors: HashMap<usize, (Node<'a>, usize)>,
     finished: Option<Node<'a>>,
-    /// In the current document.
+    /// The number of nodes so far in the current document.
     nodes: usize,
 }
 
 impl<'a> Builder<'a, '_> {
     fn take(&mut self, event: Event<'a>, span: saphyr_parser::Span) -> Result<(), Finding> {
-        let (start, end) = (span.start, span.end);
+        let start = span.start;
+        let end = span.end;
         let width = if start.line() == end.line() {
             end.col().saturating_sub(start.col())
         } else {
@@ -178,7 +189,10 @@ impl<'a> Builder<'a, '_> {
         };
         let at = Span::new(start.line(), start.col() + 1, width);
         match event {
-            Event::DocumentStart(_) => (self.anchors, self.nodes) = (HashMap::new(), 0),
+            Event::DocumentStart(_) => {
+                self.anchors = HashMap::new();
+                self.nodes = 0;
+            }
             Event::Scalar(text, style, anchor, tag) => {
                 let plain = style == ScalarStyle::Plain && tag.is_none();
                 self.check_tag(tag.as_deref(), at);
@@ -187,7 +201,7 @@ impl<'a> Builder<'a, '_> {
                 }
                 let weight = NODE_WEIGHT + text.len();
                 self.charge(weight, at)?;
-                self.place(
+                self.attach(
                     Node {
                         at,
                         value: Value::Scalar {
@@ -201,7 +215,7 @@ impl<'a> Builder<'a, '_> {
                 )?;
             }
             Event::Alias(anchor) => {
-                self.notes.harmless.push(at);
+                self.diagnostics.harmless.push(at);
                 let (node, depth) = self.anchors.get(&anchor).cloned().ok_or_else(|| {
                     let message = "this alias refers to itself or to another document";
                     Finding::new(
@@ -211,7 +225,7 @@ impl<'a> Builder<'a, '_> {
                     )
                 })?;
                 self.charge(node.weight, at)?;
-                self.place(Node { at, ..node }, 0, depth)?;
+                self.attach(Node { at, ..node }, 0, depth)?;
             }
             Event::SequenceStart(anchor, tag) => self.begin(at, anchor, tag.as_deref(), false)?,
             Event::MappingStart(anchor, tag) => self.begin(at, anchor, tag.as_deref(), true)?,
@@ -227,7 +241,7 @@ impl<'a> Builder<'a, '_> {
                 && ["str", "int", "float", "bool", "map", "seq"].contains(&&*tag.suffix)
         };
         if !tag.is_none_or(is_known) {
-            self.notes.findings.add(
+            self.diagnostics.findings.add(
                 at,
                 "YAML tags are not supported",
                 "quote a value that starts with `!`",
@@ -235,20 +249,21 @@ impl<'a> Builder<'a, '_> {
         }
     }
 
+    /// Counts a node against the limits on the document and on the file.
     fn charge(&mut self, weight: usize, at: Span) -> Result<(), Finding> {
         self.nodes += 1;
-        if self.nodes > MOST_NODES {
+        if self.nodes > MAX_NODES {
             return Err(Finding::new(
                 at,
-                format!("this document has more than {MOST_NODES} keys and values"),
-                ONE_EACH,
+                format!("this document has more than {MAX_NODES} keys and values"),
+                ONE_PER_DOCUMENT_HINT,
             ));
         }
-        self.notes.bulk += Bulk {
+        self.diagnostics.usage += Usage {
             documents: 0,
             weight,
         };
-        self.notes.bulk.excess(at)
+        self.diagnostics.usage.excess(at)
     }
 
     fn begin(
@@ -258,7 +273,7 @@ impl<'a> Builder<'a, '_> {
         tag: Option<&Tag>,
         is_map: bool,
     ) -> Result<(), Finding> {
-        if self.open.len() >= DEEPEST {
+        if self.open.len() >= MAX_DEPTH {
             return Err(too_deep(at));
         }
         self.check_tag(tag, at);
@@ -276,7 +291,7 @@ impl<'a> Builder<'a, '_> {
         let Some(open) = self.open.pop() else {
             return Ok(());
         };
-        open.note_keys(self.notes);
+        open.note_keys(self.diagnostics);
         let Open {
             at,
             anchor,
@@ -290,11 +305,12 @@ impl<'a> Builder<'a, '_> {
         } else {
             Value::List(children.into())
         };
-        self.place(Node { at, value, weight }, anchor, depth)
+        self.attach(Node { at, value, weight }, anchor, depth)
     }
 
-    fn place(&mut self, node: Node<'a>, anchor: usize, depth: usize) -> Result<(), Finding> {
-        if depth > DEEPEST {
+    /// Adds a finished node to its parent. A node with no parent is a finished document.
+    fn attach(&mut self, node: Node<'a>, anchor: usize, depth: usize) -> Result<(), Finding> {
+        if depth > MAX_DEPTH {
             return Err(too_deep(node.at));
         }
         if anchor != 0 {
@@ -304,9 +320,9 @@ impl<'a> Builder<'a, '_> {
             parent.depth = parent.depth.max(depth + 1);
             parent.children.push(node);
         } else if !node.is_blank() && !node.is_null() {
-            self.notes.bulk.documents += 1;
-            self.notes.bulk.excess(node.at)?;
-            // `container` is copied into every version, just as an alias would be.
+            self.diagnostics.usage.documents += 1;
+            self.diagnostics.usage.excess(node.at)?;
+            // `container` is copied into every version, so count it once for each, like an alias.
             if let (Some(shared), Some(versions)) = (node.get("container"), node.get("versions")) {
                 self.charge(
                     shared
@@ -320,7 +336,8 @@ impl<'a> Builder<'a, '_> {
         Ok(())
     }
 
-    /// A mapping's own entries, then those from `<<` that it lacks.
+    /// Pairs up a mapping's keys and values. Its own entries come first, and then those from `<<`
+    /// whose keys it lacks.
     fn pair(&mut self, children: &[Node<'a>]) -> Vec<(Node<'a>, Node<'a>)> {
         let mut entries = Vec::with_capacity(children.len() / 2);
         let mut lines = HashMap::with_capacity(children.len() / 2);
@@ -329,7 +346,7 @@ impl<'a> Builder<'a, '_> {
             let Some(name) = key.text() else {
                 let hint =
                     "if `{{ ... }}` belongs to a template, render it first; otherwise quote it";
-                self.notes.findings.add(
+                self.diagnostics.findings.add(
                     key.at,
                     "a key must be text, not a list or a mapping",
                     hint,
@@ -351,7 +368,7 @@ impl<'a> Builder<'a, '_> {
                 } else {
                     ""
                 };
-                self.notes.findings.add(
+                self.diagnostics.findings.add(
                     key.at,
                     message,
                     format!("it is also on line {line}{separator}"),
@@ -363,7 +380,7 @@ impl<'a> Builder<'a, '_> {
         let mut inherited = HashSet::new();
         for source in merged {
             if !matches!(source.value, Value::Map(_)) {
-                self.notes.findings.add(
+                self.diagnostics.findings.add(
                     source.at,
                     "`<<` takes a mapping or a list of mappings",
                     "write `<<: *name`",

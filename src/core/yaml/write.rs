@@ -96,7 +96,7 @@ fn with_quote_marker(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::yaml::{Notes, parse};
+    use crate::yaml::{Diagnostics, parse};
 
     #[test]
     fn the_reader_gets_back_the_exact_text_of_keys_and_values() {
@@ -143,13 +143,14 @@ mod tests {
         for text in texts {
             let entry = Output::map([(text, Output::scalar(text))]);
             let yaml = Output::map([("a", entry)]).to_yaml(&[]);
-            let (mut notes, mut found) = (Notes::default(), None);
-            parse(&yaml, &mut notes, |document, _| {
+            let mut diagnostics = Diagnostics::default();
+            let mut found = None;
+            parse(&yaml, &mut diagnostics, |document, _| {
                 let value = document.get("a").and_then(|entry| entry.get(text));
                 let value = value.filter(|value| !value.is_null() && !value.is_blank());
                 found = value.and_then(|value| value.text()).map(str::to_owned);
             });
-            assert!(notes.findings.is_empty(), "{yaml}");
+            assert!(diagnostics.findings.is_empty(), "{yaml}");
             assert_eq!(found.as_deref(), Some(text), "{yaml}");
         }
     }

@@ -368,7 +368,7 @@ fn a_gateway_outlives_bad_input_can_be_rolled_back_and_leaves_when_removed() {
     );
     host.wait()
         .exits(2)
-        .says("can end with no answer")
+        .says("can end without a response")
         .says("api.yaml:4");
     host.restart();
     assert_eq!(

@@ -84,7 +84,7 @@ fn a_rejected_file_holds_its_claims_while_the_others_apply() {
     assert!(
         reading.problems[0]
             .message
-            .contains("`db` (in force from db.yaml)"),
+            .contains("`db` (active, from db.yaml)"),
         "{:?}",
         reading.problems
     );

@@ -1,6 +1,6 @@
-//! Which file is at fault when a service or pipeline is named and not there.
+//! Decides which file to reject when a service or a pipeline is referred to but does not exist.
 
-use super::{Judge, Scope};
+use super::{Admission, Scope};
 use crate::{
     base::ServiceName,
     manifest::{Kind, ObjectName},
@@ -10,42 +10,45 @@ use crate::{
     },
 };
 
-/// The definition that names it.
-pub struct Need<'a> {
-    /// Its own name, which is no use as a suggestion.
+/// The definition that refers to the missing name.
+pub struct Dependent<'a> {
+    /// The dependent's own name, which is left out of the suggestions.
     pub by: &'a str,
     pub described: String,
-    /// Where a person should look for the name.
+    /// Where the user should look for the reference, as the hint words it.
     pub named_in: &'static str,
     pub origin: &'a str,
-    /// `None` for a definition that is held in force, which cannot be blamed.
+    /// The position of the reference. It is `None` for a retained definition, which cannot be
+    /// rejected.
     pub at: Option<Span>,
-    /// Whether what is in force names it too.
-    pub is_in_force: bool,
+    /// Whether the dependent's active definition has this reference too.
+    pub is_active: bool,
 }
 
-struct Absent<'a> {
+struct Missing<'a> {
     kind: Kind,
-    in_force_from: Option<&'a str>,
+    active_in: Option<&'a str>,
     declared_in: Option<&'a str>,
 }
 
-impl<'a> Judge<'a> {
-    pub(super) fn absent_service(&mut self, name: &ServiceName, need: Need<'a>, scope: Scope) {
-        let absent = Absent {
+impl<'a> Admission<'a> {
+    pub(super) fn report_missing_service(
+        &mut self,
+        name: &ServiceName,
+        dependent: Dependent<'a>,
+        scope: Scope,
+    ) {
+        let missing = Missing {
             kind: Kind::Service,
-            in_force_from: self
-                .in_force
-                .get(name)
-                .map(|service| service.origin.as_str()),
+            active_in: self.active.get(name).map(|service| service.origin.as_str()),
             declared_in: self
                 .declared
                 .get(name)
                 .map(|service| service.origin.as_str()),
         };
-        let by = need.by;
-        self.absent(name.as_str(), absent, need, scope, |judge| {
-            let others = judge
+        let by = dependent.by;
+        self.report_missing(name.as_str(), missing, dependent, scope, |admission| {
+            let others = admission
                 .declared
                 .keys()
                 .map(|name| name.as_str())
@@ -54,11 +57,16 @@ impl<'a> Judge<'a> {
         });
     }
 
-    pub(super) fn absent_pipeline(&mut self, name: &ObjectName, need: Need<'a>, scope: Scope) {
-        let absent = Absent {
+    pub(super) fn report_missing_pipeline(
+        &mut self,
+        name: &ObjectName,
+        dependent: Dependent<'a>,
+        scope: Scope,
+    ) {
+        let missing = Missing {
             kind: Kind::Pipeline,
-            in_force_from: self
-                .objects_in_force
+            active_in: self
+                .active_objects
                 .get(name)
                 .map(|object| object.origin.as_str()),
             declared_in: self
@@ -66,8 +74,8 @@ impl<'a> Judge<'a> {
                 .get(name)
                 .map(|object| object.origin.as_str()),
         };
-        self.absent(name.short(), absent, need, scope, |judge| {
-            let pipelines = judge
+        self.report_missing(name.short(), missing, dependent, scope, |admission| {
+            let pipelines = admission
                 .declared_objects
                 .values()
                 .filter(|object| object.kind() == Kind::Pipeline);
@@ -75,41 +83,49 @@ impl<'a> Judge<'a> {
         });
     }
 
-    /// `meant` looks at every name, so it is asked only while its answer can be shown.
-    fn absent(
+    /// Rejects the file that removed the name, if an active definition still needs it, and
+    /// otherwise the file that refers to it.
+    ///
+    /// `suggestion` searches every name, so it is called only if there is room for another finding.
+    fn report_missing(
         &mut self,
         name: &str,
-        absent: Absent<'a>,
-        need: Need<'a>,
+        missing: Missing<'a>,
+        dependent: Dependent<'a>,
         scope: Scope,
-        meant: impl FnOnce(&Self) -> Option<String>,
+        suggestion: impl FnOnce(&Self) -> Option<String>,
     ) {
-        let what = format!("{} {}", absent.kind.noun(), quote(name));
-        let was_removed =
-            |origin: &&str| scope == Scope::Host && need.is_in_force && *origin != need.origin;
-        if let Some(origin) = absent.in_force_from.filter(was_removed) {
-            let message = format!("the {what} is gone, but {} needs it", need.described);
-            let hint = format!("put it back, or first take it out of {}", need.named_in);
+        let what = format!("{} {}", missing.kind.noun(), quote(name));
+        let was_removed = |origin: &&str| {
+            scope == Scope::Host && dependent.is_active && *origin != dependent.origin
+        };
+        if let Some(origin) = missing.active_in.filter(was_removed) {
+            let message = format!("the {what} is gone, but {} needs it", dependent.described);
+            let hint = format!(
+                "put it back, or first take it out of {}",
+                dependent.named_in
+            );
             return self.reject(origin, Span::default(), message, &hint);
         }
-        let Some(at) = need.at else { return };
-        if let Some(origin) = absent.declared_in {
+        let Some(at) = dependent.at else { return };
+        if let Some(origin) = missing.declared_in {
             let hint = format!("fix {origin} first");
             self.reject(
-                need.origin,
+                dependent.origin,
                 at,
                 format!("the {what} is in a rejected file"),
                 &hint,
             );
         } else if !self
             .findings
-            .get(need.origin)
+            .get(dependent.origin)
             .is_some_and(Findings::is_full)
         {
-            let hint = meant(self).map_or("define it, or correct the name".to_owned(), |meant| {
-                format!("did you mean {meant}?")
-            });
-            self.reject(need.origin, at, format!("there is no {what}"), &hint);
+            let hint = suggestion(self)
+                .map_or("define it, or correct the name".to_owned(), |meant| {
+                    format!("did you mean {meant}?")
+                });
+            self.reject(dependent.origin, at, format!("there is no {what}"), &hint);
         }
     }
 }

@@ -1,8 +1,9 @@
-//! Decides which files can be in force together.
+//! Admission: checks the rules between documents, and decides which files can be applied together.
 //!
-//! A conflict rejects the file that brings it, never the one whose definition is already in force.
-//! A rejected file falls back on what it had in force, which can conflict in its turn, so the
-//! checks are repeated until they reject nothing more.
+//! A definition is *active* if the host has already accepted it. A conflict rejects the file that
+//! introduces it, never the file whose definition is active. A rejected file *retains* its active
+//! definitions. Those can conflict with other files in turn, so the checks are repeated until they
+//! reject nothing more.
 
 mod dependencies;
 mod missing;
@@ -14,8 +15,8 @@ use std::{
     sync::Arc,
 };
 
-use self::objects::ObjectMember;
-use super::{Draft, Object, ObjectDraft, ObjectName, Service, service::Places};
+use self::objects::ObjectEntry;
+use super::{Draft, Object, ObjectDraft, ObjectName, Service, service::ServiceSpans};
 use crate::{
     base::ServiceName,
     yaml::{
@@ -25,35 +26,41 @@ use crate::{
     },
 };
 
+/// A manifest file that asks to be applied.
 pub struct Candidate<'a> {
     pub origin: &'a str,
     pub drafts: &'a [Draft],
     pub objects: &'a [ObjectDraft],
-    /// The values that were made up for a sample host, and so reject nothing.
-    pub guessed: &'a BTreeSet<Span>,
-    /// False for a file that is already rejected, or is being written.
+    /// The positions of the placeholders that were filled in for a sample host. A finding at one of
+    /// them is ignored.
+    pub placeholders: &'a BTreeSet<Span>,
+    /// False for a file that has errors of its own, or that is still being written.
     pub is_valid: bool,
 }
 
-/// What a manifest may name beside the candidates.
+/// The names that exist in manifests other than the candidates, and that a candidate may refer to.
 pub enum OtherManifests {
     Nothing,
     Names {
         services: BTreeSet<ServiceName>,
         objects: BTreeSet<ObjectName>,
     },
+    /// Some manifest could not be read, so any name may exist.
     Unknown,
 }
 
-/// The findings against each origin. One that is no candidate is a deleted file that is still needed.
+/// Checks `files` against each other and against the active definitions.
+///
+/// Returns the findings against each rejected file, by its origin. An origin that is not among
+/// `files` is a deleted file whose definitions are still needed.
 pub fn admit(
     files: &[Candidate],
-    in_force: &[Arc<Service>],
-    objects_in_force: &[Arc<Object>],
-    outside: &OtherManifests,
+    active: &[Arc<Service>],
+    active_objects: &[Arc<Object>],
+    other_manifests: &OtherManifests,
 ) -> BTreeMap<String, Vec<Finding>> {
-    let mut judge = Judge {
-        in_force: in_force
+    let mut admission = Admission {
+        active: active
             .iter()
             .map(|service| (&service.name, &**service))
             .collect(),
@@ -62,20 +69,20 @@ pub fn admit(
             .flat_map(|file| file.drafts)
             .map(|draft| (&draft.service.name, &*draft.service))
             .collect(),
-        objects_in_force: objects_in_force
+        active_objects: active_objects
             .iter()
             .map(|object| (&object.name, &**object))
             .collect(),
         declared_objects: files
             .iter()
-            .flat_map(object_members)
-            .map(|member| (&member.object.name, member.object))
+            .flat_map(object_entries)
+            .map(|entry| (&entry.object.name, entry.object))
             .collect(),
-        guessed: files
+        placeholders: files
             .iter()
-            .map(|file| (file.origin, file.guessed))
+            .map(|file| (file.origin, file.placeholders))
             .collect(),
-        outside,
+        other_manifests,
         findings: BTreeMap::new(),
     };
     let mut rejected: BTreeSet<&str> = files
@@ -84,132 +91,147 @@ pub fn admit(
         .map(|file| file.origin)
         .collect();
     loop {
-        let held = in_force
+        let retained = active
             .iter()
             .filter(|service| rejected.contains(&*service.origin));
-        let held = held.map(|service| Member {
+        let retained = retained.map(|service| ServiceEntry {
             service,
-            places: None,
+            spans: None,
         });
-        let held_objects = objects_in_force
+        let retained_objects = active_objects
             .iter()
             .filter(|object| rejected.contains(&*object.origin));
-        let held_objects = held_objects.map(|object| ObjectMember {
+        let retained_objects = retained_objects.map(|object| ObjectEntry {
             object,
-            places: None,
+            spans: None,
         });
         let proposed = files.iter().filter(|file| !rejected.contains(file.origin));
-        let objects: Vec<_> = held_objects
-            .chain(proposed.clone().flat_map(object_members))
+        let objects: Vec<_> = retained_objects
+            .chain(proposed.clone().flat_map(object_entries))
             .collect();
-        judge.review(
-            &held.chain(proposed.flat_map(members)).collect::<Vec<_>>(),
+        admission.check_all(
+            &retained
+                .chain(proposed.flat_map(service_entries))
+                .collect::<Vec<_>>(),
             &objects,
             Scope::Host,
         );
         let before = rejected.len();
-        rejected.extend(judge.findings.keys().copied());
+        rejected.extend(admission.findings.keys().copied());
         if rejected.len() == before {
             break;
         }
     }
-    // These are rejected anyway, but their authors want to hear of everything at once.
+    // These files are rejected already. Each is checked by itself, so that its author sees all of
+    // its errors at once.
     for file in files.iter().filter(|file| !file.is_valid) {
-        judge.review(
-            &members(file).collect::<Vec<_>>(),
-            &object_members(file).collect::<Vec<_>>(),
+        admission.check_all(
+            &service_entries(file).collect::<Vec<_>>(),
+            &object_entries(file).collect::<Vec<_>>(),
             Scope::File,
         );
     }
-    judge
+    admission
         .findings
         .into_iter()
         .map(|(origin, findings)| (origin.to_owned(), findings.iter().cloned().collect()))
         .collect()
 }
 
-fn members<'a>(file: &Candidate<'a>) -> impl Iterator<Item = Member<'a>> + use<'a> {
-    file.drafts.iter().map(|draft| Member {
+fn service_entries<'a>(file: &Candidate<'a>) -> impl Iterator<Item = ServiceEntry<'a>> + use<'a> {
+    file.drafts.iter().map(|draft| ServiceEntry {
         service: &draft.service,
-        places: Some(&draft.places),
+        spans: Some(&draft.spans),
     })
 }
 
-fn object_members<'a>(file: &Candidate<'a>) -> impl Iterator<Item = ObjectMember<'a>> + use<'a> {
-    file.objects.iter().map(|draft| ObjectMember {
+fn object_entries<'a>(file: &Candidate<'a>) -> impl Iterator<Item = ObjectEntry<'a>> + use<'a> {
+    file.objects.iter().map(|draft| ObjectEntry {
         object: &draft.object,
-        places: Some(&draft.places),
+        spans: Some(&draft.spans),
     })
 }
 
+/// Whether the whole host is being checked, or one rejected file by itself.
 #[derive(Clone, Copy, PartialEq)]
 enum Scope {
     Host,
     File,
 }
 
+/// A service that would run if the files that are not yet rejected were applied.
 #[derive(Clone, Copy)]
-struct Member<'a> {
+struct ServiceEntry<'a> {
     service: &'a Service,
-    /// `None` for a definition that is held in force, which cannot be blamed.
-    places: Option<&'a Places>,
+    /// The positions of its keys. This is `None` for a retained definition, which cannot be
+    /// rejected.
+    spans: Option<&'a ServiceSpans>,
 }
 
-impl Member<'_> {
+impl ServiceEntry<'_> {
     fn describe(&self) -> String {
         let Service { name, origin, .. } = self.service;
-        describe(name.as_str(), origin, self.places.map(|places| places.name))
+        describe(name.as_str(), origin, self.spans.map(|spans| spans.name))
     }
 }
 
-/// A definition that is held in force is `at` no place.
+/// Names a definition for a message. `at` is `None` for a retained definition, which has no line.
 fn describe(name: &str, origin: &str, at: Option<Span>) -> String {
     match at {
         Some(at) => format!("{} ({origin}:{})", quote(name), at.line),
-        None => format!("{} (in force from {origin})", quote(name)),
+        None => format!("{} (active, from {origin})", quote(name)),
     }
 }
 
-struct Judge<'a> {
-    in_force: HashMap<&'a ServiceName, &'a Service>,
-    /// In any file, even a rejected one.
+/// The state of one run of [`admit`].
+struct Admission<'a> {
+    active: HashMap<&'a ServiceName, &'a Service>,
+    /// The services that any file declares, even a rejected file.
     declared: HashMap<&'a ServiceName, &'a Service>,
-    objects_in_force: HashMap<&'a ObjectName, &'a Object>,
+    active_objects: HashMap<&'a ObjectName, &'a Object>,
     declared_objects: HashMap<&'a ObjectName, &'a Object>,
-    guessed: HashMap<&'a str, &'a BTreeSet<Span>>,
-    outside: &'a OtherManifests,
+    placeholders: HashMap<&'a str, &'a BTreeSet<Span>>,
+    other_manifests: &'a OtherManifests,
     findings: BTreeMap<&'a str, Findings>,
 }
 
-impl<'a> Judge<'a> {
-    fn review(&mut self, members: &[Member<'a>], objects: &[ObjectMember<'a>], scope: Scope) {
-        let (named, distinct) = self.names(members);
-        self.listeners(&distinct);
-        self.backend_apis(&distinct, objects);
-        self.targets(&distinct, &named, scope);
-        self.cycles(&distinct, &named);
-        self.objects(objects, &named, scope);
-    }
-
-    /// What is in force under the member's name, if it came from the same file.
-    fn before(&self, member: &Member) -> Option<&'a Service> {
-        self.in_force
-            .get(&member.service.name)
-            .copied()
-            .filter(|before| before.origin == member.service.origin)
-    }
-
-    fn blame(
+impl<'a> Admission<'a> {
+    /// Runs every check once. The checks of a new kind are called from here.
+    fn check_all(
         &mut self,
-        member: &Member<'a>,
-        at: impl Fn(&Places) -> Option<Span>,
+        entries: &[ServiceEntry<'a>],
+        objects: &[ObjectEntry<'a>],
+        scope: Scope,
+    ) {
+        let (named, distinct) = self.check_names(entries);
+        self.check_listeners(&distinct);
+        self.check_backend_apis(&distinct, objects);
+        self.check_dependencies(&distinct, &named, scope);
+        self.check_cycles(&distinct, &named);
+        self.check_objects(objects, &named, scope);
+    }
+
+    /// The active definition of the entry's service, if that came from the same file.
+    fn active_service(&self, entry: &ServiceEntry) -> Option<&'a Service> {
+        self.active
+            .get(&entry.service.name)
+            .copied()
+            .filter(|before| before.origin == entry.service.origin)
+    }
+
+    /// Rejects the service's file, at the position that `at` selects. A retained service cannot be
+    /// rejected, so for one this does nothing.
+    fn reject_service(
+        &mut self,
+        entry: &ServiceEntry<'a>,
+        at: impl Fn(&ServiceSpans) -> Option<Span>,
         message: String,
         hint: &str,
     ) {
-        if let Some(places) = member.places {
+        if let Some(spans) = entry.spans {
             self.reject(
-                &member.service.origin,
-                at(places).unwrap_or(places.name),
+                &entry.service.origin,
+                at(spans).unwrap_or(spans.name),
                 message,
                 hint,
             );
@@ -218,9 +240,9 @@ impl<'a> Judge<'a> {
 
     fn reject(&mut self, origin: &'a str, at: Span, message: String, hint: &str) {
         if !self
-            .guessed
+            .placeholders
             .get(origin)
-            .is_some_and(|guessed| guessed.contains(&at))
+            .is_some_and(|placeholders| placeholders.contains(&at))
         {
             self.findings
                 .entry(origin)

@@ -1,44 +1,50 @@
-//! What gateways and pipelines claim, and what they name.
+//! Checks gateways and pipelines: the names and ports that they claim, and what they refer to.
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use super::{Judge, OtherManifests, Scope, missing::Need, services::Named};
+use super::{Admission, OtherManifests, Scope, missing::Dependent, services::ServicesByName};
 use crate::{
     base::ServiceName,
-    manifest::{Object, ObjectName, Service, validator::ObjectPlaces},
+    manifest::{Object, ObjectName, Service, validator::ObjectSpans},
     yaml::{finding::Span, text::quote},
 };
 
+/// An object that would be applied if the files that are not yet rejected were.
 #[derive(Clone, Copy)]
-pub struct ObjectMember<'a> {
+pub struct ObjectEntry<'a> {
     pub object: &'a Object,
-    /// `None` for a definition that is held in force, which cannot be blamed.
-    pub places: Option<&'a ObjectPlaces>,
+    /// The positions of its keys. This is `None` for a retained definition, which cannot be
+    /// rejected.
+    pub spans: Option<&'a ObjectSpans>,
 }
 
-type Objects<'a> = BTreeMap<&'a ObjectName, ObjectMember<'a>>;
+type Objects<'a> = BTreeMap<&'a ObjectName, ObjectEntry<'a>>;
 
-impl<'a> ObjectMember<'a> {
+impl<'a> ObjectEntry<'a> {
     pub(super) fn describe(&self) -> String {
         let Object { name, origin, .. } = self.object;
-        super::describe(name.as_str(), origin, self.places.map(|places| places.name))
+        super::describe(name.as_str(), origin, self.spans.map(|spans| spans.name))
     }
 
-    fn need(&self, at: impl Fn(&ObjectPlaces) -> Option<Span>, is_in_force: bool) -> Need<'a> {
-        let at = self.places.map(|places| at(places).unwrap_or(places.name));
-        Need {
+    fn dependent(
+        &self,
+        at: impl Fn(&ObjectSpans) -> Option<Span>,
+        is_active: bool,
+    ) -> Dependent<'a> {
+        let at = self.spans.map(|spans| at(spans).unwrap_or(spans.name));
+        Dependent {
             by: self.object.name.as_str(),
             described: self.describe(),
             named_in: "there",
             origin: &self.object.origin,
             at,
-            is_in_force,
+            is_active,
         }
     }
 }
 
-/// What `object` needs of `service`, if the service does not offer it.
-fn misfit(object: &Object, service: &Service) -> Option<String> {
+/// The protocol that `object` needs `service` to have, in words, if the service has another.
+fn protocol_mismatch(object: &Object, service: &Service) -> Option<String> {
     let (fits, need) = match object.required_protocol(&service.name) {
         Some(protocol) => (
             service.protocol == protocol,
@@ -52,100 +58,102 @@ fn misfit(object: &Object, service: &Service) -> Option<String> {
     (!fits).then_some(need)
 }
 
-impl<'a> Judge<'a> {
-    pub(super) fn objects(
+impl<'a> Admission<'a> {
+    pub(super) fn check_objects(
         &mut self,
-        members: &[ObjectMember<'a>],
-        services: &Named<'a>,
+        entries: &[ObjectEntry<'a>],
+        services: &ServicesByName<'a>,
         scope: Scope,
     ) {
-        // What is in force comes first, so that it keeps what it has.
-        let mut members = members.to_vec();
-        members.sort_by_key(|member| {
+        // Active definitions come first, so that they keep their names and ports in a conflict.
+        let mut entries = entries.to_vec();
+        entries.sort_by_key(|entry| {
             (
-                !self.is_unchanged(member),
-                self.object_before(member).is_none(),
+                !self.is_unchanged(entry),
+                self.active_object(entry).is_none(),
             )
         });
         let mut objects = Objects::new();
-        members.retain(|member| match objects.entry(&member.object.name) {
+        entries.retain(|entry| match objects.entry(&entry.object.name) {
             Entry::Vacant(free) => {
-                free.insert(*member);
+                free.insert(*entry);
                 true
             }
             Entry::Occupied(owner) => {
                 let message = format!("there is already a {}", owner.get().describe());
-                self.blame_object(
-                    member,
-                    |places| Some(places.name),
+                self.reject_object(
+                    entry,
+                    |spans| Some(spans.name),
                     message,
                     "rename or remove one of them",
                 );
                 false
             }
         });
-        self.ports(&members, services);
-        for member in &members {
-            for name in member.object.services() {
-                self.named_service(member, name, services, scope);
+        self.check_ports(&entries, services);
+        for entry in &entries {
+            for name in entry.object.services() {
+                self.check_service_reference(entry, name, services, scope);
             }
-            for name in member.object.pipelines() {
-                self.named_pipeline(member, name, &objects, scope);
+            for name in entry.object.pipelines() {
+                self.check_pipeline_reference(entry, name, &objects, scope);
             }
-            self.ending(member, &members, scope);
+            self.check_fall_through(entry, &entries, scope);
         }
     }
 
-    fn object_before(&self, member: &ObjectMember) -> Option<&'a Object> {
-        self.objects_in_force
-            .get(&member.object.name)
+    fn active_object(&self, entry: &ObjectEntry) -> Option<&'a Object> {
+        self.active_objects
+            .get(&entry.object.name)
             .copied()
-            .filter(|old| old.origin == member.object.origin)
+            .filter(|old| old.origin == entry.object.origin)
     }
 
-    fn is_unchanged(&self, member: &ObjectMember) -> bool {
-        self.object_before(member)
-            .is_some_and(|old| old.spec == member.object.spec)
+    fn is_unchanged(&self, entry: &ObjectEntry) -> bool {
+        self.active_object(entry)
+            .is_some_and(|old| old.spec == entry.object.spec)
     }
 
-    pub(super) fn blame_object(
+    pub(super) fn reject_object(
         &mut self,
-        member: &ObjectMember<'a>,
-        at: impl Fn(&ObjectPlaces) -> Option<Span>,
+        entry: &ObjectEntry<'a>,
+        at: impl Fn(&ObjectSpans) -> Option<Span>,
         message: String,
         hint: &str,
     ) {
-        if let Some(places) = member.places {
+        if let Some(spans) = entry.spans {
             self.reject(
-                &member.object.origin,
-                at(places).unwrap_or(places.name),
+                &entry.object.origin,
+                at(spans).unwrap_or(spans.name),
                 message,
                 hint,
             );
         }
     }
 
-    fn ports(&mut self, members: &[ObjectMember<'a>], services: &Named<'a>) {
+    /// Checks that each port of a gateway is used by no other gateway and by no service.
+    fn check_ports(&mut self, entries: &[ObjectEntry<'a>], services: &ServicesByName<'a>) {
         let ports = |object: &Object| -> Vec<u16> {
             object.addresses().into_iter().map(|at| at.port()).collect()
         };
         let mut claims = Vec::new();
-        for member in members {
-            let held = self.object_before(member).map(ports).unwrap_or_default();
+        for entry in entries {
+            let retained = self.active_object(entry).map(ports).unwrap_or_default();
             claims.extend(
-                ports(member.object)
+                ports(entry.object)
                     .into_iter()
-                    .map(|port| (!held.contains(&port), member, port)),
+                    .map(|port| (!retained.contains(&port), entry, port)),
             );
         }
         claims.sort_by_key(|(is_new, ..)| *is_new);
-        let (mut owners, hint) = (BTreeMap::new(), "a gateway needs a port of its own");
-        for (is_new, member, port) in claims {
-            let at = |places: &ObjectPlaces| places.ports.get(&port).copied();
-            let owner = *owners.entry(port).or_insert(member);
-            if owner.object.name != member.object.name {
-                self.blame_object(
-                    member,
+        let mut owners = BTreeMap::new();
+        let hint = "a gateway needs a port of its own";
+        for (is_new, entry, port) in claims {
+            let at = |spans: &ObjectSpans| spans.ports.get(&port).copied();
+            let owner = *owners.entry(port).or_insert(entry);
+            if owner.object.name != entry.object.name {
+                self.reject_object(
+                    entry,
                     at,
                     format!("the port {port} is taken by {}", owner.describe()),
                     hint,
@@ -155,18 +163,18 @@ impl<'a> Judge<'a> {
                 .values()
                 .filter(|other| other.service.listen.is_some_and(|at| at.port() == port))
             {
-                if is_new || other.places.is_none() {
-                    self.blame_object(
-                        member,
+                if is_new || other.spans.is_none() {
+                    self.reject_object(
+                        entry,
                         at,
                         format!("the port {port} is taken by {}", other.describe()),
                         hint,
                     );
                 } else {
-                    let message = format!("the port {port} is taken by {}", member.describe());
-                    self.blame(
+                    let message = format!("the port {port} is taken by {}", entry.describe());
+                    self.reject_service(
                         other,
-                        |places| Some(places.listen),
+                        |spans| Some(spans.listen),
                         message,
                         "give that gateway a route to this service",
                     );
@@ -175,85 +183,93 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn named_service(
+    /// Checks that a service which the object refers to exists, and has a suitable protocol.
+    fn check_service_reference(
         &mut self,
-        member: &ObjectMember<'a>,
+        entry: &ObjectEntry<'a>,
         name: &ServiceName,
-        services: &Named<'a>,
+        services: &ServicesByName<'a>,
         scope: Scope,
     ) {
-        let at = |places: &ObjectPlaces| places.services.get(name).copied();
+        let at = |spans: &ObjectSpans| spans.services.get(name).copied();
         let before = self
-            .object_before(member)
+            .active_object(entry)
             .filter(|old| old.services().contains(name));
         if let Some(target) = services.get(name) {
-            let Some(need) = misfit(member.object, target.service) else {
+            let Some(need) = protocol_mismatch(entry.object, target.service) else {
                 return;
             };
-            if target.places.is_some()
-                && before.is_some_and(|old| misfit(old, target.service).is_some())
+            if target.spans.is_some()
+                && before.is_some_and(|old| protocol_mismatch(old, target.service).is_some())
             {
-                let message = format!("{} needs this service to have {need}", member.describe());
-                self.blame(
+                let message = format!("{} needs this service to have {need}", entry.describe());
+                self.reject_service(
                     target,
-                    |places| Some(places.protocol),
+                    |spans| Some(spans.protocol),
                     message,
-                    "first lead that elsewhere",
+                    "first make that use another service",
                 );
             } else {
                 let message = format!("{} has the wrong protocol", target.describe());
-                self.blame_object(
-                    member,
+                self.reject_object(
+                    entry,
                     at,
                     message,
                     &format!("a service needs {need} to be used here"),
                 );
             }
         } else if !self.exists_elsewhere(name, scope) {
-            self.absent_service(name, member.need(at, before.is_some()), scope);
+            self.report_missing_service(name, entry.dependent(at, before.is_some()), scope);
         }
     }
 
-    fn named_pipeline(
+    /// Checks that a pipeline which the object refers to exists.
+    fn check_pipeline_reference(
         &mut self,
-        member: &ObjectMember<'a>,
+        entry: &ObjectEntry<'a>,
         name: &ObjectName,
         objects: &Objects<'a>,
         scope: Scope,
     ) {
         let is_known =
-            self.declared_objects.contains_key(name) || self.objects_in_force.contains_key(name);
-        let is_outside = match self.outside {
+            self.declared_objects.contains_key(name) || self.active_objects.contains_key(name);
+        let is_in_other_manifests = match self.other_manifests {
             OtherManifests::Nothing => false,
             OtherManifests::Names { objects, .. } => objects.contains(name),
             OtherManifests::Unknown => true,
         };
-        if objects.contains_key(name) || is_outside || scope == Scope::File && is_known {
+        if objects.contains_key(name) || is_in_other_manifests || scope == Scope::File && is_known {
             return;
         }
         let was_named = self
-            .object_before(member)
+            .active_object(entry)
             .is_some_and(|old| old.pipelines().any(|other| other == name));
-        let need = member.need(|places| places.pipelines.get(name).copied(), was_named);
-        self.absent_pipeline(name, need, scope);
+        let need = entry.dependent(|spans| spans.pipelines.get(name).copied(), was_named);
+        self.report_missing_pipeline(name, need, scope);
     }
 
-    /// Only a gateway's `before` may end with no answer, since a route comes after it.
-    fn ending(&mut self, member: &ObjectMember<'a>, members: &[ObjectMember<'a>], scope: Scope) {
-        let is_in_doubt = member
-            .places
-            .is_some_and(|places| places.last_step == Span::default());
-        if is_in_doubt
-            || !member
+    /// Checks that a pipeline always ends in a response. Only a gateway's `before` pipeline may
+    /// fall through, since a route handles the request after it.
+    fn check_fall_through(
+        &mut self,
+        entry: &ObjectEntry<'a>,
+        entries: &[ObjectEntry<'a>],
+        scope: Scope,
+    ) {
+        let has_invalid_steps = entry
+            .spans
+            .is_some_and(|spans| spans.last_step == Span::default());
+        if has_invalid_steps
+            || !entry
                 .object
                 .pipeline()
                 .is_some_and(|pipeline| pipeline.falls_through())
         {
             return;
         }
-        let name = &member.object.name;
-        let hint = "end it with `proxy` or `respond`; only a gateway's `before` may leave the answer to the route";
-        let routes_to_it = |other: &&ObjectMember| {
+        let name = &entry.object.name;
+        let hint = "end it with `proxy` or `respond`; only a gateway's `before` may leave the response to the route";
+        let routes_to_it = |other: &&ObjectEntry| {
             other
                 .object
                 .gateway()
@@ -265,26 +281,26 @@ impl<'a> Judge<'a> {
                 .is_some_and(|gateway| gateway.before.as_ref() == Some(name))
         };
         let message = format!(
-            "the pipeline {} can end with no answer",
+            "the pipeline {} can end without a response",
             quote(name.short())
         );
-        let is_excused = self.is_unchanged(member)
+        let may_fall_through = self.is_unchanged(entry)
             || self
                 .declared_objects
                 .values()
-                .chain(self.objects_in_force.values())
+                .chain(self.active_objects.values())
                 .any(is_before)
-            || !matches!(self.outside, OtherManifests::Nothing)
+            || !matches!(self.other_manifests, OtherManifests::Nothing)
             || scope == Scope::File;
-        match members.iter().find(routes_to_it) {
-            Some(gateway) if self.is_unchanged(member) => self.blame_object(
+        match entries.iter().find(routes_to_it) {
+            Some(gateway) if self.is_unchanged(entry) => self.reject_object(
                 gateway,
-                |places| places.pipelines.get(name).copied(),
+                |spans| spans.pipelines.get(name).copied(),
                 message,
                 hint,
             ),
-            None if is_excused => {}
-            _ => self.blame_object(member, |places| Some(places.last_step), message, hint),
+            None if may_fall_through => {}
+            _ => self.reject_object(entry, |spans| Some(spans.last_step), message, hint),
         }
     }
 }

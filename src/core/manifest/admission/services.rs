@@ -1,20 +1,21 @@
-//! What only one service can have: a name, and a place on a listener.
+//! Checks what only one service can claim: a name, a host on a listener, and a backend API's
+//! address.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, hash_map::Entry},
     net::{IpAddr, Ipv6Addr, SocketAddr},
 };
 
-use super::{Judge, Member, objects::ObjectMember};
+use super::{Admission, ServiceEntry, objects::ObjectEntry};
 use crate::{
     base::{ServiceName, overlap},
     manifest::{Protocol, Service},
     yaml::text::quote,
 };
 
-pub type Named<'a> = HashMap<&'a ServiceName, Member<'a>>;
+pub type ServicesByName<'a> = HashMap<&'a ServiceName, ServiceEntry<'a>>;
 
-/// Each host, or `None` for all the others.
+/// The hosts that a service claims. `None` is the claim on every host that no other service has.
 fn hosts(service: &Service) -> impl Iterator<Item = Option<&str>> {
     service
         .hosts
@@ -23,22 +24,26 @@ fn hosts(service: &Service) -> impl Iterator<Item = Option<&str>> {
         .chain(service.hosts.is_empty().then_some(None))
 }
 
-impl<'a> Judge<'a> {
-    /// The owner of each name, and the same members in a stable order.
-    pub(super) fn names(&mut self, members: &[Member<'a>]) -> (Named<'a>, Vec<Member<'a>>) {
-        let (old, new): (Vec<&Member>, Vec<_>) = members
+impl<'a> Admission<'a> {
+    /// Rejects duplicate names. Returns the owner of each name, as a map and as a list in a stable
+    /// order.
+    pub(super) fn check_names(
+        &mut self,
+        entries: &[ServiceEntry<'a>],
+    ) -> (ServicesByName<'a>, Vec<ServiceEntry<'a>>) {
+        let (old, new): (Vec<&ServiceEntry>, Vec<_>) = entries
             .iter()
-            .partition(|member| self.before(member).is_some());
-        let mut named = Named::with_capacity(members.len());
-        let mut distinct = Vec::with_capacity(members.len());
-        for member in old.into_iter().chain(new) {
-            match named.entry(&member.service.name) {
-                Entry::Vacant(free) => distinct.push(*free.insert(*member)),
+            .partition(|entry| self.active_service(entry).is_some());
+        let mut named = ServicesByName::with_capacity(entries.len());
+        let mut distinct = Vec::with_capacity(entries.len());
+        for entry in old.into_iter().chain(new) {
+            match named.entry(&entry.service.name) {
+                Entry::Vacant(free) => distinct.push(*free.insert(*entry)),
                 Entry::Occupied(owner) => {
                     let message = format!("there is already a service {}", owner.get().describe());
-                    self.blame(
-                        member,
-                        |places| Some(places.name),
+                    self.reject_service(
+                        entry,
+                        |spans| Some(spans.name),
                         message,
                         "rename or remove one of them",
                     );
@@ -48,33 +53,38 @@ impl<'a> Judge<'a> {
         (named, distinct)
     }
 
-    /// A backend API shares its address with nothing. Of two that clash, the newcomer is blamed.
-    pub(super) fn backend_apis(&mut self, members: &[Member<'a>], objects: &[ObjectMember<'a>]) {
+    /// Checks that nothing else listens on the address of a backend API. In a conflict, the side
+    /// that is not yet active is rejected.
+    pub(super) fn check_backend_apis(
+        &mut self,
+        entries: &[ServiceEntry<'a>],
+        objects: &[ObjectEntry<'a>],
+    ) {
         const HINT: &str = "a backend API needs a port of its own";
         let api = |service: &Service| Some(service.backend_api.as_ref()?.listen);
-        let is_held = |judge: &Self, member: &Member| {
-            judge.before(member).and_then(api) == api(member.service)
+        let has_active_address = |admission: &Self, entry: &ServiceEntry| {
+            admission.active_service(entry).and_then(api) == api(entry.service)
         };
-        let mut apis: Vec<_> = members
+        let mut apis: Vec<_> = entries
             .iter()
-            .filter_map(|member| Some((member, api(member.service)?)))
+            .filter_map(|entry| Some((entry, api(entry.service)?)))
             .collect();
-        apis.sort_by_key(|(member, _)| !is_held(self, member));
-        for (index, &(member, address)) in apis.iter().enumerate() {
+        apis.sort_by_key(|(entry, _)| !has_active_address(self, entry));
+        for (index, &(entry, address)) in apis.iter().enumerate() {
             let taken_by = |owner: String| format!("{address} is taken by {owner}");
             let by_api =
-                |member: &Member| taken_by(format!("the backend API of {}", member.describe()));
-            let is_in_force = is_held(self, member);
+                |entry: &ServiceEntry| taken_by(format!("the backend API of {}", entry.describe()));
+            let is_active = has_active_address(self, entry);
             let earlier = apis[..index]
                 .iter()
                 .find(|(_, other)| overlap(*other, address));
             let mut clashes = Vec::from_iter(earlier.map(|(owner, _)| by_api(owner)));
-            for other in members
+            for other in entries
                 .iter()
                 .filter(|other| other.service.listen.is_some_and(|at| overlap(at, address)))
             {
-                if is_in_force && other.places.is_some() {
-                    self.blame(other, |places| Some(places.listen), by_api(member), HINT);
+                if is_active && other.spans.is_some() {
+                    self.reject_service(other, |spans| Some(spans.listen), by_api(entry), HINT);
                 } else {
                     clashes.push(taken_by(other.describe()));
                 }
@@ -82,11 +92,11 @@ impl<'a> Judge<'a> {
             for other in objects {
                 let mut addresses = other.object.addresses().into_iter();
                 match addresses.find(|at| overlap(*at, address)) {
-                    Some(at) if is_in_force && other.places.is_some() => {
-                        self.blame_object(
+                    Some(at) if is_active && other.spans.is_some() => {
+                        self.reject_object(
                             other,
-                            |places| places.ports.get(&at.port()).copied(),
-                            by_api(member),
+                            |spans| spans.ports.get(&at.port()).copied(),
+                            by_api(entry),
                             HINT,
                         );
                     }
@@ -95,32 +105,36 @@ impl<'a> Judge<'a> {
                 }
             }
             if let Some(message) = clashes.into_iter().next() {
-                self.blame(member, |places| Some(places.backend_api), message, HINT);
+                self.reject_service(entry, |spans| Some(spans.backend_api), message, HINT);
             }
         }
     }
 
-    pub(super) fn listeners(&mut self, members: &[Member<'a>]) {
+    /// Checks that services share a listener only if their `hosts` distinguish them.
+    pub(super) fn check_listeners(&mut self, entries: &[ServiceEntry<'a>]) {
         let mut claims = Vec::new();
-        for member in members {
-            let service = member.service;
+        for entry in entries {
+            let service = entry.service;
             let Some(address) = service.listen else {
                 continue;
             };
             let is_tcp = |service: &Service| service.protocol == Protocol::Tcp;
             let before = self
-                .before(member)
+                .active_service(entry)
                 .filter(|old| old.listen == service.listen && is_tcp(old) == is_tcp(service));
-            let held: HashSet<_> = before.into_iter().flat_map(hosts).collect();
-            claims
-                .extend(hosts(service).map(|host| (!held.contains(&host), member, address, host)));
+            let retained: HashSet<_> = before.into_iter().flat_map(hosts).collect();
+            claims.extend(
+                hosts(service).map(|host| (!retained.contains(&host), entry, address, host)),
+            );
         }
         claims.sort_by_key(|(is_new, ..)| *is_new);
-        let mut ports: HashMap<u16, BTreeMap<IpAddr, &Member>> = HashMap::new();
-        let mut taken: HashMap<(SocketAddr, Option<&str>), &Member> = HashMap::new();
-        for (_, member, address, host) in claims {
+        let mut ports: HashMap<u16, BTreeMap<IpAddr, &ServiceEntry>> = HashMap::new();
+        let mut taken: HashMap<(SocketAddr, Option<&str>), &ServiceEntry> = HashMap::new();
+        for (_, entry, address, host) in claims {
             let bound = ports.entry(address.port()).or_default();
-            // The wildcard of each family sorts first in it, so these two are all that can overlap.
+            // Only a wildcard can overlap a different address, and each family's wildcard sorts
+            // first in that family. So it is enough to compare with the first IPv4 and the first
+            // IPv6 address.
             let firsts = bound
                 .iter()
                 .take(1)
@@ -134,26 +148,26 @@ impl<'a> Judge<'a> {
                     "{address} overlaps {theirs}, where {} listens",
                     owner.describe()
                 );
-                self.blame(
-                    member,
-                    |places| Some(places.listen),
+                self.reject_service(
+                    entry,
+                    |spans| Some(spans.listen),
                     message,
                     "use the very same address, or another port",
                 );
                 continue;
             }
-            let first = *bound.entry(address.ip()).or_insert(member);
-            let owner = *taken.entry((address, host)).or_insert(member);
-            let is_other = |other: &Member| other.service.name != member.service.name;
+            let first = *bound.entry(address.ip()).or_insert(entry);
+            let owner = *taken.entry((address, host)).or_insert(entry);
+            let is_other = |other: &ServiceEntry| other.service.name != entry.service.name;
             if is_other(first)
-                && [first, member]
+                && [first, entry]
                     .iter()
                     .any(|either| either.service.protocol == Protocol::Tcp)
             {
                 let message = format!("{address} is taken by {}", first.describe());
-                self.blame(
-                    member,
-                    |places| Some(places.listen),
+                self.reject_service(
+                    entry,
+                    |spans| Some(spans.listen),
                     message,
                     "a tcp service needs a port of its own",
                 );
@@ -163,16 +177,16 @@ impl<'a> Judge<'a> {
                     quote(host),
                     owner.describe()
                 );
-                self.blame(
-                    member,
-                    |places| places.hosts.get(host).copied(),
+                self.reject_service(
+                    entry,
+                    |spans| spans.hosts.get(host).copied(),
                     message,
-                    "a host leads to one service",
+                    "a host can be routed to only one service",
                 );
             } else if is_other(owner) {
                 let message = format!("{address} is taken by {}", owner.describe());
                 let hint = "services that share a `listen` are told apart by `hosts`, and only one may have none";
-                self.blame(member, |places| Some(places.listen), message, hint);
+                self.reject_service(entry, |spans| Some(spans.listen), message, hint);
             }
         }
     }

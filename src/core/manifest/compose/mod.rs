@@ -1,7 +1,8 @@
-//! Converts a Compose file, for `cutover init --from`.
+//! Converts a Compose file into a manifest, for `cutover init --from`.
 //!
-//! The result is always valid: the ordinary reader judges it, and whatever that refuses is taken
-//! out and listed, as is every key that has no counterpart. Nothing is dropped in silence.
+//! The result is always valid. It is checked like any other manifest, and each setting that is
+//! rejected is removed and listed in a note. Every Compose key that has no counterpart gets a note
+//! too, so nothing is dropped silently.
 
 mod draft;
 mod mounts;
@@ -19,32 +20,38 @@ use self::{draft::Draft, stack::Stack};
 use super::{HostFacts, ManifestFile};
 use crate::{
     base::Secret,
-    yaml::{self, Node, Notes, Problem, text},
+    yaml::{self, Diagnostics, Node, Problem, text},
 };
 
-/// Top-level keys that say nothing by themselves, or are read where a service names them.
-const CONSULTED: [&str; 6] = [
+/// The top-level keys that need no note: they either have no effect, or are read when a service
+/// refers to them.
+const KNOWN_TOP_LEVEL_KEYS: [&str; 6] = [
     "version", "name", "services", "volumes", "networks", "secrets",
 ];
-/// Each round takes out all that the reader refused, and only some refusals hide others.
-const MOST_ROUNDS: usize = 50;
+/// The limit on rounds of validating and removing. Each round removes every rejected setting, so
+/// another is needed only where one error has hidden a second.
+const MAX_ROUNDS: usize = 50;
 
-/// The variable that names the project, and so its volumes and networks.
+/// The variable that sets the project's name, which is the prefix of its volumes and networks.
 pub const PROJECT_NAME: &str = "COMPOSE_PROJECT_NAME";
 
+/// What the conversion needs to know besides the Compose file's text.
 pub struct Project<'a> {
-    /// The project's name, unless a variable or the file gives one.
+    /// The name of the Compose file's folder. It is the project's name, unless a variable or the
+    /// file sets one.
     pub folder_name: &'a str,
-    /// Where relative paths start, if not in the manifest's folder.
+    /// The folder from which the Compose file's relative paths start, if that is not the manifest's
+    /// folder.
     pub base: Option<&'a Path>,
-    /// What Compose would fill in. No value but the project's name is used.
+    /// The variables that Compose would substitute. Only the project's name is copied from them,
+    /// since the others may be secrets.
     pub variables: &'a BTreeMap<String, Secret>,
-    /// Whether there is a file at a path, as the Compose file writes it.
+    /// Tells whether a file exists. The path is spelled as in the Compose file.
     pub has_file: &'a dyn Fn(&str) -> bool,
 }
 
 impl Project<'_> {
-    fn written_name<'a>(&'a self, file: &'a Node<'a>) -> Option<&'a str> {
+    fn explicit_name<'a>(&'a self, file: &'a Node<'a>) -> Option<&'a str> {
         let variable = self
             .variables
             .get(PROJECT_NAME)
@@ -59,26 +66,29 @@ pub struct Conversion {
     pub notes: Vec<Note>,
 }
 
-/// Something that was left out or changed. It never shows a variable's value.
+/// Describes something that the conversion left out or changed. It never shows a variable's value.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Note {
-    /// As in `web.ports`.
+    /// The Compose key, such as `web.ports`.
     pub key: String,
     pub message: String,
 }
 
+/// Converts the bytes of a Compose file. An error is a message for the user.
 pub fn convert(bytes: &[u8], project: &Project) -> Result<Conversion, String> {
     let text = text::decode(bytes).map_err(|finding| finding.message)?;
-    let (mut drafts, mut notes, mut reading, mut documents) =
-        (Vec::new(), Vec::new(), Notes::default(), 0);
+    let mut drafts = Vec::new();
+    let mut notes = Vec::new();
+    let mut reading = Diagnostics::default();
+    let mut documents = 0;
     let mut is_name_unknown = false;
     yaml::parse(&text, &mut reading, |file, _| {
         documents += 1;
         is_name_unknown = project
-            .written_name(file)
+            .explicit_name(file)
             .is_some_and(|name| name.contains('$'));
         for key in file.entries().iter().filter_map(|(key, _)| key.text()) {
-            if !CONSULTED.contains(&key) && !key.starts_with("x-") {
+            if !KNOWN_TOP_LEVEL_KEYS.contains(&key) && !key.starts_with("x-") {
                 notes.push(Note {
                     key: key.to_owned(),
                     message: "has no counterpart".to_owned(),
@@ -107,17 +117,15 @@ pub fn convert(bytes: &[u8], project: &Project) -> Result<Conversion, String> {
              set {PROJECT_NAME}, or convert the output of `docker compose config`"
         ));
     }
-    let manifest = without_what_is_refused(drafts, &mut notes)?;
+    let manifest = render_valid(drafts, &mut notes)?;
     notes.dedup();
     Ok(Conversion { manifest, notes })
 }
 
-fn without_what_is_refused(
-    mut drafts: Vec<Draft>,
-    notes: &mut Vec<Note>,
-) -> Result<String, String> {
-    let first_refusal = notes.len();
-    for _ in 0..MOST_ROUNDS {
+/// Renders the drafts, and removes what validation rejects until the manifest is valid.
+fn render_valid(mut drafts: Vec<Draft>, notes: &mut Vec<Note>) -> Result<String, String> {
+    let first_rejection = notes.len();
+    for _ in 0..MAX_ROUNDS {
         if drafts.is_empty() {
             break;
         }
@@ -126,20 +134,20 @@ fn without_what_is_refused(
         if problems.is_empty() {
             return Ok(manifest);
         }
-        let refused = problems
+        let rejected = problems
             .iter()
             .filter_map(|problem| Some((*lines.get(problem.line? - 1)?, problem)));
-        // A service is given up only when none of its settings is to blame.
-        let mut refused: Vec<_> = refused.collect();
-        if refused.iter().any(|(place, _)| place.setting.is_some()) {
-            refused.retain(|(place, _)| place.setting.is_some());
+        // Remove a whole service only if no error points at a single setting.
+        let mut rejected: Vec<_> = rejected.collect();
+        if rejected.iter().any(|(owner, _)| owner.setting.is_some()) {
+            rejected.retain(|(owner, _)| owner.setting.is_some());
         }
-        refused.dedup_by_key(|(place, _)| (place.draft, place.setting));
-        refused.sort_by_key(|(place, _)| std::cmp::Reverse((place.draft, place.setting)));
-        for (place, problem) in refused {
-            let key = match place.setting {
-                Some(index) => drafts[place.draft].settings.remove(index).origin,
-                None => drafts.remove(place.draft).name,
+        rejected.dedup_by_key(|(owner, _)| (owner.draft, owner.setting));
+        rejected.sort_by_key(|(owner, _)| std::cmp::Reverse((owner.draft, owner.setting)));
+        for (owner, problem) in rejected {
+            let key = match owner.setting {
+                Some(index) => drafts[owner.draft].settings.remove(index).origin,
+                None => drafts.remove(owner.draft).name,
             };
             notes.push(Note {
                 key,
@@ -148,7 +156,7 @@ fn without_what_is_refused(
         }
     }
     let cause = notes
-        .get(first_refusal)
+        .get(first_rejection)
         .map(|note| format!("; {} is {}", note.key, note.message));
     Err(format!(
         "none of its services can be carried over{}",
@@ -156,7 +164,7 @@ fn without_what_is_refused(
     ))
 }
 
-/// What the reader has against a manifest, without looking at the files that it names.
+/// Validates a manifest, without reading the files that it names.
 pub fn problems(manifest: &str) -> Vec<Problem> {
     let origin = "desired.yaml";
     ManifestFile::parse_for(

@@ -1,4 +1,5 @@
-//! What a Compose service takes from the host's files.
+//! Converts the keys of a Compose service that use the host's files: env files, volumes and
+//! secrets.
 
 use super::{
     draft::Form,
@@ -61,7 +62,7 @@ impl<'a> Converter<'a> {
         );
     }
 
-    /// `source:target[:options]`, with an empty source for a tmpfs.
+    /// A volume in Compose's short syntax, `source:target[:options]`. A tmpfs has an empty source.
     fn short_form(&mut self, volume: &'a Node<'a>) -> Option<String> {
         let Some(target) = volume.get("target") else {
             return self.text(volume);
@@ -134,7 +135,8 @@ impl<'a> Converter<'a> {
         }
     }
 
-    /// Compose never runs old and new at once, and what writes to a volume may rely on that.
+    /// Sets `strategy` if the service has a writable volume. Compose never runs the old and the new
+    /// container at once, and an application that writes to a volume may rely on that.
     pub fn choose_strategy(&mut self) {
         let values = |key| {
             self.draft

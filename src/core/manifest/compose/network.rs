@@ -1,4 +1,5 @@
-//! How a Compose service is reached: its ports, its health check and its network.
+//! Converts the keys that say how a Compose service is reached: its ports, health check and
+//! networks.
 
 use std::collections::BTreeSet;
 
@@ -9,20 +10,24 @@ use super::{
 };
 use crate::yaml::{Node, Output};
 
-/// Any other port is taken for plain TCP, which is right for every protocol.
+/// The ports that are assumed to speak HTTP. Any other gets `protocol: tcp`, which works for every
+/// protocol.
 const HTTP_PORTS: [u16; 7] = [80, 3000, 4000, 5000, 8000, 8080, 8888];
 
 #[derive(Clone)]
 struct Port {
-    /// Where it is published, if it is.
+    /// The address on which the port is published, if it is published.
     listen: Option<String>,
     target: u16,
 }
 
 impl<'a> Converter<'a> {
-    pub fn reach(&mut self, keys: &'a Node<'a>) {
+    /// Chooses the service's one port, and from it the protocol and the health check. Then chooses
+    /// its network.
+    pub fn convert_networking(&mut self, keys: &'a Node<'a>) {
         let mut ports = self.ports(keys);
-        // Docker publishes nothing in these modes, and on the host's network Envoy would take the application's port.
+        // Docker publishes no ports in these modes. On the host's network, Envoy would also compete
+        // with the application for its port.
         let has_address = !matches!(
             keys.get("network_mode").and_then(Node::text),
             Some("host" | "none")
@@ -115,7 +120,7 @@ impl<'a> Converter<'a> {
         ports
     }
 
-    /// `[[address:]published:]target[/protocol]`
+    /// A port in Compose's short syntax, `[[address:]published:]target[/protocol]`.
     fn short_port(&mut self, port: &'a Node<'a>) -> Option<String> {
         let Some(target) = port.get("target") else {
             return self.text(port);
@@ -124,8 +129,9 @@ impl<'a> Converter<'a> {
             port.get(key)
                 .map_or(Some(String::new()), |part| self.text(part))
         };
-        let (address, published, protocol) =
-            (part("host_ip")?, part("published")?, part("protocol")?);
+        let address = part("host_ip")?;
+        let published = part("published")?;
+        let protocol = part("protocol")?;
         let address = match address {
             _ if address.is_empty() => address,
             _ if address.contains(':') => format!("[{address}]:"),
@@ -171,8 +177,11 @@ impl<'a> Converter<'a> {
             return;
         }
         "networks".clone_into(&mut self.key);
-        let (file, stack, networks) = (self.file, self.stack, networks(keys));
-        // The rest of the stack is on the project's own.
+        let file = self.file;
+        let stack = self.stack;
+        let networks = networks(keys);
+        // Prefer a network that is not external, because the other services are on the project's
+        // own networks.
         let chosen = networks
             .iter()
             .map(|(name, _)| *name)
@@ -208,14 +217,14 @@ impl<'a> Converter<'a> {
     }
 }
 
-/// The port and path that a check such as `curl -f http://localhost:3000/up` asks for.
+/// The port and path that a health check such as `curl -f http://localhost:3000/up` requests.
 fn probed_url<'a>(test: &'a Node<'a>) -> Option<(u16, String)> {
     let words = items(test)
         .iter()
         .filter_map(Node::text)
         .flat_map(|text| text.split([' ', '"', '\'', ';', '|']));
     let words: Vec<_> = words.filter(|word| !word.contains('$')).collect();
-    // These two assume the scheme.
+    // curl and wget accept a URL without a scheme, and assume HTTP.
     let is_fetch = words
         .iter()
         .any(|word| word.ends_with("curl") || word.ends_with("wget"));

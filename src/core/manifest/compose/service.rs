@@ -1,13 +1,13 @@
-//! One Compose service, key by key.
+//! Converts one Compose service, key by key.
 
 use super::{
     Note, Project,
     draft::{Draft, Form, Level, Setting},
-    stack::{Stack, awaits_end},
+    stack::{Stack, waits_for_completion},
 };
 use crate::yaml::{Node, Output, Value};
 
-/// Compose's key, and ours, where the value is the same.
+/// Pairs of a Compose key and the manifest key that takes the same value.
 const RENAMED: [(&str, &str); 8] = [
     ("image", "image"),
     ("user", "user"),
@@ -24,7 +24,7 @@ pub struct Converter<'a> {
     pub file: &'a Node<'a>,
     pub stack: &'a Stack<'a>,
     pub project: &'a Project<'a>,
-    /// The Compose key at hand.
+    /// The Compose key that is being converted. Notes and settings are attributed to it.
     pub key: String,
     notes: &'a mut Vec<Note>,
 }
@@ -51,9 +51,9 @@ pub fn convert<'a>(
     };
     for (key, value) in entries(keys) {
         key.clone_into(&mut converter.key);
-        converter.carry(key, value);
+        converter.convert_key(key, value);
     }
-    converter.reach(keys);
+    converter.convert_networking(keys);
     converter.choose_strategy();
     if !converter.draft.has("image") {
         let image = format!(
@@ -63,20 +63,20 @@ pub fn convert<'a>(
         );
         "image".clone_into(&mut converter.key);
         converter.note(match keys.get("image") {
-            Some(_) => format!("{image} stands in; put the real one in its place"),
-            None => format!("none is given, so {image} stands in"),
+            Some(_) => format!("{image} is a placeholder; replace it with the real image"),
+            None => format!("none is given, so {image} is a placeholder"),
         });
         converter.set("image", Form::Whole(Output::scalar(&image)));
     }
     converter.draft
 }
 
-/// In any of YAML's spellings.
+/// A boolean, in any of YAML's spellings.
 pub fn flag(node: Option<&Node>) -> Option<bool> {
     crate::yaml::boolean(node?.text()?)
 }
 
-/// Without those that are unset, or only a place for anchors.
+/// The entries of a mapping, without those that have no value and without `x-` extensions.
 pub fn entries<'a>(node: &'a Node<'a>) -> impl Iterator<Item = (&'a str, &'a Node<'a>)> {
     let named = node
         .entries()
@@ -85,7 +85,7 @@ pub fn entries<'a>(node: &'a Node<'a>) -> impl Iterator<Item = (&'a str, &'a Nod
     named.filter(|(key, value)| !key.starts_with("x-") && !value.is_null() && !value.is_blank())
 }
 
-/// A list's items, or the one value that stands for them.
+/// The items of a list. A single value counts as a list of one.
 pub fn items<'a>(node: &'a Node<'a>) -> &'a [Node<'a>] {
     match &node.value {
         Value::List(items) => items,
@@ -94,7 +94,7 @@ pub fn items<'a>(node: &'a Node<'a>) -> &'a [Node<'a>] {
 }
 
 impl<'a> Converter<'a> {
-    fn carry(&mut self, key: &str, value: &'a Node<'a>) {
+    fn convert_key(&mut self, key: &str, value: &'a Node<'a>) {
         if let Some((_, ours)) = RENAMED.iter().find(|(theirs, _)| *theirs == key) {
             self.copy(ours, value);
             return;
@@ -144,9 +144,9 @@ impl<'a> Converter<'a> {
             "container_name" => {
                 self.note("cutover names the containers, since old and new run side by side")
             }
-            // These depend on each other, and are left to `reach`.
+            // These keys depend on each other, so `convert_networking` handles them together.
             "ports" | "expose" | "healthcheck" | "networks" | "network_mode" => {}
-            // A service that has any never gets here.
+            // A service with profiles has been left out already, so this list is empty.
             "profiles" => {}
             _ => self.note("has no counterpart"),
         }
@@ -185,7 +185,7 @@ impl<'a> Converter<'a> {
         }
     }
 
-    /// A mapping, or a list of `NAME=value`.
+    /// Converts `environment` or `labels`, each of which is a mapping or a list of `NAME=value`.
     fn pairs(&mut self, ours: &'static str, value: &'a Node<'a>) {
         let pair = |item: &'a Node<'a>| {
             let text = item.text()?;
@@ -225,7 +225,8 @@ impl<'a> Converter<'a> {
         }
     }
 
-    /// A value, or a mapping of values, under `name` in our mapping.
+    /// Adds the entry `name` to the manifest's mapping `ours`. `value` is a scalar or a mapping of
+    /// scalars.
     fn entry(&mut self, ours: &'static str, name: &str, value: &'a Node<'a>) {
         let value = match &value.value {
             Value::Map(_) => {
@@ -264,7 +265,7 @@ impl<'a> Converter<'a> {
         let detailed = value
             .entries()
             .iter()
-            .filter_map(|(name, how)| Some((name.text()?, awaits_end(how))));
+            .filter_map(|(name, how)| Some((name.text()?, waits_for_completion(how))));
         for (name, is_job) in listed.chain(detailed) {
             if is_job {
                 self.note(format!(
@@ -280,7 +281,8 @@ impl<'a> Converter<'a> {
         }
     }
 
-    /// A value's text, or a note on why there is none.
+    /// A scalar's text with its variables expanded. If there is no such text, this adds a note that
+    /// says why.
     pub fn text(&mut self, node: &Node) -> Option<String> {
         if node.text().is_none() {
             self.note("left out: a single value was expected");
@@ -288,11 +290,13 @@ impl<'a> Converter<'a> {
         self.expand(node.text()?)
     }
 
-    /// Compose fills variables in from the shell, and cutover has no such thing. Only defaults are
-    /// taken, so that no secret finds its way from the environment into the manifest.
+    /// Expands the variables in `text`. Compose takes their values from the shell, and a manifest
+    /// has nothing like that. Only defaults such as `${TAG:-1}` are used, so that no secret is
+    /// copied from the environment into the manifest.
     fn expand(&mut self, text: &str) -> Option<String> {
         let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let (mut expanded, mut rest) = (String::new(), text);
+        let mut expanded = String::new();
+        let mut rest = text;
         while let Some((before, after)) = rest.split_once('$') {
             expanded.push_str(before);
             if !after.starts_with(|c: char| c == '{' || c == '_' || c.is_ascii_alphabetic()) {
@@ -327,7 +331,7 @@ impl<'a> Converter<'a> {
     pub fn project_name(&self) -> String {
         let name = self
             .project
-            .written_name(self.file)
+            .explicit_name(self.file)
             .unwrap_or(self.project.folder_name)
             .to_lowercase();
         let name = name.replace(
@@ -340,7 +344,8 @@ impl<'a> Converter<'a> {
             .to_owned()
     }
 
-    /// The name in Docker of one of the file's `volumes` or `networks`, so that the same one is used.
+    /// The name that Compose gave one of the file's `volumes` or `networks` in Docker. The manifest
+    /// uses that name, so that the existing volume or network is kept.
     pub fn docker_name(&mut self, section: &str, name: &str) -> String {
         let declared = self.file.get(section).and_then(|section| section.get(name));
         for (key, _) in declared
@@ -349,7 +354,7 @@ impl<'a> Converter<'a> {
             .filter(|(key, _)| !["name", "external"].contains(key))
         {
             self.note(format!(
-                "`{key}` of {name} has no counterpart, and holds only if it exists already"
+                "`{key}` of {name} has no counterpart, and applies only if that already exists in Docker"
             ));
         }
         let external = declared.and_then(|declared| declared.get("external"));

@@ -1,4 +1,5 @@
-//! What shows only in a Compose file as a whole: which services keep running, and who reaches whom.
+//! Decides what depends on the Compose file as a whole: which services keep running, and which
+//! networks must be merged.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,9 +10,9 @@ use super::{
 use crate::yaml::Node;
 
 pub struct Stack<'a> {
-    /// Those that `docker compose up` keeps running.
+    /// The services that `docker compose up` keeps running.
     pub services: Vec<(&'a str, &'a Node<'a>)>,
-    /// For each network that is merged into another, that other.
+    /// Maps each network that has been merged to the network that replaces it.
     merged: BTreeMap<&'a str, &'a str>,
 }
 
@@ -23,7 +24,7 @@ impl<'a> Stack<'a> {
             .filter_map(|(_, keys)| keys.get("depends_on"))
             .flat_map(entries);
         let jobs: BTreeSet<_> = awaited
-            .filter(|(_, how)| awaits_end(how))
+            .filter(|(_, how)| waits_for_completion(how))
             .map(|(name, _)| name)
             .collect();
         let mut services = Vec::new();
@@ -43,24 +44,25 @@ impl<'a> Stack<'a> {
         notes.extend(merged.iter().map(|(name, into)| Note {
             key: format!("networks.{name}"),
             message: format!(
-                "merged into {into}, as a container joins one network; all on both now reach each other"
+                "merged into {into}, as a container joins one network; the containers on both can now reach each other"
             ),
         }));
         Self { services, merged }
     }
 
-    /// The network that stands for this one.
+    /// The network to use in place of `name`, after merging.
     pub fn network(&self, name: &'a str) -> &'a str {
         self.merged.get(name).copied().unwrap_or(name)
     }
 }
 
-/// Whether an entry of `depends_on` waits for its service to end.
-pub fn awaits_end(how: &Node) -> bool {
+/// Whether an entry of `depends_on` waits for its service to run to completion.
+pub fn waits_for_completion(how: &Node) -> bool {
     how.get("condition").and_then(Node::text) == Some("service_completed_successfully")
 }
 
-/// cutover would start each of these, and start it again whenever it ended.
+/// The reason why Compose would not keep a service running, if there is one. Such a service is left
+/// out, because cutover would start it, and restart it whenever it exited.
 fn why_not_running<'a>(keys: &'a Node<'a>, is_job: bool) -> Option<&'static str> {
     let replicas = keys
         .get("deploy")
@@ -75,7 +77,7 @@ fn why_not_running<'a>(keys: &'a Node<'a>, is_job: bool) -> Option<&'static str>
     }
 }
 
-/// Those that a service lists, each with its settings.
+/// The networks that a service lists, each with its settings.
 pub fn networks<'a>(keys: &'a Node<'a>) -> Vec<(&'a str, Option<&'a Node<'a>>)> {
     let Some(networks) = keys.get("networks") else {
         return Vec::new();
@@ -101,8 +103,9 @@ pub fn is_marked(file: &Node, network: &str, key: &str) -> bool {
     value.is_some() && super::service::flag(value) != Some(false)
 }
 
-/// A service on two networks must go on reaching both. An external one has strangers on it, and
-/// so is never merged.
+/// Merges the networks that share a service. A container joins only one network, but must still
+/// reach the services on all of its former ones. An external network is never merged, because
+/// unrelated containers are on it.
 fn merge_networks<'a>(
     file: &Node,
     services: &[(&'a str, &'a Node<'a>)],
@@ -123,7 +126,8 @@ fn merge_networks<'a>(
     }
     let mut merged = BTreeMap::new();
     for group in groups {
-        // An internal network would cut the others off from the world.
+        // Prefer a network that is not `internal`, which would cut the other services off from the
+        // internet.
         if let Some(&into) = group
             .iter()
             .min_by_key(|name| is_marked(file, name, "internal"))

@@ -167,7 +167,7 @@ fn what_compose_does_not_keep_running_is_not_run() {
 }
 
 #[test]
-fn services_that_reached_each_other_still_do_and_no_stranger_reaches_more() {
+fn services_that_reached_each_other_still_do_and_no_external_network_is_merged() {
     let Conversion { manifest, notes } = converted(
         "services:
   proxy: {image: a, networks: [public, front]}
@@ -207,7 +207,7 @@ fn a_check_with_no_scheme_is_http_only_for_a_program_that_fetches() {
 }
 
 #[test]
-fn what_is_no_compose_file_is_refused() {
+fn what_is_no_compose_file_is_rejected() {
     for (text, why) in [
         ("", "no `services`"),
         ("kind: Service", "no `services`"),

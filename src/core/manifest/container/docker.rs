@@ -6,7 +6,7 @@ use super::{EGRESS_MOUNT, PRIVATE_MOUNT, SECRETS_MOUNT, Volume, VolumeSource};
 use crate::{
     base::MAX_SOCKET_PATH_LEN,
     manifest::values::{Numeric, accept, host_path, is_host_name, is_line, is_word, scalar},
-    yaml::finding::{Refusal, suggest},
+    yaml::finding::{ValueError, suggest},
 };
 
 const OWN_FOLDERS: [&str; 3] = [PRIVATE_MOUNT, EGRESS_MOUNT, SECRETS_MOUNT];
@@ -19,30 +19,36 @@ const SIGNALS: &str = "TERM INT QUIT HUP USR1 USR2 WINCH KILL ABRT ALRM BUS CHLD
     SEGV STOP SYS TRAP TSTP TTIN TTOU URG VTALRM XCPU XFSZ RTMIN RTMAX";
 const ULIMITS: &str = "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack";
 
-fn one_of(word: &str, choices: &str, what: &str) -> Result<String, Refusal> {
+fn one_of(word: &str, choices: &str, what: &str) -> Result<String, ValueError> {
     if choices.split(' ').any(|choice| choice == word) {
         Ok(word.to_owned())
     } else {
-        Err(Refusal::not(word, what, suggest(word, choices.split(' '))))
+        Err(ValueError::not(
+            word,
+            what,
+            suggest(word, choices.split(' ')),
+        ))
     }
 }
 
-/// Resolves `.` and `..` without looking at any disk.
+/// Resolves `.` and `..` from the text of the path alone, without reading the file system.
 pub fn normalise(path: &Path) -> PathBuf {
     let mut normal = PathBuf::new();
     for component in path.components() {
         match component {
             Component::CurDir => {}
-            Component::ParentDir => drop(normal.pop()),
+            Component::ParentDir => {
+                normal.pop();
+            }
             other => normal.push(other),
         }
     }
     normal
 }
 
-fn container_path(text: &str) -> Result<String, Refusal> {
+fn container_path(text: &str) -> Result<String, ValueError> {
     if !text.starts_with('/') || !is_line(text, 4000) {
-        return Err(Refusal::not(
+        return Err(ValueError::not(
             text,
             "an absolute path in the container",
             "start with `/`",
@@ -51,15 +57,15 @@ fn container_path(text: &str) -> Result<String, Refusal> {
     Ok(normalise(Path::new(text)).to_string_lossy().into_owned())
 }
 
-/// Refuses a mount at `folder` that would hide one of cutover's own, or the kernel's.
-fn check_mount(folder: &Path) -> Result<(), Refusal> {
+/// Rejects a mount at `folder` that would overlap one of cutover's own mounts, or `/proc`.
+fn check_mount(folder: &Path) -> Result<(), ValueError> {
     // In nearly every image /var/run is a link to /run.
     let real = folder
         .strip_prefix("/var/run")
         .map_or(folder.to_owned(), |rest| Path::new("/run").join(rest));
     let overlaps = |own: &&str| real.starts_with(own) || Path::new(own).starts_with(&real);
     match OWN_FOLDERS.into_iter().chain(["/proc"]).find(overlaps) {
-        Some(own) => Err(Refusal::new(
+        Some(own) => Err(ValueError::new(
             format!("a mount at {} would overlap {own}", folder.display()),
             "use a folder of its own, such as /run/app",
         )),
@@ -67,10 +73,10 @@ fn check_mount(folder: &Path) -> Result<(), Refusal> {
     }
 }
 
-fn socket(text: &str) -> Result<PathBuf, Refusal> {
+fn socket(text: &str) -> Result<PathBuf, ValueError> {
     let path = PathBuf::from(container_path(text)?);
     if text.ends_with('/') || path.as_os_str().len() > MAX_SOCKET_PATH_LEN {
-        return Err(Refusal::not(
+        return Err(ValueError::not(
             text,
             "the path of a socket",
             "name a file, in at most 107 bytes",
@@ -87,14 +93,15 @@ fn is_docker_name(text: &str) -> bool {
     is_word(text, "_.-", 200) && text.starts_with(|c: char| c.is_ascii_alphanumeric())
 }
 
-/// A bind's path is left as written.
-fn mount(text: &str) -> Result<(String, Volume), Refusal> {
+/// Parses a volume into its path in the container and its source. The path of a bind mount is left
+/// as written, and is resolved during validation.
+fn mount(text: &str) -> Result<(String, Volume), ValueError> {
     let hint =
         "write `name:/path`, `./folder:/path` or `tmpfs:/path`, and add `:ro` to make it read-only";
     let (source, target, read_only) = match text.splitn(4, ':').collect::<Vec<_>>()[..] {
         [source, target] | [source, target, "rw"] => (source, target, false),
         [source, target, "ro"] => (source, target, true),
-        _ => return Err(Refusal::not(text, "a volume", hint)),
+        _ => return Err(ValueError::not(text, "a volume", hint)),
     };
     let source = match source {
         "tmpfs" => VolumeSource::Tmpfs,
@@ -103,7 +110,7 @@ fn mount(text: &str) -> Result<(String, Volume), Refusal> {
         }
         _ if source.len() > 1 && is_docker_name(source) => VolumeSource::Named(source.to_owned()),
         _ => {
-            return Err(Refusal::not(
+            return Err(ValueError::not(
                 source,
                 "a path, or a volume's name of two or more characters",
                 hint,
@@ -115,7 +122,7 @@ fn mount(text: &str) -> Result<(String, Volume), Refusal> {
     Ok((target, Volume { source, read_only }))
 }
 
-/// `[registry[:port]/]path[:tag][@digest]`, or an image's id.
+/// Whether `text` is `[registry[:port]/]path[:tag][@digest]`, or an image's id.
 fn is_image(text: &str) -> bool {
     let is_digest = |digest: &str| {
         let hex = digest.strip_prefix("sha256:").unwrap_or_default();
@@ -152,9 +159,9 @@ fn is_image(text: &str) -> bool {
         && digest.is_none_or(is_digest)
 }
 
-fn signal(text: &str) -> Result<String, Refusal> {
-    let within = |number: &str, most: u8| {
-        is_word(number, "", 2) && number.parse().is_ok_and(|n: u8| (1..=most).contains(&n))
+fn signal(text: &str) -> Result<String, ValueError> {
+    let within = |number: &str, limit: u8| {
+        is_word(number, "", 2) && number.parse().is_ok_and(|n: u8| (1..=limit).contains(&n))
     };
     if within(text, 31) {
         return Ok(text.to_owned());
@@ -170,7 +177,7 @@ fn signal(text: &str) -> Result<String, Refusal> {
     Ok(format!("SIG{name}"))
 }
 
-pub fn secret_name(text: String) -> Result<String, Refusal> {
+pub fn secret_name(text: String) -> Result<String, ValueError> {
     let is_valid = is_word(&text, "_.-", 200) && text != "." && text != "..";
     accept(
         is_valid,
@@ -205,5 +212,5 @@ scalar!(Identifier(String) from String as String, |text| {
 });
 scalar!(LabelName(String) from String as String, |text| {
     let name = accept(is_line(&text, 255), text, "the name of a label", "use 1 to 255 bytes of printable text")?;
-    accept(!name.starts_with("cutover."), name, "free to use", "labels that start with `cutover.` are set by cutover")
+    accept(!name.starts_with("cutover."), name, "available as a label", "labels that start with `cutover.` are set by cutover")
 });

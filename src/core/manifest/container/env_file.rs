@@ -1,4 +1,5 @@
-//! Files of `NAME=value` lines, as shells, Compose and systemd share them. Nothing is expanded.
+//! Parses env files: lines of `NAME=value`, in the syntax that shells, Compose and systemd have in
+//! common. Variables in values are not expanded.
 
 use std::collections::BTreeMap;
 
@@ -7,25 +8,29 @@ use crate::{
     manifest::values::{variable_name, variable_value},
     yaml::{
         Finding,
-        finding::{Findings, Refusal, Span},
+        finding::{Findings, Span, ValueError},
         text,
     },
 };
 
-/// A later line wins, as in a shell. No finding shows any of the file's text.
+/// Parses an env file. If a name is repeated, the later line wins, as in a shell. A finding never
+/// quotes the file, since any part of it may be a secret.
 pub fn parse_env_file(bytes: &[u8]) -> Result<BTreeMap<String, Secret>, Vec<Finding>> {
     let text = text::decode(bytes).map_err(|finding| vec![finding])?;
     let mut variables = BTreeMap::new();
     let mut findings = Findings::default();
     let mut lines = text.lines().zip(1..);
     while let Some((line, number)) = lines.next() {
+        // Concatenating files leaves a byte-order mark at the start of a later line.
         let line = line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
         if line.is_empty() || line.starts_with(['#', ';']) {
             continue;
         }
         match assignment(line, &mut lines.by_ref().map(|(line, _)| line)) {
-            Ok((name, value)) => drop(variables.insert(name, value)),
-            Err(refusal) => findings.push(refusal.at(Span::new(number, 1, 0))),
+            Ok((name, value)) => {
+                variables.insert(name, value);
+            }
+            Err(error) => findings.push(error.at(Span::new(number, 1, 0))),
         }
     }
     if findings.is_empty() {
@@ -38,9 +43,9 @@ pub fn parse_env_file(bytes: &[u8]) -> Result<BTreeMap<String, Secret>, Vec<Find
 fn assignment<'a>(
     line: &'a str,
     more: &mut impl Iterator<Item = &'a str>,
-) -> Result<(String, Secret), Refusal> {
+) -> Result<(String, Secret), ValueError> {
     let (name, rest) = line.split_once('=').ok_or_else(|| {
-        Refusal::new(
+        ValueError::new(
             "this line has no `=`",
             "write `NAME=value`, and quote a value of several lines",
         )
@@ -70,12 +75,13 @@ fn without_comment(text: &str) -> &str {
     start.and_then(|start| text.get(..start)).unwrap_or(text)
 }
 
-/// Reads from just after an opening `quote`, taking `more` lines until it closes.
+/// Reads a quoted value. `first` is the text after the opening `quote`, and lines are taken from
+/// `more` until the quote closes.
 fn quoted<'a>(
     quote: char,
     first: &'a str,
     more: &mut impl Iterator<Item = &'a str>,
-) -> Result<String, Refusal> {
+) -> Result<String, ValueError> {
     let mut value = String::new();
     for line in std::iter::once(first).chain(more) {
         let mut chars = line.chars();
@@ -89,11 +95,14 @@ fn quoted<'a>(
                     other => value.extend(std::iter::once('\\').chain(other)),
                 },
                 _ if c != quote => value.push(c),
-                // How a shell writes a quote inside single quotes.
-                '\'' if chars.as_str().starts_with(r"\''") => value.extend(chars.nth(2)),
+                // `'\''` is how a shell writes a single quote inside single quotes.
+                '\'' if chars.as_str().starts_with(r"\''") => {
+                    value.push('\'');
+                    chars.nth(2);
+                }
                 _ if without_comment(chars.as_str()).trim().is_empty() => return Ok(value),
                 _ => {
-                    return Err(Refusal::new(
+                    return Err(ValueError::new(
                         "text follows the closing quote",
                         "put the whole value in one pair of quotes",
                     ));
@@ -102,7 +111,7 @@ fn quoted<'a>(
         }
         value.push('\n');
     }
-    Err(Refusal::new(
+    Err(ValueError::new(
         "a quote is never closed",
         "close it, or put the value in the other kind of quotes",
     ))

@@ -1,4 +1,4 @@
-//! A version's checked container settings.
+//! A container's validated settings. These types are stored in the state directory.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,12 +13,13 @@ use crate::base::Secret;
 
 /// Where an instance listens unless `socket` or `port` says otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/cutover/app.sock";
-/// What cutover itself mounts into a container.
+/// The paths at which cutover mounts its own folders into a container.
 pub const PRIVATE_MOUNT: &str = "/run/cutover";
 pub const SECRETS_MOUNT: &str = "/run/secrets";
 pub const EGRESS_MOUNT: &str = "/run/cutover-egress";
 
-/// The settings beside `spec` can change without replacing a container.
+/// A container's settings. A change to `spec` replaces the container, and a change to any other
+/// field does not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Container {
@@ -32,10 +33,10 @@ pub struct Container {
 }
 
 impl Container {
-    /// Puts `${NAME}` in place of each secret in what a container has printed.
+    /// Replaces each secret in a container's output with `${NAME}`.
     pub fn redact(&self, mut text: String) -> String {
-        /// A shorter value would blot out ordinary words and numbers.
-        const SHORTEST: usize = 4;
+        /// A shorter value is not masked, because it would also match ordinary words and numbers.
+        const MIN_SECRET_LEN: usize = 4;
         const SECRET_WORDS: [&str; 6] = ["PASS", "SECRET", "TOKEN", "KEY", "CREDENTIAL", "AUTH"];
         let is_secret = |name: &String| {
             self.from_env_file.contains(name)
@@ -60,20 +61,20 @@ impl Container {
         let mut secrets = Vec::new();
         for (name, value, is_secret) in &values {
             for line in value.lines().map(str::trim) {
-                let whole = is_secret.then_some(line);
-                secrets.extend(
-                    whole
-                        .into_iter()
-                        .chain(password_in_url(line))
-                        .map(|secret| (secret, *name)),
-                );
+                if *is_secret {
+                    secrets.push((line, *name));
+                }
+                if let Some(password) = password_in_url(line) {
+                    secrets.push((password, *name));
+                }
             }
         }
-        // The longest first, so that one value inside another leaves no part of it behind.
+        // Replace the longest first. If one secret contains another, masking the shorter one first
+        // would leave the rest of the longer one visible.
         secrets.sort_by_key(|(secret, _)| std::cmp::Reverse(secret.len()));
         for (secret, name) in secrets
             .into_iter()
-            .filter(|(secret, _)| secret.len() >= SHORTEST)
+            .filter(|(secret, _)| secret.len() >= MIN_SECRET_LEN)
         {
             text = text.replace(secret, &format!("${{{name}}}"));
         }
@@ -90,13 +91,15 @@ fn password_in_url(url: &str) -> Option<&str> {
 #[serde(rename_all = "camelCase")]
 pub enum Pull {
     Missing,
-    /// Asks the registry again at this interval.
+    /// Checks the registry for a new image at this interval.
     Always(Duration),
     Never,
 }
 
-/// All that is fixed when a container is created. Its JSON is hashed into the revision, so unset
-/// keys must stay out of it: otherwise adding a key here would replace every container.
+/// The settings that are fixed when a container is created.
+///
+/// The JSON of this type is hashed into the revision id, so every field must be skipped when it is
+/// unset. Otherwise, adding a field here would change every id and replace every container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ContainerSpec {
@@ -105,13 +108,13 @@ pub struct ContainerSpec {
     pub entrypoint: Option<Vec<String>>,
     #[serde(skip_serializing_if = "is_unset")]
     pub command: Option<Vec<String>>,
-    /// The values of `envFile`, with those of `env` over them.
+    /// The variables from `envFile`, overridden by those from `env`.
     #[serde(skip_serializing_if = "is_unset")]
     pub env: BTreeMap<String, Secret>,
-    /// File name under `/run/secrets`, and the file's content in base64.
+    /// Maps a file name under `/run/secrets` to the file's content in base64.
     #[serde(skip_serializing_if = "is_unset")]
     pub secrets: BTreeMap<String, Secret>,
-    /// By absolute path in the container.
+    /// The volumes, by their absolute path in the container.
     #[serde(skip_serializing_if = "is_unset")]
     pub volumes: BTreeMap<String, Volume>,
     #[serde(skip_serializing_if = "is_unset")]
@@ -138,7 +141,7 @@ pub struct ContainerSpec {
     pub cap_drop: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_unset")]
     pub init: bool,
-    /// Size-bounded logs when not set.
+    /// If this is not set, the container gets logs that are limited in size.
     #[serde(skip_serializing_if = "is_unset")]
     pub logging: Option<Logging>,
     #[serde(skip_serializing_if = "is_unset")]
@@ -151,7 +154,7 @@ fn is_unset<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Where the application takes requests. A worker has the default, and does not use it.
+/// Where the application listens for requests. A worker has the default, and does not use it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Listens {

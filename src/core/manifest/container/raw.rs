@@ -15,133 +15,143 @@ use crate::{
         discovery::raw::Discover,
         values::{
             Address, Argument, CommandLine, Delay, Flag, HostPath, Interval, Memory, NanoCpus,
-            OneOrMore, Port, Replicas, SecretText, Text, UlimitValue, VariableName, closed,
+            OneOrMore, Port, Replicas, SecretText, Text, UlimitValue, VariableName,
+            deny_unknown_keys,
         },
     },
     yaml::{Entries, Field, List, ListOr, ScalarOr, finding::Span},
 };
 
-/// Split into words as a shell would, or already a list of them.
+/// A command: either one string, which is split into words as a shell would split it, or a list of
+/// words.
 pub type Command = ScalarOr<CommandLine, List<Argument>>;
 
-/// A version's container, or the `endpoints` that stand in its place.
+/// The container that a version runs, or the `endpoints` or `discover` that it has instead of one.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Container {
-    /// Servers that something else runs: `host:port` or `unix:/path`. Only in a version, and alone.
+    /// The addresses of servers that cutover does not run, each `host:port` or `unix:/path`.
+    /// Allowed only in a version, and with no other key.
     pub endpoints: Field<OneOrMore<Address>>,
-    /// Where such servers are listed. Only in a version, and alone.
+    /// Looks up the addresses of servers that cutover does not run. Allowed only in a version, and
+    /// with no other key.
     pub discover: Field<Discover>,
     /// The image to run.
     pub image: Field<Image>,
-    /// When to ask the registry. The default is `missing`.
+    /// When to pull the image. The default is `missing`.
     pub pull: Field<Pull>,
-    /// How often `pull: always` asks (1m).
+    /// How often `pull: always` checks the registry. The default is 1m.
     pub pull_interval: Field<Interval>,
     /// Replaces the image's entrypoint.
     pub entrypoint: Field<Command>,
     /// Replaces the image's command.
     pub command: Field<Command>,
-    /// Environment variables, which win over those of `envFile`.
+    /// Environment variables. They override those from `envFile`.
     pub env: Field<Entries<VariableName, SecretText>>,
-    /// Files of `NAME=value` lines. A later file wins.
+    /// Files of `NAME=value` lines to read environment variables from. A later file overrides an
+    /// earlier one.
     pub env_file: Field<OneOrMore<HostPath>>,
-    /// Files to mount read-only under `/run/secrets`: `{NAME: PATH}` or a list of paths.
+    /// Files to mount read-only under `/run/secrets`. Write `{NAME: PATH}`, or a list of paths.
     pub secrets: Field<ListOr<List<HostPath>, Entries<SecretName, HostPath>>>,
-    /// `name:/path[:ro]`, `./folder:/path[:ro]` or `tmpfs:/path`.
+    /// The volumes to mount, each `name:/path[:ro]`, `./folder:/path[:ro]` or `tmpfs:/path`.
     pub volumes: Field<OneOrMore<Mount>>,
-    /// A user, with a group after a colon.
+    /// The user to run as, optionally followed by a colon and a group.
     pub user: Field<User>,
-    /// An absolute path in the container.
+    /// The working directory, as an absolute path in the container.
     pub working_dir: Field<Folder>,
-    /// A Docker network, created if missing; or `host` or `none`.
+    /// The Docker network to join, which is created if it is missing. It may also be `host` or
+    /// `none`.
     pub network: Field<DockerName>,
-    /// Names of the instances on that network.
+    /// The DNS names of the instances on that network.
     pub aliases: Field<OneOrMore<DockerName>>,
-    /// Labels of the container.
+    /// Docker labels to put on the container.
     pub labels: Field<Entries<LabelName, Text>>,
-    /// Limits for each instance.
+    /// The CPU and memory limits of each instance.
     pub resources: Field<Resources>,
-    /// Like `{nofile: 1024}` or `{nofile: {soft: 1024, hard: 4096}}`.
+    /// Resource limits of the process, such as `{nofile: 1024}` or `{nofile: {soft: 1024, hard:
+    /// 4096}}`.
     pub ulimits: Field<Entries<UlimitName, ScalarOr<UlimitValue, Ulimit>>>,
     /// Makes the root file system read-only.
     pub read_only: Field<Flag>,
-    /// Capabilities to add.
+    /// The Linux capabilities to add.
     pub cap_add: Field<OneOrMore<Capability>>,
-    /// Capabilities to drop, or `ALL`.
+    /// The Linux capabilities to drop, or `ALL`.
     pub cap_drop: Field<OneOrMore<Capability>>,
     /// Runs an init process that forwards signals and reaps children.
     pub init: Field<Flag>,
-    /// Docker's log driver. Logs are bounded in size by default.
+    /// Docker's log driver and its options. By default, logs are limited in size.
     pub logging: Field<Logging>,
-    /// The number of instances (1), at most 256.
+    /// The number of instances, at most 256. The default is 1.
     pub replicas: Field<Replicas>,
     /// Replaces the image's stop signal.
     pub stop_signal: Field<Signal>,
-    /// The time between that signal and a kill (10s; 30s for a worker).
+    /// How long to wait after the stop signal before the container is killed. The default is 10s,
+    /// or 30s for a worker.
     pub stop_timeout: Field<Delay>,
-    /// Where the application listens, if not at `/run/cutover/app.sock`.
+    /// The Unix socket on which the application listens. The default is `/run/cutover/app.sock`.
     pub socket: Field<SocketPath>,
-    /// The port of an application that listens on TCP.
+    /// The TCP port on which the application listens, if it does not use a Unix socket.
     pub port: Field<Port>,
 }
 
-/// When to ask the registry.
+/// When to pull the image.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum Pull {
-    /// Only for an image that the host lacks.
+    /// Pulls the image only if the host does not have it.
     Missing,
-    /// At every `pullInterval`, rolling when the tag has moved.
+    /// Checks the registry at every `pullInterval`, and rolls out the new image when the tag points
+    /// to one.
     Always,
-    /// The image must be on the host.
+    /// Never pulls. The image must already be on the host.
     Never,
 }
 
-/// Limits for each instance.
+/// The CPU and memory limits of each instance.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Resources {
-    /// Like `0.5`.
+    /// The number of CPUs that an instance may use, such as `0.5`.
     pub cpus: Field<NanoCpus>,
-    /// Like `512MiB`.
+    /// The memory that an instance may use, such as `512MiB`.
     pub memory: Field<Memory>,
 }
 
-/// A limit on a resource; -1 is unlimited.
+/// The soft and hard limits on a resource. -1 means unlimited.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["soft", "hard"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["soft", "hard"]))]
 pub struct Ulimit {
-    /// The limit at the start.
+    /// The limit with which the process starts.
     pub soft: Field<UlimitValue>,
-    /// How far the process may raise it.
+    /// The highest value to which the process may raise its limit.
     pub hard: Field<UlimitValue>,
 }
 
-/// Docker's log driver.
+/// Docker's log driver and its options.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Logging {
-    /// The default is `json-file`.
+    /// The name of the driver. The default is `json-file`.
     pub driver: Field<Identifier>,
     /// The driver's options.
     pub options: Field<Entries<Identifier, SecretText>>,
 }
 
 impl Container {
-    /// Where each key but `endpoints` and `discover` is set.
+    /// The position of each key other than `endpoints` and `discover`, or `None` for one that is
+    /// not set.
     pub fn container_keys(&self) -> Vec<Option<Span>> {
-        macro_rules! places {
+        macro_rules! spans {
             ($($key:ident)*) => {{
                 let Self { endpoints: _, discover: _, $($key),* } = self;
-                vec![$($key.place()),*]
+                vec![$($key.span()),*]
             }};
         }
-        places!(
+        spans!(
             image pull pull_interval entrypoint command env env_file secrets volumes user working_dir
             network aliases labels resources ulimits read_only cap_add cap_drop init logging replicas
             stop_signal stop_timeout socket port

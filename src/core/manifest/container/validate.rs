@@ -18,14 +18,14 @@ use crate::{
     yaml::{Field, ListOr, ScalarOr, finding::Span, text::quote},
 };
 
-/// The field that is in force for a version.
+/// The field that applies: the container's own if it is set, and otherwise the shared one.
 macro_rules! pick {
     ($layers:ident.$key:ident) => {
         $layers.own.$key.or(&$layers.shared.$key)
     };
 }
 
-/// The values of a list that is in force for a version.
+/// The values of the list that `pick!` chooses.
 macro_rules! list {
     ($layers:ident.$key:ident) => {
         pick!($layers.$key)
@@ -36,7 +36,8 @@ macro_rules! list {
     };
 }
 
-/// The entries of both layers, the version's own last.
+/// The entries of both layers. The container's own come last, so that they override the shared
+/// ones.
 macro_rules! merged {
     ($layers:ident.$key:ident) => {
         $layers
@@ -72,7 +73,7 @@ impl<'a> Layers<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum FileUse {
     Env,
-    /// With its name under `/run/secrets`.
+    /// The file is mounted under `/run/secrets`, with this name.
     Secret(String),
 }
 
@@ -107,9 +108,9 @@ fn spec(validator: &mut Validator, layers: Layers) -> ContainerSpec {
         network.as_deref(),
         None | Some("host" | "none" | "bridge" | "default")
     );
-    if !aliases.is_empty() && is_built_in && !pick!(layers.network).is_wrong() {
+    if !aliases.is_empty() && is_built_in && !pick!(layers.network).is_invalid() {
         let hint = "add one, like `network: backend`; it is created if missing";
-        validator.refuse(
+        validator.report(
             pick!(layers.aliases).at(),
             "`aliases` needs a `network` of your own",
             hint,
@@ -146,15 +147,16 @@ fn spec(validator: &mut Validator, layers: Layers) -> ContainerSpec {
 }
 
 fn pull_policy(validator: &mut Validator, layers: Layers) -> Pull {
-    let (pull, interval) = (pick!(layers.pull), pick!(layers.pull_interval));
+    let pull = pick!(layers.pull);
+    let interval = pick!(layers.pull_interval);
     // A version may opt out of a shared `pull: always` without unsetting the shared interval.
     let is_inherited = !layers.own.pull_interval.is_set() && layers.own.pull.is_set();
     if interval.is_set()
         && !is_inherited
-        && !pull.is_wrong()
+        && !pull.is_invalid()
         && pull.get() != Some(&raw::Pull::Always)
     {
-        validator.refuse(
+        validator.report(
             interval.at(),
             "`pullInterval` has no meaning without `pull: always`",
             "add that, or remove this",
@@ -171,9 +173,9 @@ fn pull_policy(validator: &mut Validator, layers: Layers) -> Pull {
 
 fn listens(validator: &mut Validator, layers: Layers, network: Option<&str>) -> Listens {
     let layer = layers.listening();
-    if let Some(at) = layer.port.place() {
+    if let Some(at) = layer.port.span() {
         if layer.socket.is_set() {
-            validator.refuse(
+            validator.report(
                 at,
                 "`socket` and `port` are both set",
                 "keep the one on which the application listens",
@@ -181,7 +183,7 @@ fn listens(validator: &mut Validator, layers: Layers, network: Option<&str>) -> 
         } else if let Some(network @ ("host" | "none")) = network {
             let hint =
                 "an instance there has no address of its own; use a socket, or another network";
-            validator.refuse(
+            validator.report(
                 at,
                 format!("`port` cannot be used with `network: {network}`"),
                 hint,
@@ -210,14 +212,14 @@ fn volumes(
         if let Listens::Socket(socket) = listens
             && (socket == target_path || socket.parent() == Some(target_path))
         {
-            validator.refuse(
+            validator.report(
                 at,
                 "this volume would hide the `socket`",
                 "cutover mounts the socket's folder itself",
             );
         }
         if volumes.insert(target.clone(), volume).is_some() {
-            validator.refuse(
+            validator.report(
                 at,
                 format!("two volumes are mounted at {}", quote(target)),
                 "remove one",
@@ -236,14 +238,15 @@ fn ulimit(
     let (soft, hard) = match limit {
         ScalarOr::Scalar(both) => (Some(both), Some(both)),
         ScalarOr::Other(each) => (
-            validator.need(&each.soft, at, "soft: 1024"),
-            validator.need(&each.hard, at, "hard: 4096"),
+            validator.require(&each.soft, at, "soft: 1024"),
+            validator.require(&each.hard, at, "hard: 4096"),
         ),
     };
-    let (soft, hard) = (soft?.0, hard?.0);
-    // As unsigned numbers, -1 is the largest, just as the kernel reads it.
+    let soft = soft?.0;
+    let hard = hard?.0;
+    // Compare them as unsigned numbers, as the kernel does, so that -1 (unlimited) is the largest.
     if soft.cast_unsigned() > hard.cast_unsigned() {
-        validator.refuse(at, "the soft limit is above the hard one", "raise `hard`");
+        validator.report(at, "the soft limit is above the hard one", "raise `hard`");
     }
     Some(Ulimit { soft, hard })
 }
@@ -275,12 +278,12 @@ pub fn container_files(validator: &mut Validator, layers: Layers) -> Vec<(FileUs
                     Ok(name) if names.insert(name.clone()) => {
                         files.push((FileUse::Secret(name), path, at))
                     }
-                    Ok(name) => validator.refuse(
+                    Ok(name) => validator.report(
                         at,
                         format!("two secrets are named {}", quote(&name)),
                         "name them, as in `{NAME: PATH}`",
                     ),
-                    Err(refusal) => validator.findings.push(refusal.at(at)),
+                    Err(error) => validator.findings.push(error.at(at)),
                 }
             }
         }

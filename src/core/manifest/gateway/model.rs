@@ -19,7 +19,8 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct Gateway {
     pub listen: SocketAddr,
-    /// Set for `protocol: tcp`, which has no routes.
+    /// The service that gets every connection. It is set only for `protocol: tcp`, and `routes` is
+    /// then empty.
     pub tcp_service: Option<ServiceName>,
     pub tls: Option<Tls>,
     pub guard: Guard,
@@ -33,12 +34,14 @@ impl Gateway {
         self.tls.as_ref()?.acme.as_ref()
     }
 
+    /// The gateway's own address, and the one for ACME challenges if there is one.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> + use<> {
         [self.listen]
             .into_iter()
             .chain(self.acme().map(|acme| acme.http_listen))
     }
 
+    /// The services that the gateway refers to directly, including the tracing collector.
     pub fn services(&self) -> impl Iterator<Item = &ServiceName> {
         let routed = self.routes.iter().filter_map(|route| match &route.target {
             RouteTarget::Service(service) => Some(service),
@@ -49,6 +52,7 @@ impl Gateway {
             .chain(self.tracing.iter().map(|tracing| &tracing.service))
     }
 
+    /// The pipelines of the routes. The `before` pipeline is not among them.
     pub fn route_pipelines(&self) -> impl Iterator<Item = &ObjectName> {
         self.routes.iter().filter_map(|route| match &route.target {
             RouteTarget::Pipeline(pipeline) => Some(pipeline),
@@ -57,7 +61,7 @@ impl Gateway {
     }
 }
 
-/// What protects a port. A Service's `listen` has the defaults.
+/// The limits and the trust settings of a listener. A Service's `listen` has the defaults.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Guard {
@@ -65,7 +69,8 @@ pub struct Guard {
     pub max_connections: u32,
     pub header_timeout: Duration,
     pub idle_timeout: Duration,
-    /// `%2F` passes as it is. That is safe only where nothing is decided by the path.
+    /// Passes `%2F` on unchanged. That is safe only on a listener where no decision depends on the
+    /// path.
     pub keeps_escaped_slashes: bool,
 }
 
@@ -88,7 +93,7 @@ impl Default for Guard {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Tls {
-    /// Each chain with its key.
+    /// The paths of each certificate chain and of its key.
     pub certificates: Vec<(PathBuf, PathBuf)>,
     pub client_ca: Option<PathBuf>,
     pub acme: Option<Acme>,
@@ -101,7 +106,7 @@ pub struct Acme {
     pub hosts: BTreeSet<String>,
     pub http_listen: SocketAddr,
     pub directory: String,
-    /// The root by which the directory is trusted, in place of the system's.
+    /// The root certificate with which to verify the directory, instead of the system's roots.
     pub ca: Option<PathBuf>,
 }
 
@@ -110,7 +115,7 @@ pub struct Tracing {
     pub service: ServiceName,
     pub grpc: bool,
     pub sample: Weight,
-    /// What the spans call their source.
+    /// The service name that the spans carry, which is the gateway's name.
     pub name: String,
 }
 
@@ -119,18 +124,18 @@ pub struct Tracing {
 pub struct Route {
     pub matches: Match,
     pub rewrite: Option<String>,
-    /// The gateway's, unless the route has its own.
+    /// The limit on a request's body, in bytes: the route's own, or else the gateway's.
     pub max_body: Option<u64>,
     pub target: RouteTarget,
 }
 
-/// The default matches every request.
+/// The conditions of a route. The default value matches every request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Match {
-    /// As in a Service.
+    /// Host names in the same form as a Service's `hosts`. An empty list matches every host.
     pub hosts: Vec<String>,
     pub path: PathMatch,
-    /// The method is among them, as `:method`.
+    /// The headers that must match. The method is one of them, under the name `:method`.
     pub headers: Fields,
 }
 
@@ -138,14 +143,15 @@ pub struct Match {
 #[serde(rename_all = "camelCase")]
 pub enum PathMatch {
     Prefix(String),
-    /// This path, which does not end in `/`, and all below it.
+    /// Matches this path, which does not end in `/`, and every path below it.
     Under(String),
     Exact(String),
     Regex(Pattern),
 }
 
 impl Match {
-    /// Whether it plainly takes every request that `other` does.
+    /// Whether this certainly matches every request that `other` matches. It is false when that is
+    /// hard to tell, as for two different regular expressions.
     pub fn covers(&self, other: &Self) -> bool {
         let has_host = |host: &String| {
             self.hosts.iter().any(|own| {
@@ -193,7 +199,7 @@ pub enum RouteTarget {
     Redirect(Redirect),
 }
 
-/// What is not set stays as in the request.
+/// Where a client is redirected. A part that is not set is copied from the request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redirect {
     pub scheme: Option<String>,

@@ -8,48 +8,50 @@ use serde::Deserialize;
 
 use crate::{
     manifest::{
-        requests::raw::{HeaderTests, Method, Regex, is_normal_path},
+        requests::raw::{HeaderMatches, Method, Regex, is_normal_path},
         values::{
             ApiVersion, HostPath, HostPattern, Limit, Listen, Name, OneOrMore, Percent, Port,
-            Range, RequestPath, Timeout, Url, Word, accept, closed, is_host_name, is_word, scalar,
-            size,
+            Range, RequestPath, Timeout, Url, Word, accept, deny_unknown_keys, is_host_name,
+            is_word, scalar, size,
         },
     },
-    yaml::{self, Field, Hidden, List, finding::Refusal},
+    yaml::{self, Field, Hidden, List, finding::ValueError},
 };
 
 /// A port, and the routes that lead from it to services and pipelines.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["kind", "name", "listen", "routes"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["kind", "name", "listen", "routes"]))]
 pub struct Gateway {
-    /// The version of the format.
+    /// The version of the manifest format.
     pub api_version: Field<ApiVersion>,
-    /// What this document describes.
+    /// The kind of this document.
     pub kind: Field<GatewayKind>,
-    /// Unique among the host's gateways.
+    /// The gateway's name, which must be unique among the host's gateways.
     pub name: Field<Word>,
-    /// A port, or an address and port.
+    /// The port, or the address and port, on which the gateway listens.
     pub listen: Field<Listen>,
-    /// What clients speak. The default is `http`.
+    /// The protocol that clients use. The default is `http`.
     pub protocol: Field<GatewayProtocol>,
-    /// Ends TLS here.
+    /// Terminates TLS at this gateway.
     pub tls: Field<Tls>,
-    /// A larger request gets 413. There is no limit by default.
+    /// The largest request body. A larger request gets a 413 response. There is no limit by
+    /// default.
     pub max_body_size: Field<BodyLimit>,
-    /// The address ranges whose `X-Forwarded-*` headers are believed.
+    /// The address ranges of the proxies whose `X-Forwarded-*` headers are trusted.
     pub trusted_proxies: Field<OneOrMore<Range>>,
-    /// Connections beyond this many are closed at once (100000).
+    /// The limit on open connections. Any more are closed at once. The default is 100000.
     pub max_connections: Field<Limit>,
-    /// The time that a client has to send a request's headers (60s).
+    /// How long a client may take to send a request's headers. The default is 60s.
     pub header_timeout: Field<Timeout>,
-    /// When a silent connection or stream is closed (1h; 24h for tcp).
+    /// How long a connection or stream may be idle before it is closed. The default is 1h, or 24h
+    /// for `tcp`.
     pub idle_timeout: Field<Timeout>,
-    /// What becomes of `%2F` and `%5C` in a path. The default is `redirect`.
+    /// How to handle `%2F` and `%5C` in a path. The default is `redirect`.
     pub escaped_slashes: Field<EscapedSlashes>,
-    /// A Pipeline that runs ahead of every route's own.
+    /// The name of a Pipeline that runs for every route, before the route's own target.
     pub before: Field<Word>,
-    /// The first that matches takes the request.
+    /// The routes, in order. The first one that matches handles the request.
     pub routes: Field<List<Route>>,
     /// Sends spans to an OpenTelemetry collector.
     pub tracing: Field<Tracing>,
@@ -61,7 +63,7 @@ pub enum GatewayKind {
     Gateway,
 }
 
-/// What a gateway's clients speak.
+/// The protocol that a gateway's clients use.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum GatewayProtocol {
@@ -71,143 +73,148 @@ pub enum GatewayProtocol {
     Tcp,
 }
 
-/// What becomes of an escaped slash in a path.
+/// How to handle an escaped slash in a path.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum EscapedSlashes {
-    /// The client is sent to the unescaped path.
+    /// Redirects the client to the unescaped path.
     Redirect,
-    /// It passes as it is, and is no slash to a route.
+    /// Passes the path on unchanged. Routes do not treat the escaped slash as a separator.
     Keep,
 }
 
 /// The certificates of a gateway.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Tls {
-    /// Chosen by the name that the client asks for. The first is for all other names.
+    /// The certificates to serve, chosen by the name that the client asks for (SNI). The first one
+    /// is used for all other names.
     pub certificates: Field<List<Certificate>>,
-    /// A PEM file of authorities. Each client must then show a certificate from one of them.
+    /// A PEM file of certificate authorities. If it is set, each client must present a certificate
+    /// from one of them.
     pub client_ca: Field<HostPath>,
-    /// Has a certificate issued and renewed.
+    /// Obtains and renews a certificate automatically.
     pub acme: Field<Acme>,
 }
 
 /// A certificate and its key.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["cert", "key"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["cert", "key"]))]
 pub struct Certificate {
-    /// A PEM file with the chain, the gateway's own certificate first.
+    /// A PEM file with the certificate chain, which starts with the gateway's own certificate.
     pub cert: Field<HostPath>,
     /// A PEM file with the private key.
     pub key: Field<HostPath>,
 }
 
-/// A certificate from an ACME authority, by the HTTP-01 challenge.
+/// A certificate that an ACME authority issues after an HTTP-01 challenge.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["hosts"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["hosts"]))]
 pub struct Acme {
-    /// The account's contact.
+    /// The contact address of the ACME account.
     pub email: Field<Email>,
-    /// The names on the certificate.
+    /// The host names to put on the certificate.
     pub hosts: Field<OneOrMore<HostPattern>>,
-    /// Where challenges are answered, and all else is redirected to HTTPS (80).
+    /// The port, or the address and port, that serves the challenges and redirects every other
+    /// request to HTTPS. The default is 80.
     pub http_listen: Field<Listen>,
-    /// The authority's directory. The default is that of Let's Encrypt.
+    /// The URL of the authority's directory. The default is that of Let's Encrypt.
     pub directory: Field<Url>,
-    /// A PEM file with the root by which a private directory is trusted.
+    /// A PEM file with the root certificate with which to verify a private directory.
     pub ca: Field<HostPath>,
 }
 
-/// Which requests a route takes, and where they go.
+/// The requests that a route matches, and where it sends them.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Route {
-    /// Host names, or wildcards like `*.example.com`.
+    /// Matches these host names. A name may be a wildcard, such as `*.example.com`.
     pub hosts: Field<OneOrMore<HostPattern>>,
-    /// The whole path.
+    /// Matches exactly this path.
     pub path: Field<RoutePath>,
-    /// The start of the path.
+    /// Matches every path that starts with this text.
     pub prefix: Field<RoutePath>,
-    /// A regular expression for the whole path.
+    /// Matches a path if this regular expression matches all of it.
     pub regex: Field<Regex>,
-    /// Methods, like `GET`.
+    /// Matches these methods, such as `GET`.
     pub methods: Field<OneOrMore<Method>>,
-    /// Headers that must all match.
-    pub headers: Field<HeaderTests>,
-    /// Replaces what `path`, `prefix` or `regex` matched.
+    /// Conditions on the request's headers, all of which must match.
+    pub headers: Field<HeaderMatches>,
+    /// Replaces the part of the path that `path`, `prefix` or `regex` matched.
     pub rewrite: Field<Rewrite>,
-    /// Replaces the gateway's limit; `false` lifts it, for streaming.
+    /// Overrides the gateway's `maxBodySize`. `false` removes the limit, which allows streaming.
     pub max_body_size: Field<BodyLimit>,
-    /// The Service that answers.
+    /// The name of the Service that handles the request.
     pub service: Field<Name>,
-    /// The Pipeline that answers.
+    /// The name of the Pipeline that handles the request.
     pub pipeline: Field<Word>,
-    /// Sends the client elsewhere.
+    /// Responds with a redirect.
     pub redirect: Field<Redirect>,
 }
 
-/// Where a client is sent. What is not set stays as it was.
+/// Where the client is redirected. A part that is not set is copied from the request.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Redirect {
-    /// `http` or `https`.
+    /// The new scheme, `http` or `https`.
     pub scheme: Field<Scheme>,
-    /// A host name.
+    /// The new host name.
     pub host: Field<HostPattern>,
-    /// A port.
+    /// The new port.
     pub port: Field<Port>,
-    /// Replaces the whole path.
+    /// The new path, which replaces the whole of the old one.
     pub path: Field<RequestPath>,
-    /// 301 (the default), 302, 303, 307 or 308.
+    /// The status of the response: 301, 302, 303, 307 or 308. The default is 301.
     pub status: Field<RedirectStatus>,
 }
 
-/// Where spans go.
+/// Where the gateway sends its spans.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["service"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["service"]))]
 pub struct Tracing {
-    /// The Service that is the collector.
+    /// The name of the Service that is the OpenTelemetry collector.
     pub service: Field<Name>,
-    /// The form of OTLP, which must be that service's protocol. The default is `grpc`.
+    /// The OTLP transport, which must be the same as that service's `protocol`. The default is
+    /// `grpc`.
     pub protocol: Field<OtlpProtocol>,
-    /// The percentage of new traces that are kept (100).
+    /// The percentage of new traces that are sampled. The default is 100.
     pub sample: Field<Percent>,
 }
 
-/// A form of OTLP.
+/// An OTLP transport.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum OtlpProtocol {
-    /// Usually on port 4317.
+    /// OTLP over gRPC, usually on port 4317.
     Grpc,
-    /// Protobuf posted to `/v1/traces`, usually on port 4318.
+    /// OTLP as Protobuf posted to `/v1/traces`, usually on port 4318.
     Http,
 }
 
-/// A body within the limit may have to be held in memory, and Envoy counts it in 32 bits.
-const LARGEST_BODY_LIMIT: f64 = (2u64 << 30) as f64;
+/// The largest `maxBodySize`. Envoy may have to buffer a whole body in memory, and counts the size
+/// of that buffer in 32 bits.
+const MAX_BODY_LIMIT: f64 = (2u64 << 30) as f64;
 
-fn body_limit(text: &str) -> Result<Option<u64>, Refusal> {
+fn body_limit(text: &str) -> Result<Option<u64>, ValueError> {
     if yaml::boolean(text) == Some(false) {
         return Ok(None);
     }
-    let bytes = size(text)
-        .filter(|bytes| (0.0..=LARGEST_BODY_LIMIT).contains(bytes) && bytes.fract() == 0.0);
-    let refusal = || {
-        Refusal::not(
+    let bytes =
+        size(text).filter(|bytes| (0.0..=MAX_BODY_LIMIT).contains(bytes) && bytes.fract() == 0.0);
+    let error = || {
+        ValueError::not(
             text,
             "a size of up to 2GiB",
             "write it like `4MiB`, or `false` for no limit",
         )
     };
-    bytes.map(|bytes| Some(bytes as u64)).ok_or_else(refusal)
+    bytes.map(|bytes| Some(bytes as u64)).ok_or_else(error)
 }
 
 fn is_path(text: &str, others: &str) -> bool {
@@ -228,7 +235,7 @@ scalar!(Scheme(String) from String as String, |text| {
 });
 scalar!(RedirectStatus(u16) from String as u16, |text| {
     let status = text.parse().ok().filter(|status| [301, 302, 303, 307, 308].contains(status));
-    status.ok_or_else(|| Refusal::not(&text, "the status of a redirect", "write 301, 302, 303, 307 or 308"))
+    status.ok_or_else(|| ValueError::not(&text, "the status of a redirect", "write 301, 302, 303, 307 or 308"))
 });
 scalar!(Email(String) from String as String, |text| {
     let is_valid = text.split_once('@').is_some_and(|(user, host)| is_word(user, "-_.+", 64) && is_host_name(host));

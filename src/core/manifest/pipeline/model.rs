@@ -10,14 +10,17 @@ use super::steps::StepAction;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pipeline {
-    /// Never empty, and each can be reached.
+    /// There is at least one step, and every step is reachable.
     pub steps: Vec<PipelineStep>,
 }
 
 impl Pipeline {
-    /// Whether a request can pass the last step unanswered, which only `before` allows.
+    /// Whether a request can pass the last step without getting a response. Only a gateway's
+    /// `before` pipeline may do that.
     pub fn falls_through(&self) -> bool {
-        self.steps.last().is_some_and(|step| !step.action.answers())
+        self.steps
+            .last()
+            .is_some_and(|step| !step.action.is_terminal())
     }
 }
 
@@ -25,6 +28,7 @@ impl Pipeline {
 pub struct PipelineStep {
     pub name: String,
     pub action: StepAction,
-    /// From a result to the index of a later step. A jump to `END` is the same as none.
+    /// Maps a result to the index of a later step. A jump to `END` is not listed, since it is the
+    /// same as having no jump.
     pub jumps: BTreeMap<String, usize>,
 }

@@ -8,22 +8,23 @@ use serde::Deserialize;
 
 use super::steps::RawStep;
 use crate::{
-    manifest::values::{ApiVersion, Word, closed},
+    manifest::values::{ApiVersion, Word, deny_unknown_keys},
     yaml::{Field, List},
 };
 
-/// Steps that a request passes in order, with jumps on their results.
+/// A list of steps that a request passes through in order. A step's result can make it jump to a
+/// later step.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["kind", "name", "steps"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["kind", "name", "steps"]))]
 pub struct Pipeline {
-    /// The version of the format.
+    /// The version of the manifest format.
     pub api_version: Field<ApiVersion>,
-    /// What this document describes.
+    /// The kind of this document.
     pub kind: Field<PipelineKind>,
-    /// Unique among the host's pipelines.
+    /// The pipeline's name, which must be unique among the host's pipelines.
     pub name: Field<Word>,
-    /// In the order in which they run.
+    /// The steps, in the order in which they run.
     pub steps: Field<List<RawStep>>,
 }
 

@@ -20,40 +20,40 @@ use crate::{
 };
 
 const END: &str = "END";
-const MOST_STEPS: usize = 64;
+const MAX_STEPS: usize = 64;
 
 /// Validates one Pipeline document.
 pub fn validate(
     validator: &mut Validator,
     document: &Field<raw::Pipeline>,
 ) -> Option<(ObjectName, Pipeline)> {
-    let (written, at) = document.located()?;
+    let (raw, at) = document.located()?;
     let name = validator
-        .need(&written.name, at, "name: api")
+        .require(&raw.name, at, "name: api")
         .map(|name| name.0.as_str());
-    validator.places.name = written.name.at();
+    validator.spans.name = raw.name.at();
     let listed = validator
-        .need(&written.steps, at, "steps: [{proxy: {service: web}}]")
+        .require(&raw.steps, at, "steps: [{proxy: {service: web}}]")
         .map(Vec::len);
     if listed == Some(0) {
-        validator.refuse(
-            written.steps.at(),
+        validator.report(
+            raw.steps.at(),
             "`steps` is empty",
             "add one, like `{proxy: {service: web}}`",
         );
     }
-    validator.at_most(MOST_STEPS, listed.unwrap_or(0), "steps", written.steps.at());
+    validator.at_most(MAX_STEPS, listed.unwrap_or(0), "steps", raw.steps.at());
 
-    let items: Vec<_> = written.steps.items().take(MOST_STEPS).collect();
+    let items: Vec<_> = raw.steps.items().take(MAX_STEPS).collect();
     let names = step_names(validator, &items);
     let mut steps = Vec::new();
-    let mut is_whole = listed == Some(items.len());
+    let mut is_complete = listed == Some(items.len());
     for (index, ((step, at), own_name)) in items.iter().zip(&names).enumerate() {
         let action = step.validate(validator, *at, name.unwrap_or_default());
         let jumps = action
             .as_ref()
             .and_then(|action| validate_jumps(validator, step, action, index, &names));
-        is_whole &= jumps.is_some();
+        is_complete &= jumps.is_some();
         if let Some(action) = action {
             steps.push(PipelineStep {
                 name: own_name.clone(),
@@ -62,11 +62,12 @@ pub fn validate(
             });
         }
     }
-    // With a step or a jump in doubt, others would be blamed for its absence.
-    if is_whole {
+    // Check the flow only if every step and jump is valid. One that was left out would cause false
+    // errors about the others.
+    if is_complete {
         report_unreachable_steps(validator, &steps, &items);
         validate_jumps_from_proxies(validator, &steps, &items);
-        validator.places.last_step = items.last().map_or(at, |(_, at)| *at);
+        validator.spans.last_step = items.last().map_or(at, |(_, at)| *at);
     }
     Some((ObjectName::pipeline(name?), Pipeline { steps }))
 }
@@ -74,18 +75,16 @@ pub fn validate(
 fn step_names(validator: &mut Validator, steps: &[(&RawStep, Span)]) -> Vec<String> {
     let mut names = Vec::new();
     for ((step, at), number) in steps.iter().zip(1u32..) {
-        let (name, at) = (
-            value!(step.name).unwrap_or(number.to_string()),
-            step.name.place().unwrap_or(*at),
-        );
+        let name = value!(step.name).unwrap_or(number.to_string());
+        let at = step.name.span().unwrap_or(*at);
         if name == END {
-            validator.refuse(
+            validator.report(
                 at,
                 "`END` is the end of the pipeline",
                 "give the step another name",
             );
         } else if names.contains(&name) {
-            validator.refuse(
+            validator.report(
                 at,
                 format!("there is already a step {}", quote(&name)),
                 "rename one of them",
@@ -96,7 +95,7 @@ fn step_names(validator: &mut Validator, steps: &[(&RawStep, Span)]) -> Vec<Stri
     names
 }
 
-/// `None` if any is wrong.
+/// Resolves a step's `jumpIf` into the indexes of steps. Returns `None` if any jump is invalid.
 fn validate_jumps(
     validator: &mut Validator,
     step: &RawStep,
@@ -104,11 +103,11 @@ fn validate_jumps(
     index: usize,
     names: &[String],
 ) -> Option<BTreeMap<String, usize>> {
-    let (mut jumps, results) = (BTreeMap::new(), action.results());
-    let mut wrong = step
-        .jump_if
-        .get()
-        .map_or(usize::from(step.jump_if.is_set()), |jumps| jumps.0.len());
+    let mut jumps = BTreeMap::new();
+    let results = action.results();
+    // An entry that could not be parsed has been reported, and is not among `entries()`.
+    let total = step.jump_if.get().map_or(0, |jumps| jumps.0.len());
+    let mut valid = 0;
     for (Word(result), Word(target), at) in step.jump_if.entries() {
         let later = names
             .iter()
@@ -121,47 +120,47 @@ fn validate_jumps(
                     [] => "it gives none, so remove `jumpIf`".to_owned(),
                     _ => suggest(result, results.iter().copied()),
                 };
-                validator.refuse(
+                validator.report(
                     at,
                     format!("this step cannot give the result {}", quote(result)),
                     hint,
                 );
             }
-            _ if target == END => wrong -= 1,
+            _ if target == END => valid += 1,
             Some(to) if to > index => {
                 jumps.insert(result.clone(), to);
-                wrong -= 1;
+                valid += 1;
             }
-            Some(_) => validator.refuse(
+            Some(_) => validator.report(
                 at,
                 format!("the jump to {} goes backward", quote(target)),
                 "jump to a later step",
             ),
-            None => validator.refuse(
+            None => validator.report(
                 at,
                 format!("there is no step {}", quote(target)),
                 suggest(target, later),
             ),
         }
     }
-    (wrong == 0).then_some(jumps)
+    (!step.jump_if.is_invalid() && valid == total).then_some(jumps)
 }
 
 fn report_unreachable_steps(
     validator: &mut Validator,
     steps: &[PipelineStep],
-    written: &[(&RawStep, Span)],
+    raw: &[(&RawStep, Span)],
 ) {
     let mut reached = BTreeSet::from([0]);
-    for (index, (step, (_, at))) in steps.iter().zip(written).enumerate() {
+    for (index, (step, (_, at))) in steps.iter().zip(raw).enumerate() {
         if reached.contains(&index) {
             reached.extend(step.jumps.values().copied());
-            if !step.action.answers() {
+            if !step.action.is_terminal() {
                 reached.insert(index + 1);
             }
         } else {
             let hint = "`proxy` and `respond` end the pipeline: jump to this step, move it up, or remove it";
-            validator.refuse(
+            validator.report(
                 *at,
                 format!("the step {} can never be reached", quote(&step.name)),
                 hint,
@@ -170,12 +169,12 @@ fn report_unreachable_steps(
     }
 }
 
-/// By the time of its result the request has left Envoy's filters, and can only be sent again
-/// or answered.
+/// Checks that a `proxy` step jumps only to where Envoy can follow. When its result is known, the
+/// request has already left Envoy's filters, so it can only be sent again or be given a response.
 fn validate_jumps_from_proxies(
     validator: &mut Validator,
     steps: &[PipelineStep],
-    written: &[(&RawStep, Span)],
+    raw: &[(&RawStep, Span)],
 ) {
     let is_proxy = |step: &&PipelineStep| matches!(step.action, StepAction::Proxy(_));
     let targets = |step: &PipelineStep| -> Vec<_> {
@@ -184,14 +183,15 @@ fn validate_jumps_from_proxies(
             .filter_map(|to| steps.get(*to))
             .collect()
     };
-    for (step, (written, _)) in steps.iter().zip(written).filter(|(step, _)| is_proxy(step)) {
-        let (at, targets) = (written.jump_if.at(), targets(step).into_iter());
-        if let Some(other) = targets.clone().find(|target| !target.action.answers()) {
+    for (step, (raw, _)) in steps.iter().zip(raw).filter(|(step, _)| is_proxy(step)) {
+        let at = raw.jump_if.at();
+        let targets = targets(step).into_iter();
+        if let Some(other) = targets.clone().find(|target| !target.action.is_terminal()) {
             let message = format!(
                 "Envoy cannot run the step {} after a `proxy`",
                 quote(&other.name)
             );
-            validator.refuse(
+            validator.report(
                 at,
                 message,
                 "a `proxy` can jump to a `respond`, or to one other `proxy`",
@@ -200,12 +200,12 @@ fn validate_jumps_from_proxies(
         let mut proxies = targets.filter(is_proxy);
         let leads_on = |to: &usize| steps.get(*to).is_some_and(|step| is_proxy(&step));
         match (proxies.next(), proxies.next()) {
-            (Some(_), Some(_)) => validator.refuse(
+            (Some(_), Some(_)) => validator.report(
                 at,
                 "Envoy cannot choose between two other `proxy` steps",
                 "let these results jump to the same one",
             ),
-            (Some(second), None) if second.jumps.values().any(leads_on) => validator.refuse(
+            (Some(second), None) if second.jumps.values().any(leads_on) => validator.report(
                 at,
                 format!(
                     "Envoy cannot go on to a third `proxy` after {}",

@@ -1,4 +1,5 @@
-//! Conditions on the headers, path and query of a request. Gateway routes and pipeline steps share them.
+//! Conditions on the headers, path and query of a request. Gateway routes and pipeline steps share
+//! them.
 
 mod pattern;
 pub mod raw;

@@ -1,4 +1,4 @@
-//! Tests of text. Each becomes one expression for RE2, which is what Envoy matches with.
+//! Patterns for matching text. Each is one regular expression for RE2, the engine that Envoy uses.
 
 use std::collections::BTreeMap;
 
@@ -8,30 +8,33 @@ use regex_syntax::ast::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{base::Secret, yaml::finding::Refusal};
+use crate::{base::Secret, yaml::finding::ValueError};
 
-/// RE2's bound on counted repetitions, nested ones multiplied.
-const MOST_REPETITIONS: u32 = 1000;
-/// Keeps the compiled form well within what the bootstrap lets Envoy accept.
-const LARGEST_EXPANSION: u32 = 8000;
+/// RE2's limit on counted repetitions. The counts of nested repetitions are multiplied.
+const MAX_REPETITIONS: u32 = 1000;
+/// The limit on the size of an expression with its repetitions expanded. It keeps the compiled
+/// program well within the size that Envoy's bootstrap allows.
+const MAX_EXPANSION: u32 = 8000;
 
-/// Must match the whole text. It may spell out a key, so it is kept as a secret.
+/// A regular expression that must match the whole text. It is kept as a secret, because it may
+/// contain a value such as an API key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Pattern(Secret);
 
-/// Headers or query parameters, each of which must be there and match.
+/// Maps the names of headers or query parameters to patterns. Each must be present and match.
 pub type Fields = BTreeMap<String, Pattern>;
 
 impl Pattern {
-    /// Any bytes, even those that are not UTF-8.
+    /// An expression that matches any bytes, even those that are not UTF-8.
     pub const REST: &str = r"\C*";
 
-    /// For an expression that cutover has put together.
+    /// Wraps an expression that cutover has built itself, without checking it.
     pub fn trusted(expression: &str) -> Self {
         Self(expression.into())
     }
 
+    /// A pattern that matches exactly any one of `texts`.
     pub fn one_of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
         Self::trusted(
             &texts
@@ -42,25 +45,26 @@ impl Pattern {
         )
     }
 
-    /// For decoded text, in which `.` must not stop at a line break.
+    /// The same pattern with `.` matching line breaks too, which percent-decoded text may contain.
     pub fn across_lines(&self) -> Self {
         Self::trusted(&format!("(?s){}", self.expression()))
     }
 
-    /// Accepts only what RE2 reads in the same way as the parser used here.
-    pub(in crate::manifest) fn parse(text: &str) -> Result<Self, Refusal> {
-        let refuse = |why: &dyn std::fmt::Display| {
-            Refusal::new(
+    /// Checks a user's expression. The parser here is Rust's, so only the syntax that RE2 reads in
+    /// the same way is accepted.
+    pub(in crate::manifest) fn parse(text: &str) -> Result<Self, ValueError> {
+        let invalid = |why: &dyn std::fmt::Display| {
+            ValueError::new(
                 format!("this regular expression cannot be used: {why}"),
                 "write it in RE2's syntax",
             )
         };
         if text.is_empty() || text.len() > 1024 {
-            return Err(refuse(&"it must have 1 to 1024 bytes"));
+            return Err(invalid(&"it must have 1 to 1024 bytes"));
         }
         let ast = ast::parse::Parser::new()
             .parse(text)
-            .map_err(|error| refuse(error.kind()))?;
+            .map_err(|error| invalid(error.kind()))?;
         ast::visit(
             &ast,
             Re2 {
@@ -69,7 +73,7 @@ impl Pattern {
                 size: 0,
             },
         )
-        .map_err(|why| refuse(&why))?;
+        .map_err(|why| invalid(&why))?;
         Ok(Self::trusted(text))
     }
 
@@ -77,7 +81,7 @@ impl Pattern {
         self.0.expose()
     }
 
-    /// How many groups a rewrite can refer to.
+    /// The number of capture groups, which a rewrite can refer to.
     pub(in crate::manifest) fn groups(&self) -> u32 {
         fn last(ast: &Ast) -> u32 {
             match ast {
@@ -94,6 +98,7 @@ impl Pattern {
     }
 }
 
+/// An expression that matches exactly `text`.
 pub fn regex_literal(text: &str) -> String {
     let escaped = text.chars().flat_map(|c| {
         c.is_ascii_punctuation()
@@ -104,19 +109,22 @@ pub fn regex_literal(text: &str) -> String {
     escaped.collect()
 }
 
-/// A request's path has these unescaped once it is normalised.
+/// Whether normalisation always unescapes this byte in a request's path.
 fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)
 }
 
+/// Whether `path` has no character that a normalised request could spell percent-encoded.
 pub fn has_one_spelling(path: &str) -> bool {
     path.bytes().all(|byte| byte == b'/' || is_unreserved(byte))
 }
 
-/// An expression for every spelling of a path. Applications take `%c3` for `%C3`, and `%40` for `@`.
+/// An expression that matches every spelling of a path. Applications treat `%c3` like `%C3`, and
+/// `%40` like `@`, so a rule on a path has to match them all.
 pub fn path_literal(path: &str) -> String {
     let digit = |byte: &u8| char::from(*byte).to_digit(16);
-    let (mut expression, mut rest) = (String::new(), path.as_bytes());
+    let mut expression = String::new();
+    let mut rest = path.as_bytes();
     while let [first, tail @ ..] = rest {
         let escaped = match rest {
             [b'%', high, low, tail @ ..] => digit(high)
@@ -137,9 +145,10 @@ pub fn path_literal(path: &str) -> String {
     expression
 }
 
+/// Walks a parsed expression, and rejects what RE2 would reject or would read differently.
 struct Re2<'a> {
     text: &'a str,
-    /// For each enclosing repetition, how often its content is spelt out in all.
+    /// For each enclosing repetition, the total number of times that its content is expanded.
     repeats: Vec<u32>,
     size: u32,
 }
@@ -172,7 +181,8 @@ fn literal(literal: &Literal) -> Verdict {
     }
 }
 
-/// For a place where RE2 would take each byte of a character for itself.
+/// Checks a character in a class or under a repetition. There, RE2 would treat each byte of a
+/// multi-byte character separately.
 fn one_byte(character: &Literal) -> Verdict {
     if character.kind == LiteralKind::Verbatim && !character.c.is_ascii() {
         return Err(
@@ -187,7 +197,7 @@ impl ast::Visitor for Re2<'_> {
     type Err = &'static str;
 
     fn finish(self) -> Verdict {
-        if self.size > LARGEST_EXPANSION {
+        if self.size > MAX_EXPANSION {
             Err("it is too large")
         } else {
             Ok(())
@@ -242,7 +252,7 @@ impl ast::Visitor for Re2<'_> {
                 };
                 let total = outer.saturating_mul(count);
                 self.repeats.push(total);
-                if total > MOST_REPETITIONS {
+                if total > MAX_REPETITIONS {
                     Err("it repeats more than 1000 times")
                 } else {
                     Ok(())

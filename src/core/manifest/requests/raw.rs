@@ -8,29 +8,29 @@ use serde::Deserialize;
 
 use super::Pattern;
 use crate::{
-    manifest::values::{Flag, HeaderName, HeaderValue, accept, closed, is_word, scalar},
+    manifest::values::{Flag, HeaderName, HeaderValue, accept, deny_unknown_keys, is_word, scalar},
     yaml::{Entries, Field, Hidden, List, ListOr, ScalarOr},
 };
 
-/// One value, any of several, or a test.
-pub type TextTest = ScalarOr<HeaderValue, ListOr<List<HeaderValue>, TextKeys>>;
+/// A condition on a value: the exact text, a list of texts of which any may match, or a mapping.
+pub type TextMatch = ScalarOr<HeaderValue, ListOr<List<HeaderValue>, TextKeys>>;
 
-pub type HeaderTests = Entries<HeaderName, TextTest>;
+pub type HeaderMatches = Entries<HeaderName, TextMatch>;
 
-/// A test of a value. It has one of these keys.
+/// A condition on a value. Set exactly one key.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct TextKeys {
-    /// The start of the value.
+    /// Matches every value that starts with this text.
     pub prefix: Field<HeaderValue>,
-    /// A regular expression for the whole value.
+    /// Matches a value if this regular expression matches all of it.
     pub regex: Field<Regex>,
-    /// `true`: any value will do.
+    /// With `true`, matches any value.
     pub present: Field<Flag>,
 }
 
-/// Whether a request's path can begin so once it is normalised.
+/// Whether the path of a request can start with `text` after Envoy has normalised it.
 pub fn is_normal_path(text: &str) -> bool {
     text.starts_with('/')
         && !["//", "/./", "/../", "?", "#"]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     Fields, Pattern, path_literal,
-    raw::{self, TextTest},
+    raw::{self, TextMatch},
     regex_literal,
 };
 use crate::{
@@ -16,9 +16,9 @@ use crate::{
     yaml::{Entries, Field, ListOr, ScalarOr, finding::Span, text::quote},
 };
 
-pub fn refuse_empty_tests<K, V>(validator: &mut Validator, field: &Field<Entries<K, V>>) {
+pub fn reject_empty_conditions<K, V>(validator: &mut Validator, field: &Field<Entries<K, V>>) {
     if field.is_empty_mapping() {
-        validator.refuse(
+        validator.report(
             field.at(),
             "this is empty, so every request would match",
             "add a test, or remove the key",
@@ -26,18 +26,19 @@ pub fn refuse_empty_tests<K, V>(validator: &mut Validator, field: &Field<Entries
     }
 }
 
-pub fn text_pattern(validator: &mut Validator, test: &TextTest, at: Span) -> Option<Pattern> {
+pub fn text_pattern(validator: &mut Validator, test: &TextMatch, at: Span) -> Option<Pattern> {
     pattern_of(validator, test, at, regex_literal)
 }
 
-pub fn path_pattern(validator: &mut Validator, test: &TextTest, at: Span) -> Option<Pattern> {
+/// Like [`text_pattern`], but matches every percent-encoded spelling of a path.
+pub fn path_pattern(validator: &mut Validator, test: &TextMatch, at: Span) -> Option<Pattern> {
     let mut can_match = true;
     let pattern = pattern_of(validator, test, at, |path| {
         can_match &= raw::is_normal_path(path);
         path_literal(path)
     });
     if !can_match {
-        validator.refuse(
+        validator.report(
             at,
             "no request has such a path",
             "start with `/`, and leave out any query, `//` and `..`",
@@ -46,17 +47,17 @@ pub fn path_pattern(validator: &mut Validator, test: &TextTest, at: Span) -> Opt
     pattern
 }
 
-/// `literal` gives the expression for one value.
+/// Builds the pattern for a condition. `literal` turns one exact value into an expression.
 fn pattern_of(
     validator: &mut Validator,
-    test: &TextTest,
+    test: &TextMatch,
     at: Span,
     mut literal: impl FnMut(&str) -> String,
 ) -> Option<Pattern> {
     let pattern = match test {
         ScalarOr::Scalar(text) => Pattern::trusted(&literal(text.0.expose())),
         ScalarOr::Other(ListOr::List(texts)) if texts.is_empty() => {
-            validator.refuse(at, "nothing matches an empty list", "add a value");
+            validator.report(at, "nothing matches an empty list", "add a value");
             return None;
         }
         ScalarOr::Other(ListOr::List(texts)) => {
@@ -73,13 +74,13 @@ fn pattern_of(
                 present,
             } = keys;
             let keys = [
-                ("prefix", prefix.place()),
-                ("regex", regex.place()),
-                ("present", present.place()),
+                ("prefix", prefix.span()),
+                ("regex", regex.span()),
+                ("present", present.span()),
             ];
             validator.one_of(&keys, true, at);
             if let Some(Flag(false)) = present.get() {
-                validator.refuse(
+                validator.report(
                     present.at(),
                     "`present` can only be true",
                     "match the opposite, and jump",
@@ -98,7 +99,7 @@ fn pattern_of(
         "bytes in these values",
         at,
     );
-    // Envoy takes no empty expression.
+    // Envoy rejects an empty expression, so use an empty group.
     Some(if pattern.expression().is_empty() {
         Pattern::trusted("()")
     } else {
@@ -106,41 +107,43 @@ fn pattern_of(
     })
 }
 
-pub fn header_tests(validator: &mut Validator, field: &Field<raw::HeaderTests>) -> Fields {
+pub fn header_matches(validator: &mut Validator, field: &Field<raw::HeaderMatches>) -> Fields {
     let mut tests = Fields::new();
     for (name, test, at) in field.entries() {
-        public_header(validator, &name.0, at);
+        reject_reserved_header(validator, &name.0, at);
         if text_pattern(validator, test, at)
             .and_then(|pattern| tests.insert(name.0.clone(), pattern))
             .is_some()
         {
             let message = format!("the header {} is repeated", quote(&name.0));
-            validator.refuse(at, message, "case makes no difference in a header's name");
+            validator.report(at, message, "case makes no difference in a header's name");
         }
     }
     validator.at_most(64, tests.len(), "headers", field.at());
     tests
 }
 
-/// The private ones steer requests inside Envoy.
-pub fn public_header(validator: &mut Validator, name: &str, at: Span) {
+/// Rejects a header that is reserved, because cutover or Envoy uses it to route requests
+/// internally.
+pub fn reject_reserved_header(validator: &mut Validator, name: &str, at: Span) {
     if name.starts_with("x-cutover-") || name.starts_with("x-envoy-") {
-        validator.refuse(
+        validator.report(
             at,
-            format!("the header {} is the proxy's own", quote(name)),
+            format!("the header {} is reserved for the proxy", quote(name)),
             "choose another name",
         );
     }
 }
 
+/// Validates the headers that a step sets.
 pub fn header_values(
     validator: &mut Validator,
     field: &Field<Headers>,
 ) -> BTreeMap<String, Secret> {
     for (name, value, at) in field.entries() {
-        public_header(validator, &name.0, at);
+        reject_reserved_header(validator, &name.0, at);
         if value.0.expose().is_empty() {
-            validator.refuse(
+            validator.report(
                 at,
                 format!("the header {} is empty", quote(&name.0)),
                 "give it a value",
@@ -155,7 +158,7 @@ pub fn header_names(
     field: &Field<OneOrMore<HeaderName>>,
 ) -> Vec<String> {
     for (name, at) in field.items() {
-        public_header(validator, &name.0, at);
+        reject_reserved_header(validator, &name.0, at);
     }
     values!(field)
 }

@@ -9,25 +9,26 @@ use crate::{
     yaml::finding::Span,
 };
 
-/// A service as its manifest gives it, before the files that it names have been read.
+/// A validated service, before the files that it names have been read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draft {
     pub service: Arc<Service>,
-    /// In order of precedence, the lowest first.
+    /// The files that its versions need, from the lowest precedence to the highest.
     pub references: Vec<Reference>,
-    pub(in crate::manifest) places: Places,
+    pub(in crate::manifest) spans: ServiceSpans,
 }
 
 impl Draft {
-    /// Of its name.
+    /// The line of the service's `name`.
     pub(in crate::manifest) fn line(&self) -> u32 {
-        self.places.name.line
+        self.spans.name.line
     }
 
-    /// The same service, at another place in its file.
+    /// A copy in which `to` has been applied to every position, for a document that has moved
+    /// within its file.
     pub(in crate::manifest) fn moved(&self, to: impl Fn(Span) -> Span) -> Self {
         let mut moved = self.clone();
-        let Places {
+        let ServiceSpans {
             name,
             listen,
             backend_api,
@@ -35,7 +36,7 @@ impl Draft {
             hosts,
             depends_on,
             egress,
-        } = &mut moved.places;
+        } = &mut moved.spans;
         let keys = [name, listen, backend_api, protocol]
             .into_iter()
             .chain(hosts.values_mut());
@@ -63,9 +64,9 @@ pub struct Reference {
     pub at: Span,
 }
 
-/// Where the keys stand that can conflict with other services.
+/// The positions of the keys that can conflict with other documents, for admission's findings.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Places {
+pub struct ServiceSpans {
     pub name: Span,
     pub listen: Span,
     pub backend_api: Span,

@@ -60,7 +60,7 @@ fn a_document_applies_only_to_hosts_that_have_all_its_labels() {
 }
 
 #[test]
-fn what_is_put_in_stays_text_and_nothing_else_is_touched() {
+fn a_substituted_value_stays_text_and_nothing_else_is_touched() {
     let odd = "a', b: {c: *d} # ${node.name}";
     let text = format!(
         "{WEB}listen: ${{node.labels.port}}\nx-unused: ${{node.labels.none}}\ncontainer:\n  env:\n    ODD: ${{node.labels.odd}}\n    \
@@ -78,7 +78,7 @@ fn what_is_put_in_stays_text_and_nothing_else_is_touched() {
 }
 
 #[test]
-fn a_missing_label_is_an_error_on_a_host_and_is_not_judged_for_a_sample() {
+fn a_missing_label_is_an_error_on_a_host_and_is_not_validated_for_a_sample() {
     let text = format!("{WEB}timeout: ${{node.labels.patience}}\n");
     let problem = read(&host(&[]), &text).unwrap_err();
     assert!(
@@ -95,7 +95,7 @@ fn a_missing_label_is_an_error_on_a_host_and_is_not_judged_for_a_sample() {
 }
 
 #[test]
-fn made_up_values_neither_reject_a_file_nor_hide_its_errors() {
+fn placeholders_neither_reject_a_file_nor_hide_its_errors() {
     let named = |name: &str, keys: &str| {
         format!(
             "---\n{}{keys}\n",
@@ -117,7 +117,7 @@ fn made_up_values_neither_reject_a_file_nor_hide_its_errors() {
     let many: String = (0..300)
         .map(|n| named(&format!("s{n}"), "timeout: ${node.labels.patience}"))
         .collect();
-    refused(&(many + &named("last", "warmup: soon")), "`soon`");
+    assert_rejected(&(many + &named("last", "warmup: soon")), "`soon`");
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! Files as people save them, and what they are told of their mistakes.
+//! Tests of files in the forms in which people save them, and of the errors that their mistakes
+//! get.
 
 use std::path::Path;
 
@@ -51,33 +52,33 @@ fn unquoted_text_stays_as_typed() {
 }
 
 #[test]
-fn a_slip_of_the_editor_is_named() {
-    refused(&WEB.replace("  v1", "\tv1"), ":4:1: a tab");
-    refused(
+fn an_editing_mistake_is_named() {
+    assert_rejected(&WEB.replace("  v1", "\tv1"), ":4:1: a tab");
+    assert_rejected(
         &WEB.replace("  v1", "\u{a0}\u{a0}v1"),
         ":4:1: a no-break space",
     );
-    refused(
+    assert_rejected(
         &WEB.replace("name: ", "name:\u{a0}"),
         ":2:6: a no-break space",
     );
-    refused(&format!("```yaml\n{WEB}"), ":1:1: a Markdown code fence");
-    refused(
+    assert_rejected(&format!("```yaml\n{WEB}"), ":1:1: a Markdown code fence");
+    assert_rejected(
         &format!("{WEB}name: api\n"),
         ":5:1: the key `name` is repeated (it is also on line 2)",
     );
-    refused(&format!("{WEB}\0listen: 80"), "NUL");
-    refused(&format!("{WEB}listen:\n"), ":5:1: a value is missing");
-    refused(&WEB.replace('}', ""), "not valid YAML");
-    refused("# nothing\n---\n", "defines nothing");
-    refused("", "is empty");
-    refused("kind: Ingress\nroutes: []\n", "unknown kind `Ingress`");
+    assert_rejected(&format!("{WEB}\0listen: 80"), "NUL");
+    assert_rejected(&format!("{WEB}listen:\n"), ":5:1: a value is missing");
+    assert_rejected(&WEB.replace('}', ""), "not valid YAML");
+    assert_rejected("# nothing\n---\n", "defines nothing");
+    assert_rejected("", "is empty");
+    assert_rejected("kind: Ingress\nroutes: []\n", "unknown kind `Ingress`");
 }
 
 #[test]
 fn a_service_is_not_offered_its_own_name() {
     let api = |number| WEB.replace("name: web", &format!("name: api{number}"));
-    refused(
+    assert_rejected(
         &format!("{}dependsOn: [api3]\n---\n{}", api(1), api(2)),
         "did you mean `api2`?",
     );
@@ -85,11 +86,11 @@ fn a_service_is_not_offered_its_own_name() {
 
 #[test]
 fn nodes_is_offered_only_where_it_is_a_key() {
-    refused(
+    assert_rejected(
         &format!("{WEB}node: {{role: web}}"),
         "did you mean `nodes`?",
     );
-    refused(&format!("{WEB}placement: {{role: web}}"), "`nodes`");
+    assert_rejected(&format!("{WEB}placement: {{role: web}}"), "`nodes`");
     assert!(
         !problems(&format!("{WEB}container: {{node: a}}"))[0]
             .to_string()
@@ -187,14 +188,14 @@ fn control_characters_are_escaped() {
 }
 
 #[test]
-fn input_past_a_limit_is_refused() {
-    refused(&"[".repeat(40_000), "nested more than 32");
-    refused(&"- ".repeat(40_000), "nested more than 32");
-    refused(
+fn input_past_a_limit_is_rejected() {
+    assert_rejected(&"[".repeat(40_000), "nested more than 32");
+    assert_rejected(&"- ".repeat(40_000), "nested more than 32");
+    assert_rejected(
         &format!("[{}]", "a,".repeat(100_001)),
         "brackets and commas",
     );
-    refused(&"-\n".repeat(250_001), "keys and values");
+    assert_rejected(&"-\n".repeat(250_001), "keys and values");
     let levels = |item: &str| {
         let level = |n: usize| {
             format!(
@@ -204,13 +205,13 @@ fn input_past_a_limit_is_refused() {
         };
         format!("x-0: &a0 a\n{}", (1..50).map(level).collect::<String>())
     };
-    refused(&levels("*aN, *aN, *aN, *aN"), "passes 64 MiB");
-    refused(&levels("*aN"), "nested more than 32");
-    refused("x-a: &a [*a]", "refers to itself");
+    assert_rejected(&levels("*aN, *aN, *aN, *aN"), "passes 64 MiB");
+    assert_rejected(&levels("*aN"), "nested more than 32");
+    assert_rejected("x-a: &a [*a]", "refers to itself");
     let versions: String = (0..1001)
         .map(|n| format!("  n{n}: {{image: a}}\n"))
         .collect();
-    refused(
+    assert_rejected(
         &format!("{WEB}{versions}default: v1\n"),
         "the limit is 1000",
     );
@@ -272,7 +273,7 @@ fn a_bad_env_file_line_is_named_but_not_shown() {
 }
 
 #[test]
-fn a_path_that_could_not_be_stored_is_refused() {
+fn a_path_that_could_not_be_stored_is_rejected() {
     use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
     let folder = std::path::Path::new(OsStr::from_bytes(b"/etc/\xff"));
     for keys in [

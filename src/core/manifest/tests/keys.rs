@@ -1,4 +1,4 @@
-//! What each key means, and what it may not be.
+//! Tests of what each key of a Service means, and of the values that it rejects.
 
 use std::time::Duration;
 
@@ -126,7 +126,7 @@ fn a_bad_setting_gets_one_error_that_names_it() {
         ),
         (
             "  v2: {image: a}\ndefault: v1\ncanary: {v2: 0.001}",
-            "not a share",
+            "not a percentage",
         ),
         ("  v2: {image: Web}\ndefault: v1", "not an image reference"),
         (
@@ -140,7 +140,7 @@ fn a_bad_setting_gets_one_error_that_names_it() {
         ),
         (
             "  v2: {discover: {dns: 'a:80', file: a}}\ndefault: v1",
-            "exactly one place",
+            "exactly one backend",
         ),
         (
             "  v2: {discover: {dns: 'unix:/a'}}\ndefault: v1",
@@ -213,7 +213,7 @@ fn a_bad_setting_gets_one_error_that_names_it() {
         ("egress: [api]", "there is no service `api`"),
     ];
     for (more, expected) in cases {
-        refused(&format!("{WEB}{more}\n"), expected);
+        assert_rejected(&format!("{WEB}{more}\n"), expected);
     }
 }
 
@@ -225,25 +225,25 @@ fn services_cannot_claim_the_same_thing() {
             WEB.replace("name: web", "name: api")
         )
     };
-    refused(
+    assert_rejected(
         &format!("{WEB}---\n{WEB}"),
         ":7:7: there is already a service `web` (desired.yaml:2)",
     );
-    refused(&pair("listen: 80", "listen: 80"), "told apart by `hosts`");
-    refused(
+    assert_rejected(&pair("listen: 80", "listen: 80"), "told apart by `hosts`");
+    assert_rejected(
         &pair("listen: 80\nhosts: a", "listen: 80\nhosts: [b, A]"),
         "the host `a`",
     );
-    refused(
+    assert_rejected(
         &pair("listen: 127.0.0.1:80", "listen: 80\nhosts: a"),
         "overlaps",
     );
-    refused(
+    assert_rejected(
         &pair("listen: 80\nhosts: a", "listen: 80\nprotocol: tcp"),
         "a port of its own",
     );
-    refused(&pair("dependsOn: api", "dependsOn: web"), "cycle");
-    refused(
+    assert_rejected(&pair("dependsOn: api", "dependsOn: web"), "cycle");
+    assert_rejected(
         &pair("egress: api", "protocol: tcp"),
         "takes no HTTP requests",
     );

@@ -33,7 +33,7 @@ fn problems(text: &str) -> Vec<Problem> {
 
 /// Asserts that `text` has one problem, which mentions `expected`.
 #[track_caller]
-fn refused(text: &str, expected: &str) {
+fn assert_rejected(text: &str, expected: &str) {
     let problems = problems(text);
     assert!(
         problems.len() == 1 && problems[0].to_string().contains(expected),

@@ -1,4 +1,4 @@
-//! What the reader has against gateways and pipelines.
+//! Tests of the errors in gateways and pipelines.
 
 use crate::manifest::services_from;
 
@@ -10,7 +10,7 @@ const SERVICES: &str = "
 
 /// Asserts that there is one problem, with these words, on the line that is marked `# here`.
 #[track_caller]
-fn refused(text: &str, words: &str) {
+fn assert_rejected(text: &str, words: &str) {
     let problems = services_from(&format!("{text}{SERVICES}")).expect_err(text);
     let marked = text
         .lines()
@@ -26,8 +26,8 @@ fn refused(text: &str, words: &str) {
 }
 
 #[track_caller]
-fn steps_refused(steps: &[&str], words: &str) {
-    refused(
+fn assert_steps_rejected(steps: &[&str], words: &str) {
+    assert_rejected(
         &format!(
             "kind: Pipeline\nname: api\nsteps:\n- {}",
             steps.join("\n- ")
@@ -41,37 +41,37 @@ fn gateway(keys: &str) -> String {
 }
 
 #[test]
-fn a_flow_that_is_wrong_is_refused_at_its_line() {
+fn a_flow_that_is_wrong_is_rejected_at_its_line() {
     let (cors, end) = ("cors: {origins: '*'}", "{name: z, respond: {}}");
     let jumping = |jumps: &str| format!("{{name: a, {cors}, jumpIf: {{{jumps}}}}} # here");
-    steps_refused(
+    assert_steps_rejected(
         &[&jumping("denied: z"), end],
         "cannot give the result `denied`",
     );
-    steps_refused(&[&jumping("rejected: a"), end], "goes backward");
-    steps_refused(&[&jumping("rejected: zz"), end], "there is no step `zz`");
-    steps_refused(
+    assert_steps_rejected(&[&jumping("rejected: a"), end], "goes backward");
+    assert_steps_rejected(&[&jumping("rejected: zz"), end], "there is no step `zz`");
+    assert_steps_rejected(
         &["proxy: {service: web}", "respond: {} # here"],
         "`2` can never be reached",
     );
-    steps_refused(&[&format!("{cors} # here")], "can end with no answer");
-    steps_refused(
+    assert_steps_rejected(&[&format!("{cors} # here")], "can end without a response");
+    assert_steps_rejected(
         &["{respond: {}, proxy: {service: web}} # here"],
-        "cannot stand beside",
+        "cannot be combined with",
     );
-    steps_refused(
+    assert_steps_rejected(
         &[&format!("{{name: z, {cors}}}"), &format!("{end} # here")],
         "already a step `z`",
     );
 }
 
 #[test]
-fn a_flow_that_envoy_cannot_run_is_refused() {
+fn a_flow_that_envoy_cannot_run_is_rejected() {
     let proxy = |name: &str, jumps: &str| {
         format!("{{name: {name}, proxy: {{service: web}}, jumpIf: {{{jumps}}}}}")
     };
     let first = |jumps| proxy("a", jumps) + " # here";
-    steps_refused(
+    assert_steps_rejected(
         &[
             &first("timeout: b"),
             "{name: b, headers: {}}",
@@ -79,7 +79,7 @@ fn a_flow_that_envoy_cannot_run_is_refused() {
         ],
         "cannot run the step `b`",
     );
-    steps_refused(
+    assert_steps_rejected(
         &[
             &first("timeout: b, unavailable: c"),
             &proxy("b", ""),
@@ -87,11 +87,11 @@ fn a_flow_that_envoy_cannot_run_is_refused() {
         ],
         "two other",
     );
-    steps_refused(
+    assert_steps_rejected(
         &["proxy: {service: web, candidates: [{service: web, headers: {}}]} # here"],
         "is empty",
     );
-    steps_refused(
+    assert_steps_rejected(
         &[
             &first("timeout: b"),
             &proxy("b", "timeout: c"),
@@ -107,7 +107,7 @@ fn a_flow_that_envoy_cannot_run_is_refused() {
         ),
         (
             "headers: {request: {set: {x-cutover-host: x}}}",
-            "the proxy's own",
+            "reserved for the proxy",
         ),
         ("authorize: {service: web, opa: ''}", "an OPA rule"),
         ("access: {allow: []}", "`allow` is empty"),
@@ -146,7 +146,7 @@ fn a_flow_that_envoy_cannot_run_is_refused() {
         ),
         ("authorize: {service: broker}", "wrong protocol"),
     ] {
-        steps_refused(&[&format!("{step} # here"), "respond: {}"], words);
+        assert_steps_rejected(&[&format!("{step} # here"), "respond: {}"], words);
     }
 }
 
@@ -162,7 +162,7 @@ fn what_a_gateway_names_must_be_there_and_fit() {
         ),
         (
             r"routes: [{regex: '/(a)', rewrite: '/\2', service: web}]",
-            "a group that there is not",
+            "a group that does not exist",
         ),
         (
             "routes: [{headers: {}, service: web}]",
@@ -182,12 +182,12 @@ fn what_a_gateway_names_must_be_there_and_fit() {
             "taken by `gateway/public`",
         ),
     ] {
-        refused(&gateway(&format!("{keys} # here")), words);
+        assert_rejected(&gateway(&format!("{keys} # here")), words);
     }
 }
 
 #[test]
-fn a_route_is_refused_only_if_an_earlier_one_takes_all_of_its_requests() {
+fn a_route_is_rejected_only_if_an_earlier_one_takes_all_of_its_requests() {
     for (first, second, is_hidden) in [
         ("prefix: /", "regex: /a.*", true),
         ("prefix: /a", "path: /ab, methods: GET", true),
@@ -212,7 +212,7 @@ fn a_route_is_refused_only_if_an_earlier_one_takes_all_of_its_requests() {
             "routes:\n- {{{first}, service: web}}\n- {{{second}, service: web}} # here"
         ));
         if is_hidden {
-            refused(&text, "can never be reached");
+            assert_rejected(&text, "can never be reached");
         } else {
             assert!(
                 services_from(&format!("{text}{SERVICES}")).is_ok(),
@@ -220,22 +220,22 @@ fn a_route_is_refused_only_if_an_earlier_one_takes_all_of_its_requests() {
             );
         }
     }
-    refused(
+    assert_rejected(
         &gateway("routes:\n- {prefix: a, service: web} # here\n- {service: web}"),
         "not a path",
     );
 }
 
 #[test]
-fn only_before_may_leave_the_answer_to_the_route() {
+fn only_before_may_leave_the_response_to_the_route() {
     let open = "\n---\nkind: Pipeline\nname: common\nsteps:\n- headers: {} # here";
     assert!(
         services_from(&(gateway("before: common\nroutes: [{service: web}]") + open + SERVICES))
             .is_ok()
     );
-    refused(
+    assert_rejected(
         &(gateway("before: common\nroutes: [{pipeline: common}]") + open),
-        "can end with no answer",
+        "can end without a response",
     );
 }
 
@@ -268,7 +268,7 @@ fn a_backend_api_shares_its_address_with_nothing() {
             "`gateway/edge`",
         ),
     ] {
-        super::refused(
+        super::assert_rejected(
             &format!("{api}{rest}"),
             &format!("127.0.0.1:7530 is taken by {owner}"),
         );

@@ -161,18 +161,18 @@ fn an_edit_is_read_exactly_as_the_whole_file_would_be() {
     let stray = proptest::option::weighted(0.4, (any::<Index>(), select(&PIECES[..])));
     let reused = Cell::new(0);
     let check = |(before, mut after, stray): (String, String, Option<(Index, &str)>)| {
-        stray
-            .into_iter()
-            .for_each(|(at, piece)| after.insert_str(at.index(after.len() + 1), piece));
+        if let Some((at, piece)) = stray {
+            after.insert_str(at.index(after.len() + 1), piece);
+        }
         let before = ManifestFile::parse_for(&host, before.as_bytes(), "a", folder);
-        let quick = before.parse_edit(&host, after.as_bytes(), "a", folder);
+        let incremental = before.parse_edit(&host, after.as_bytes(), "a", folder);
         let whole = ManifestFile::parse_for(&host, after.as_bytes(), "a", folder);
         // A finding at each name shows whether an excerpt there would hide the same text.
-        let told = |file: &ManifestFile| {
+        let summary = |file: &ManifestFile| {
             let more = file
                 .drafts
                 .iter()
-                .map(|draft| Finding::new(draft.places.name, "here", "hint"));
+                .map(|draft| Finding::new(draft.spans.name, "here", "hint"));
             (
                 file.problems("a", more),
                 file.objects.len(),
@@ -180,14 +180,17 @@ fn an_edit_is_read_exactly_as_the_whole_file_would_be() {
                 file.skipped,
             )
         };
-        prop_assert_eq!((&quick.drafts, told(&quick)), (&whole.drafts, told(&whole)));
+        prop_assert_eq!(
+            (&incremental.drafts, summary(&incremental)),
+            (&whole.drafts, summary(&whole))
+        );
         let is_old = |new: &Draft| {
             before
                 .drafts
                 .iter()
                 .any(|old| Arc::ptr_eq(&old.service, &new.service))
         };
-        reused.set(reused.get() + usize::from(quick.drafts.iter().any(is_old)));
+        reused.set(reused.get() + usize::from(incremental.drafts.iter().any(is_old)));
         Ok(())
     };
     runner(1000).run(&(file(), file(), stray), check).unwrap();

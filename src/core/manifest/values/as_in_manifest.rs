@@ -2,13 +2,13 @@
 //! discovery, by the same rules as a manifest's. An error is a message for the user.
 
 use super::{Address, Endpoint, Name, RequestPath, Scalar, Typed};
-use crate::{base::VersionName, yaml::finding::Refusal};
+use crate::{base::VersionName, yaml::finding::ValueError};
 
 fn parse<T>(text: &str) -> Result<T, String>
 where
-    T: TryFrom<Typed<T>, Error = Refusal> + Scalar<Source = String>,
+    T: TryFrom<Typed<T>, Error = ValueError> + Scalar<Source = String>,
 {
-    T::try_from(Typed(text.to_owned())).map_err(|Refusal { message, hint }| match hint {
+    T::try_from(Typed(text.to_owned())).map_err(|ValueError { message, hint }| match hint {
         Some(hint) => format!("{message}; {hint}"),
         None => message,
     })

@@ -12,9 +12,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::{network::*, quantities::*, text::*};
-use crate::yaml::{List, ScalarOr, finding::Refusal};
+use crate::yaml::{List, ScalarOr, finding::ValueError};
 
-/// Declares a type that is parsed from a scalar's text. `from Hidden` keeps the text out of errors.
+/// Declares a type that is parsed from the text of a scalar.
+///
+/// In `Name(Inner) from Source as Schema, |text| parse`, `Inner` is the parsed value, and `Schema`
+/// is the type that describes it in the JSON Schema. `Source` is `String`, or `Hidden` for text
+/// that may be a secret and must stay out of errors.
 macro_rules! scalar {
     ($(#[$doc:meta])* $name:ident($inner:ty) from $source:ty as $schema:ty, |$text:pat_param| $parse:expr) => {
         $(#[$doc])*
@@ -27,7 +31,7 @@ macro_rules! scalar {
         }
 
         impl TryFrom<crate::manifest::values::Typed<$name>> for $name {
-            type Error = crate::yaml::finding::Refusal;
+            type Error = crate::yaml::finding::ValueError;
 
             fn try_from(typed: crate::manifest::values::Typed<Self>) -> Result<Self, Self::Error> {
                 let parse = |$text: $source| -> Result<$inner, Self::Error> { $parse };
@@ -52,6 +56,7 @@ macro_rules! scalar {
 }
 pub(super) use scalar;
 
+/// Implemented by the types that `scalar!` declares.
 pub trait Scalar {
     type Source: serde::de::DeserializeOwned;
 }
@@ -61,28 +66,28 @@ pub trait Scalar {
 #[serde(transparent, bound = "")]
 pub struct Typed<T: Scalar>(pub T::Source);
 
-/// In the schema: a number, which may be quoted or have a unit.
+/// The schema of a number that may also be quoted or have a unit.
 pub type Numeric = ScalarOr<f64, String>;
 
-/// Whether `text` is 1 to `longest` ASCII letters, digits and characters of `others`.
-pub fn is_word(text: &str, others: &str, longest: usize) -> bool {
-    (1..=longest).contains(&text.len())
+/// Whether `text` is 1 to `max_len` ASCII letters, digits and characters of `others`.
+pub fn is_word(text: &str, others: &str, max_len: usize) -> bool {
+    (1..=max_len).contains(&text.len())
         && text
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || others.contains(c))
 }
 
-/// Passes on `text` if it `is_valid` as `what`.
-pub fn accept(is_valid: bool, text: String, what: &str, hint: &str) -> Result<String, Refusal> {
+/// Returns `text` if `is_valid`, and otherwise an error which says that it is not `what`.
+pub fn accept(is_valid: bool, text: String, what: &str, hint: &str) -> Result<String, ValueError> {
     if is_valid {
         Ok(text)
     } else {
-        Err(Refusal::not(&text, what, hint))
+        Err(ValueError::not(&text, what, hint))
     }
 }
 
-/// Admits only the known keys to a schema, and those that start with `x-`.
-pub fn closed(schema: &mut schemars::Schema) {
+/// Makes a schema reject unknown keys, except for those that start with `x-`.
+pub fn deny_unknown_keys(schema: &mut schemars::Schema) {
     schema.insert("additionalProperties".into(), false.into());
     schema.insert("patternProperties".into(), serde_json::json!({"^x-": true}));
 }
@@ -90,7 +95,7 @@ pub fn closed(schema: &mut schemars::Schema) {
 /// A list, or a single item in place of a list of one.
 pub type OneOrMore<T> = ScalarOr<T, List<T>>;
 
-/// A version of the format.
+/// A version of the manifest format.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 pub enum ApiVersion {
     #[serde(rename = "cutover/v1")]

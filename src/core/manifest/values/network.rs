@@ -9,12 +9,13 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Numeric, accept, is_line, is_word, scalar, whole};
+use super::{Numeric, accept, integer_in, is_line, is_word, scalar};
 use crate::{
     base::{MAX_SOCKET_PATH_LEN, Secret},
-    yaml::{Entries, Hidden, finding::Refusal, text::is_unprintable},
+    yaml::{Entries, Hidden, finding::ValueError, text::is_unprintable},
 };
 
+/// The address of a server that cutover does not run.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Endpoint {
@@ -60,7 +61,7 @@ fn bracketed(host: &str) -> Option<Ipv6Addr> {
     host.strip_prefix('[')?.strip_suffix(']')?.parse().ok()
 }
 
-fn listen(text: &str) -> Result<SocketAddr, Refusal> {
+fn listen(text: &str) -> Result<SocketAddr, ValueError> {
     let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
     let ip = match host {
         "" => Some(Ipv4Addr::UNSPECIFIED.into()),
@@ -74,13 +75,13 @@ fn listen(text: &str) -> Result<SocketAddr, Refusal> {
     let ip = ip
         .filter(|ip| !ip.is_multicast() && *ip != Ipv4Addr::BROADCAST)
         .ok_or_else(|| {
-            Refusal::not(
+            ValueError::not(
                 text,
                 "an address to listen on",
                 "write `8080`, `127.0.0.1:8080` or `\"[::1]:8080\"`",
             )
         })?;
-    Ok(SocketAddr::new(ip, whole(port, 1..=65535)?))
+    Ok(SocketAddr::new(ip, integer_in(port, 1..=65535)?))
 }
 
 fn endpoint(text: &str) -> Option<Endpoint> {
@@ -100,15 +101,16 @@ fn endpoint(text: &str) -> Option<Endpoint> {
     };
     Some(Endpoint::Tcp {
         host,
-        port: whole(port, 1..=65535).ok()?,
+        port: integer_in(port, 1..=65535).ok()?,
     })
 }
 
-fn header_name(text: String) -> Result<String, Refusal> {
+fn header_name(text: String) -> Result<String, ValueError> {
     if !is_word(&text, "-_.", 128) {
-        // `Authorization:token`, with no space, is read as one name.
+        // YAML reads `Authorization:token`, with no space, as one name. So the message does not
+        // quote it.
         let hint = "use letters, digits and `-`, and put a space after the colon";
-        return Err(Refusal::new("this is not the name of a header", hint));
+        return Err(ValueError::new("this is not the name of a header", hint));
     }
     let name = text.to_ascii_lowercase();
     let is_free = !CONNECTION_HEADERS.contains(&name.as_str());
@@ -120,7 +122,7 @@ fn header_name(text: String) -> Result<String, Refusal> {
     )
 }
 
-fn web_url(text: &str) -> Result<Secret, Refusal> {
+fn web_url(text: &str) -> Result<Secret, ValueError> {
     let is_web = |url: url::Url| matches!(url.scheme(), "http" | "https") && url.has_host();
     let is_clean = text.len() <= 8192
         && text.contains("://")
@@ -128,7 +130,7 @@ fn web_url(text: &str) -> Result<Secret, Refusal> {
     if is_clean && url::Url::parse(text).is_ok_and(is_web) {
         Ok(text.into())
     } else {
-        Err(Refusal::new(
+        Err(ValueError::new(
             "this is not an HTTP URL",
             "start with `http://` or `https://`, and write a space as `%20`",
         ))
@@ -138,7 +140,7 @@ fn web_url(text: &str) -> Result<Secret, Refusal> {
 scalar!(Listen(SocketAddr) from String as Numeric, |text| listen(&text));
 scalar!(Address(Endpoint) from String as String, |text| {
     let hint = "write `host:port`, or `unix:` and an absolute path of at most 107 bytes";
-    endpoint(&text).ok_or_else(|| Refusal::not(&text, "an endpoint", hint))
+    endpoint(&text).ok_or_else(|| ValueError::not(&text, "an endpoint", hint))
 });
 scalar!(HostPattern(String) from String as String, |text| {
     let name = text.strip_suffix('.').unwrap_or(&text).to_ascii_lowercase();
@@ -150,10 +152,10 @@ scalar!(HostPattern(String) from String as String, |text| {
         _ if !text.is_ascii() => "write an international name in its `xn--` form",
         _ => "write `shop.example.com` or `\"*.example.com\"`, with no scheme, port or path",
     };
-    Err(Refusal::not(&text, "a host name", hint))
+    Err(ValueError::not(&text, "a host name", hint))
 });
 scalar!(Authority(String) from String as String, |text| {
-    let with_port = text.rsplit_once(':').filter(|(_, port)| whole::<u16>(port, 1..=65535).is_ok());
+    let with_port = text.rsplit_once(':').filter(|(_, port)| integer_in::<u16>(port, 1..=65535).is_ok());
     let host = with_port.map_or(text.as_str(), |(host, _)| host);
     accept(is_host_name(host) || bracketed(host).is_some(), text, "a host name", "write it like `shop.example.com`")
 });
@@ -169,19 +171,19 @@ scalar!(OwnHeaderName(String) from String as String, |text| {
     let name = header_name(text)?;
     let is_taken = ["x-envoy-", "x-forwarded-", "x-cutover-", "grpc-", "content-", "sec-websocket-"].iter().any(|prefix| name.starts_with(prefix))
         || ["x-request-id", "cookie", "authorization", "forwarded"].contains(&name.as_str());
-    accept(!is_taken, name, "free to carry the version", "choose a name of your own, like `x-server-version`")
+    accept(!is_taken, name, "available as the version header", "choose a name of your own, like `x-server-version`")
 });
 scalar!(HeaderValue(Secret) from Hidden as Hidden, |Hidden(text)| {
     if text.is_empty() || is_line(&text, 8192) {
         return Ok(text.as_str().into());
     }
-    Err(Refusal::new("this cannot be a header's value", "use one line of at most 8192 bytes, with no space at either end"))
+    Err(ValueError::new("this cannot be a header's value", "use one line of at most 8192 bytes, with no space at either end"))
 });
 scalar!(CookieName(String) from String as String, |text| {
     accept(is_word(&text, "-_.", 128), text, "the name of a cookie", "use letters, digits, `-`, `_` and `.`")
 });
 scalar!(Range(IpNet) from String as String, |text| {
     let range = text.parse::<IpNet>().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
-    range.map(|range| range.trunc()).ok_or_else(|| Refusal::not(&text, "an address range", "write it like `10.0.0.0/8`"))
+    range.map(|range| range.trunc()).ok_or_else(|| ValueError::not(&text, "an address range", "write it like `10.0.0.0/8`"))
 });
 scalar!(Url(Secret) from Hidden as String, |Hidden(text)| web_url(&text));

@@ -5,16 +5,20 @@ use std::{ops::RangeInclusive, time::Duration};
 use super::{Numeric, scalar};
 use crate::{
     base::Weight,
-    yaml::{self, finding::Refusal},
+    yaml::{self, finding::ValueError},
 };
 
-pub fn whole<T: TryFrom<i64>>(text: &str, range: RangeInclusive<i64>) -> Result<T, Refusal> {
+/// Parses an integer that must be within `range`.
+pub fn integer_in<T: TryFrom<i64>>(
+    text: &str,
+    range: RangeInclusive<i64>,
+) -> Result<T, ValueError> {
     yaml::integer(text)
         .filter(|number| range.contains(number))
         .and_then(|number| number.try_into().ok())
         .ok_or_else(|| {
             let what = format!("a whole number from {} to {}", range.start(), range.end());
-            Refusal::not(text, &what, "write plain digits, with no leading zero")
+            ValueError::not(text, &what, "write plain digits, with no leading zero")
         })
 }
 
@@ -23,14 +27,14 @@ fn number(
     is_valid: fn(f64) -> bool,
     what: &str,
     example: &str,
-) -> Result<f64, Refusal> {
+) -> Result<f64, ValueError> {
     let number = yaml::float(text).filter(|number| is_valid(*number));
-    number.ok_or_else(|| Refusal::not(text, what, format!("write it like `{example}`")))
+    number.ok_or_else(|| ValueError::not(text, what, format!("write it like `{example}`")))
 }
 
-fn duration(text: &str, least_millis: u64) -> Result<Duration, Refusal> {
+fn duration(text: &str, min_millis: u64) -> Result<Duration, ValueError> {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-    // To humantime `5M` is five months, which nobody means here.
+    // humantime reads `5M` as five months, which nobody means here, so reject it.
     let is_plausible = !text.contains('M')
         && text
             .split(|c: char| !c.is_ascii_digit())
@@ -39,24 +43,28 @@ fn duration(text: &str, least_millis: u64) -> Result<Duration, Refusal> {
         .then(|| humantime::parse_duration(text).ok())
         .flatten();
     let duration = duration.ok_or_else(|| {
-        Refusal::not(
+        ValueError::not(
             text,
             "a duration",
             "write a number and a unit, like `500ms`, `30s`, `10m` or `2h`",
         )
     })?;
-    let least = Duration::from_millis(least_millis);
-    if !(least..=YEAR).contains(&duration) || duration.subsec_nanos() % 1_000_000 != 0 {
+    let minimum = Duration::from_millis(min_millis);
+    if !(minimum..=YEAR).contains(&duration) || duration.subsec_nanos() % 1_000_000 != 0 {
         let hint = format!(
             "use whole milliseconds, from {} to 365d",
-            humantime::format_duration(least)
+            humantime::format_duration(minimum)
         );
-        return Err(Refusal::not(text, "a duration that can be used here", hint));
+        return Err(ValueError::not(
+            text,
+            "a duration that can be used here",
+            hint,
+        ));
     }
     Ok(duration)
 }
 
-pub fn percentage(text: &str) -> Result<Weight, Refusal> {
+pub fn percentage(text: &str) -> Result<Weight, ValueError> {
     let percent = yaml::float(text.strip_suffix('%').unwrap_or(text).trim_end());
     let hundredths = percent
         .filter(|percent| (0.0..=100.0).contains(percent))
@@ -65,15 +73,15 @@ pub fn percentage(text: &str) -> Result<Weight, Refusal> {
         Some(exact) if (exact - exact.round()).abs() < 1e-9 => {
             Ok(Weight::from_hundredths(exact.round() as u32))
         }
-        _ => Err(Refusal::not(
+        _ => Err(ValueError::not(
             text,
-            "a share",
-            "write a percentage from 0 to 100 in steps of 0.01, like `5`, `0.1` or `5%`",
+            "a percentage",
+            "write a number from 0 to 100 in steps of 0.01, like `5`, `0.1` or `5%`",
         )),
     }
 }
 
-/// As in Docker, every unit is a power of 1024.
+/// Parses a size such as `512MiB` into bytes. As in Docker, every unit is a power of 1024.
 pub fn size(text: &str) -> Option<f64> {
     let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = text
@@ -93,11 +101,11 @@ pub fn size(text: &str) -> Option<f64> {
         .map(|(number, power)| number * 1024f64.powi(power))
 }
 
-fn memory(text: &str) -> Result<i64, Refusal> {
-    const LEAST: f64 = (6 << 20) as f64;
-    let bytes = size(text).filter(|bytes| (LEAST..1e16).contains(bytes));
+fn memory(text: &str) -> Result<i64, ValueError> {
+    const MIN_BYTES: f64 = (6 << 20) as f64;
+    let bytes = size(text).filter(|bytes| (MIN_BYTES..1e16).contains(bytes));
     bytes.map(|bytes| bytes as i64).ok_or_else(|| {
-        Refusal::not(
+        ValueError::not(
             text,
             "a size of at least 6MiB",
             "write it like `512MiB` or `2GiB`",
@@ -121,17 +129,17 @@ fn statuses(text: &str) -> Option<(u16, u16)> {
 }
 
 scalar!(Flag(bool) from String as bool, |text| {
-    yaml::boolean(&text).ok_or_else(|| Refusal::not(&text, "true or false", "write `true` or `false`"))
+    yaml::boolean(&text).ok_or_else(|| ValueError::not(&text, "true or false", "write `true` or `false`"))
 });
-scalar!(Port(u16) from String as u16, |text| whole(&text, 1..=65535));
-scalar!(Replicas(u32) from String as u32, |text| whole(&text, 0..=256));
-scalar!(Streak(u32) from String as u32, |text| whole(&text, 1..=1000));
-scalar!(Limit(u32) from String as u32, |text| whole(&text, 1..=1_000_000_000));
-scalar!(Count(u32) from String as u32, |text| whole(&text, 0..=1_000_000_000));
-scalar!(Status(u16) from String as u16, |text| whole(&text, 200..=599));
-scalar!(FailureStatus(u16) from String as u16, |text| whole(&text, 400..=599));
+scalar!(Port(u16) from String as u16, |text| integer_in(&text, 1..=65535));
+scalar!(Replicas(u32) from String as u32, |text| integer_in(&text, 0..=256));
+scalar!(Threshold(u32) from String as u32, |text| integer_in(&text, 1..=1000));
+scalar!(Limit(u32) from String as u32, |text| integer_in(&text, 1..=1_000_000_000));
+scalar!(Count(u32) from String as u32, |text| integer_in(&text, 0..=1_000_000_000));
+scalar!(Status(u16) from String as u16, |text| integer_in(&text, 200..=599));
+scalar!(FailureStatus(u16) from String as u16, |text| integer_in(&text, 400..=599));
 scalar!(UlimitValue(i64) from String as Numeric, |text| {
-    if text == "unlimited" { Ok(-1) } else { whole(&text, -1..=i64::MAX) }
+    if text == "unlimited" { Ok(-1) } else { integer_in(&text, -1..=i64::MAX) }
 });
 scalar!(Delay(Duration) from String as Numeric, |text| duration(&text, 0));
 scalar!(Timeout(Duration) from String as String, |text| duration(&text, 1));
@@ -148,5 +156,5 @@ scalar!(NanoCpus(i64) from String as Numeric, |text| {
     Ok((cpus * 1e9).round() as i64)
 });
 scalar!(StatusRange((u16, u16)) from String as Numeric, |text| {
-    statuses(&text).ok_or_else(|| Refusal::not(&text, "a status from 200 to 599", "write `200`, `300-399` or `2xx`"))
+    statuses(&text).ok_or_else(|| ValueError::not(&text, "a status from 200 to 599", "write `200`, `300-399` or `2xx`"))
 });

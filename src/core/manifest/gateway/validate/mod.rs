@@ -1,4 +1,5 @@
-//! Turns a raw Gateway into a validated one: fills in the defaults, and checks the rules between keys.
+//! Turns a raw Gateway into a validated one: fills in the defaults, and checks the rules between
+//! keys.
 
 mod routes;
 mod tls;
@@ -25,67 +26,62 @@ pub fn validate(
     validator: &mut Validator,
     document: &Field<raw::Gateway>,
 ) -> Option<(ObjectName, Gateway)> {
-    let (written, at) = document.located()?;
+    let (raw, at) = document.located()?;
     let name = validator
-        .need(&written.name, at, "name: public")
+        .require(&raw.name, at, "name: public")
         .map(|name| name.0.as_str());
     let listen = validator
-        .need(&written.listen, at, "listen: 8080")
+        .require(&raw.listen, at, "listen: 8080")
         .map(|listen| listen.0);
-    validator.places.name = written.name.at();
+    validator.spans.name = raw.name.at();
     validator
-        .places
+        .spans
         .ports
-        .extend(listen.map(|listen| (listen.port(), written.listen.at())));
+        .extend(listen.map(|listen| (listen.port(), raw.listen.at())));
     if validator
-        .need(&written.routes, at, "routes: [{service: web}]")
+        .require(&raw.routes, at, "routes: [{service: web}]")
         .is_some_and(Vec::is_empty)
     {
-        validator.refuse(
-            written.routes.at(),
+        validator.report(
+            raw.routes.at(),
             "`routes` is empty",
             "add one, like `{service: web}`",
         );
     }
-    validator.at_most(
-        2000,
-        written.routes.items().count(),
-        "routes",
-        written.routes.at(),
-    );
+    validator.at_most(2000, raw.routes.items().count(), "routes", raw.routes.at());
 
-    let is_tcp = written.protocol.get() == Some(&GatewayProtocol::Tcp);
+    let is_tcp = raw.protocol.get() == Some(&GatewayProtocol::Tcp);
     let default = Guard::default();
     let guard = Guard {
-        trusted_proxies: values!(written.trusted_proxies),
-        max_connections: value!(written.max_connections).unwrap_or(default.max_connections),
-        header_timeout: value!(written.header_timeout).unwrap_or(default.header_timeout),
-        idle_timeout: value!(written.idle_timeout).unwrap_or(if is_tcp {
+        trusted_proxies: values!(raw.trusted_proxies),
+        max_connections: value!(raw.max_connections).unwrap_or(default.max_connections),
+        header_timeout: value!(raw.header_timeout).unwrap_or(default.header_timeout),
+        idle_timeout: value!(raw.idle_timeout).unwrap_or(if is_tcp {
             Guard::TCP_IDLE_TIMEOUT
         } else {
             default.idle_timeout
         }),
-        keeps_escaped_slashes: written.escaped_slashes.get() == Some(&EscapedSlashes::Keep),
+        keeps_escaped_slashes: raw.escaped_slashes.get() == Some(&EscapedSlashes::Keep),
     };
     validator.at_most(
         256,
         guard.trusted_proxies.len(),
         "address ranges",
-        written.trusted_proxies.at(),
+        raw.trusted_proxies.at(),
     );
     let (tcp_service, routes) = if is_tcp {
-        (tcp_service(validator, written), Vec::new())
+        (tcp_service(validator, raw), Vec::new())
     } else {
-        (None, validate_routes(validator, written))
+        (None, validate_routes(validator, raw))
     };
-    let tls = written
+    let tls = raw
         .tls
         .located()
         .map(|(tls, at)| validate_tls(validator, tls, at));
-    let before = pipeline_name(validator, &written.before);
-    let tracing = written.tracing.located().and_then(|(tracing, at)| {
+    let before = pipeline_name(validator, &raw.before);
+    let tracing = raw.tracing.located().and_then(|(tracing, at)| {
         Some(Tracing {
-            service: validator.needed_service(&tracing.service, at)?,
+            service: validator.required_service(&tracing.service, at)?,
             grpc: tracing.protocol.get() != Some(&OtlpProtocol::Http),
             sample: value!(tracing.sample).unwrap_or(Weight::ALL),
             name: name?.to_owned(),
@@ -107,36 +103,36 @@ pub fn validate(
 fn tcp_service(validator: &mut Validator, gateway: &raw::Gateway) -> Option<ServiceName> {
     let (route, at) = gateway.routes.items().next()?;
     let for_http = [
-        ("maxBodySize", gateway.max_body_size.place()),
-        ("trustedProxies", gateway.trusted_proxies.place()),
-        ("headerTimeout", gateway.header_timeout.place()),
-        ("escapedSlashes", gateway.escaped_slashes.place()),
-        ("before", gateway.before.place()),
-        ("tracing", gateway.tracing.place()),
-        ("hosts", route.hosts.place()),
-        ("path", route.path.place()),
-        ("prefix", route.prefix.place()),
-        ("regex", route.regex.place()),
-        ("methods", route.methods.place()),
-        ("headers", route.headers.place()),
-        ("rewrite", route.rewrite.place()),
-        ("maxBodySize", route.max_body_size.place()),
-        ("pipeline", route.pipeline.place()),
-        ("redirect", route.redirect.place()),
+        ("maxBodySize", gateway.max_body_size.span()),
+        ("trustedProxies", gateway.trusted_proxies.span()),
+        ("headerTimeout", gateway.header_timeout.span()),
+        ("escapedSlashes", gateway.escaped_slashes.span()),
+        ("before", gateway.before.span()),
+        ("tracing", gateway.tracing.span()),
+        ("hosts", route.hosts.span()),
+        ("path", route.path.span()),
+        ("prefix", route.prefix.span()),
+        ("regex", route.regex.span()),
+        ("methods", route.methods.span()),
+        ("headers", route.headers.span()),
+        ("rewrite", route.rewrite.span()),
+        ("maxBodySize", route.max_body_size.span()),
+        ("pipeline", route.pipeline.span()),
+        ("redirect", route.redirect.span()),
     ];
     let hint = "a tcp gateway has one route, like `routes: [{service: broker}]`";
     for (key, at) in for_http
         .into_iter()
-        .filter_map(|(key, place)| Some((key, place?)))
+        .filter_map(|(key, span)| Some((key, span?)))
     {
-        validator.refuse(
+        validator.report(
             at,
             format!("`{key}` has no meaning with `protocol: tcp`"),
             hint,
         );
     }
     if let Some((_, at)) = gateway.routes.items().nth(1) {
-        validator.refuse(at, "this route can never be reached", hint);
+        validator.report(at, "this route can never be reached", hint);
     }
-    validator.needed_service(&route.service, at)
+    validator.required_service(&route.service, at)
 }

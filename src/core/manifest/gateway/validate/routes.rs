@@ -4,7 +4,7 @@ use crate::{
     manifest::{
         gateway::{Match, PathMatch, Redirect, Route, RouteTarget, raw},
         kind::ObjectName,
-        requests::{Pattern, header_tests, refuse_empty_tests},
+        requests::{Pattern, header_matches, reject_empty_conditions},
         validator::{Validator, value, values},
         values::Word,
     },
@@ -18,14 +18,16 @@ pub fn validate_routes(validator: &mut Validator, gateway: &raw::Gateway) -> Vec
         .items()
         .filter_map(|(route, at)| Some((validate_route(validator, route, at, max_body)?, at)))
         .collect();
-    // A condition that is wrong has been left out, so its route would seem to take more than it does.
+    // An invalid condition has been left out of its route, which then seems to match more than it
+    // does. So compare the routes only if there are no errors.
     if validator.findings.is_empty() {
         report_unreachable_routes(validator, &routes);
     }
     routes.into_iter().map(|(route, _)| route).collect()
 }
 
-/// The pipeline of such a route would guard nothing, in silence.
+/// Reports each route whose requests an earlier route takes. If such a route had a pipeline, it
+/// would protect nothing, and nobody would notice.
 fn report_unreachable_routes(validator: &mut Validator, routes: &[(Route, Span)]) {
     for (index, (route, at)) in routes.iter().enumerate() {
         if let Some((_, first)) = routes
@@ -37,7 +39,7 @@ fn report_unreachable_routes(validator: &mut Validator, routes: &[(Route, Span)]
                 "the route on line {} takes all of its requests: move this one ahead, or remove it",
                 first.line
             );
-            validator.refuse(*at, "this route can never be reached", hint);
+            validator.report(*at, "this route can never be reached", hint);
         }
     }
 }
@@ -59,24 +61,24 @@ fn validate_route(
     } = route;
     validator.one_of(
         &[
-            ("path", path.place()),
-            ("prefix", prefix.place()),
-            ("regex", regex.place()),
+            ("path", path.span()),
+            ("prefix", prefix.span()),
+            ("regex", regex.span()),
         ],
         false,
         at,
     );
     let targets = [
-        ("service", service.place()),
-        ("pipeline", pipeline.place()),
-        ("redirect", redirect.place()),
+        ("service", service.span()),
+        ("pipeline", pipeline.span()),
+        ("redirect", redirect.span()),
     ];
     validator.one_of(&targets, true, at);
-    validator.refuse_empty_list(&route.hosts);
-    validator.refuse_empty_list(&route.methods);
-    refuse_empty_tests(validator, &route.headers);
+    validator.reject_empty_list(&route.hosts);
+    validator.reject_empty_list(&route.methods);
+    reject_empty_conditions(validator, &route.headers);
 
-    let mut headers = header_tests(validator, &route.headers);
+    let mut headers = header_matches(validator, &route.headers);
     let methods: Vec<String> = values!(route.methods);
     if !methods.is_empty() {
         headers.insert(
@@ -84,7 +86,8 @@ fn validate_route(
             Pattern::one_of(methods.iter().map(String::as_str)),
         );
     }
-    // Else `/api` to `/` would turn `/apiadmin` into `/admin`, and `/api../x` into `/../x`.
+    // If the rewrite ends in a slash, the prefix must match whole segments. Otherwise, rewriting
+    // `/api` to `/` would turn `/apiadmin` into `/admin`, and `/api../x` into `/../x`.
     let needs_boundary = route
         .rewrite
         .get()
@@ -105,7 +108,7 @@ fn validate_route(
         headers,
     };
     validator.at_most(100, matches.hosts.len(), "hosts", route.hosts.at());
-    if let Some((rewrite, at)) = route.rewrite.located().filter(|_| !regex.is_wrong()) {
+    if let Some((rewrite, at)) = route.rewrite.located().filter(|_| !regex.is_invalid()) {
         validate_rewrite(validator, &rewrite.0, &matches.path, at);
     }
     let target = (service
@@ -141,9 +144,9 @@ fn validate_rewrite(validator: &mut Validator, rewrite: &str, path: &PathMatch, 
         .skip(1)
         .any(|rest| group(rest).is_none())
     {
-        validator.refuse(
+        validator.report(
             at,
-            "`rewrite` refers to a group that there is not",
+            "`rewrite` refers to a group that does not exist",
             r"`\1` to `\9` are the groups of `regex`",
         );
     }
@@ -156,31 +159,28 @@ fn validate_redirect(
     at: Span,
 ) -> Redirect {
     validator.one_of(
-        &[
-            ("rewrite", route.rewrite.place()),
-            ("path", to.path.place()),
-        ],
+        &[("rewrite", route.rewrite.span()), ("path", to.path.span())],
         false,
         at,
     );
     let changes = [
-        to.scheme.place(),
-        to.host.place(),
-        to.port.place(),
-        to.path.place(),
-        route.rewrite.place(),
+        to.scheme.span(),
+        to.host.span(),
+        to.port.span(),
+        to.path.span(),
+        route.rewrite.span(),
     ];
     if changes.iter().all(Option::is_none) {
-        validator.refuse(
+        validator.report(
             at,
-            "this redirect leads back to itself",
+            "this redirect points to the same URL",
             "add `scheme`, `host`, `port` or `path`",
         );
     }
     if to.host.get().is_some_and(|host| host.0.starts_with('*')) {
-        validator.refuse(
+        validator.report(
             to.host.at(),
-            "a redirect cannot lead to a wildcard",
+            "a redirect cannot point to a wildcard",
             "name one host",
         );
     }
@@ -197,7 +197,7 @@ fn validate_redirect(
 pub fn pipeline_name(validator: &mut Validator, field: &Field<Word>) -> Option<ObjectName> {
     let name = ObjectName::pipeline(&field.get()?.0);
     validator
-        .places
+        .spans
         .pipelines
         .entry(name.clone())
         .or_insert(field.at());

@@ -13,15 +13,16 @@ use crate::{
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
-/// Each costs Envoy an inotify instance, of which Linux allows a user 128.
-const MOST_CERTIFICATES: usize = 31;
+/// Envoy uses one inotify instance for each certificate, and by default Linux allows a user only
+/// 128.
+const MAX_CERTIFICATES: usize = 31;
 
 pub fn validate_tls(validator: &mut Validator, tls: &raw::Tls, at: Span) -> Tls {
     if !tls.acme.is_set()
-        && !tls.certificates.is_wrong()
+        && !tls.certificates.is_invalid()
         && tls.certificates.get().is_none_or(Vec::is_empty)
     {
-        validator.refuse(
+        validator.report(
             at,
             "`tls` has no certificate",
             "add `certificates` or `acme`",
@@ -29,8 +30,8 @@ pub fn validate_tls(validator: &mut Validator, tls: &raw::Tls, at: Span) -> Tls 
     }
     let mut certificates = Vec::new();
     for (pair, at) in tls.certificates.items() {
-        validator.need(&pair.cert, at, "cert: shop.pem");
-        validator.need(&pair.key, at, "key: shop.key");
+        validator.require(&pair.cert, at, "cert: shop.pem");
+        validator.require(&pair.key, at, "key: shop.key");
         let Some(key) = validator.file(&pair.key, FileKind::Key) else {
             continue;
         };
@@ -41,7 +42,7 @@ pub fn validate_tls(validator: &mut Validator, tls: &raw::Tls, at: Span) -> Tls 
         );
     }
     validator.at_most(
-        MOST_CERTIFICATES,
+        MAX_CERTIFICATES,
         certificates.len(),
         "certificates",
         tls.certificates.at(),
@@ -57,8 +58,8 @@ pub fn validate_tls(validator: &mut Validator, tls: &raw::Tls, at: Span) -> Tls 
 }
 
 fn validate_acme(validator: &mut Validator, acme: &raw::Acme, at: Span) -> Acme {
-    validator.need(&acme.hosts, at, "hosts: [shop.example.com]");
-    validator.refuse_empty_list(&acme.hosts);
+    validator.require(&acme.hosts, at, "hosts: [shop.example.com]");
+    validator.reject_empty_list(&acme.hosts);
     validator.at_most(100, acme.hosts.items().len(), "hosts", acme.hosts.at());
     for (host, at) in acme
         .hosts
@@ -67,7 +68,7 @@ fn validate_acme(validator: &mut Validator, acme: &raw::Acme, at: Span) -> Acme 
         .filter(|(host, _)| host.0.starts_with('*'))
     {
         let message = format!("the HTTP-01 challenge cannot prove {}", quote(&host.0));
-        validator.refuse(
+        validator.report(
             at,
             message,
             "list each name, or bring a wildcard in `certificates`",
@@ -75,15 +76,15 @@ fn validate_acme(validator: &mut Validator, acme: &raw::Acme, at: Span) -> Acme 
     }
     let http_listen =
         value!(acme.http_listen).unwrap_or(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), 80));
-    let place = acme.http_listen.place().unwrap_or(at);
+    let span = acme.http_listen.span().unwrap_or(at);
     if validator
-        .places
+        .spans
         .ports
-        .insert(http_listen.port(), place)
+        .insert(http_listen.port(), span)
         .is_some()
     {
-        validator.refuse(
-            place,
+        validator.report(
+            span,
             "`httpListen` has the port of `listen`",
             "challenges need a port without TLS",
         );
@@ -93,7 +94,7 @@ fn validate_acme(validator: &mut Validator, acme: &raw::Acme, at: Span) -> Acme 
         .get()
         .map_or(LETS_ENCRYPT, |url| url.0.expose());
     if !directory.starts_with("https://") || directory.contains('@') {
-        validator.refuse(
+        validator.report(
             acme.directory.at(),
             "this is not an ACME directory",
             "use `https://`, with no user",

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::StepType;
 use crate::{
     manifest::{
-        requests::{Fields, Pattern, header_tests, path_pattern, refuse_empty_tests, text_pattern},
+        requests::{
+            Fields, Pattern, header_matches, path_pattern, reject_empty_conditions, text_pattern,
+        },
         validator::{Validator, values},
         values::Range,
     },
@@ -20,36 +22,36 @@ pub mod raw {
 
     use crate::{
         manifest::{
-            requests::raw::{HeaderTests, TextTest},
-            values::{Label, OneOrMore, Range, closed},
+            requests::raw::{HeaderMatches, TextMatch},
+            values::{Label, OneOrMore, Range, deny_unknown_keys},
         },
         yaml::{Entries, Field, List, ScalarOr},
     };
 
-    /// Lists of address ranges and rules.
+    /// Lists of the address ranges and rules that allow or block a request.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Access {
-        /// If set, a request must match one of these.
+        /// If this is set, a request must match one of these address ranges or rules.
         pub allow: Field<List<ScalarOr<Range, AccessRule>>>,
         /// A request that matches one of these is blocked, whatever `allow` says.
         pub deny: Field<List<ScalarOr<Range, AccessRule>>>,
     }
 
-    /// Matches a request that passes all of its keys.
+    /// A rule, which matches a request that meets all of its conditions.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct AccessRule {
-        /// The client's address ranges.
+        /// The client's address must be in one of these ranges.
         pub from: Field<OneOrMore<Range>>,
-        /// The path, without the query.
-        pub path: Field<TextTest>,
-        /// The first value of each of these parameters.
-        pub query: Field<Entries<Label, TextTest>>,
-        /// Headers.
-        pub headers: Field<HeaderTests>,
+        /// A condition on the path, without the query.
+        pub path: Field<TextMatch>,
+        /// Conditions on query parameters. Only the first value of each parameter is tested.
+        pub query: Field<Entries<Label, TextMatch>>,
+        /// Conditions on the request's headers, all of which must match.
+        pub headers: Field<HeaderMatches>,
     }
 }
 
@@ -58,12 +60,12 @@ pub const BLOCKED: &str = "blocked";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {
-    /// Unless it is empty, a request must match one.
+    /// A request must match one of these rules, unless the list is empty.
     pub allow: Vec<AccessRule>,
     pub deny: Vec<AccessRule>,
 }
 
-/// All that is set must match, and something is.
+/// A rule has at least one condition, and a request must meet all of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AccessRule {
     pub from: Vec<IpNet>,
@@ -82,10 +84,10 @@ impl StepType for Access {
         _pipeline: &str,
     ) -> Option<Self> {
         if !step.allow.is_set() && !step.deny.is_set() {
-            validator.refuse(at, "this step checks nothing", "add `allow` or `deny`");
+            validator.report(at, "this step checks nothing", "add `allow` or `deny`");
         }
         if step.allow.get().is_some_and(Vec::is_empty) {
-            validator.refuse(
+            validator.report(
                 step.allow.at(),
                 "`allow` is empty",
                 "add a range or a rule, or use `respond` to refuse all",
@@ -106,7 +108,8 @@ fn access_rules(
     validator: &mut Validator,
     field: &Field<List<ScalarOr<Range, raw::AccessRule>>>,
 ) -> Vec<AccessRule> {
-    let (mut ranges, mut rules) = (Vec::new(), Vec::new());
+    let mut ranges = Vec::new();
+    let mut rules = Vec::new();
     for (item, at) in field.items() {
         match item {
             ScalarOr::Scalar(range) => ranges.push(range.0),
@@ -123,30 +126,26 @@ fn access_rules(
     rules
 }
 
-fn access_rule(validator: &mut Validator, written: &raw::AccessRule, at: Span) -> AccessRule {
-    validator.refuse_empty_list(&written.from);
-    refuse_empty_tests(validator, &written.query);
-    refuse_empty_tests(validator, &written.headers);
-    let query = written.query.entries();
+fn access_rule(validator: &mut Validator, raw: &raw::AccessRule, at: Span) -> AccessRule {
+    validator.reject_empty_list(&raw.from);
+    reject_empty_conditions(validator, &raw.query);
+    reject_empty_conditions(validator, &raw.headers);
+    let query = raw.query.entries();
     let rule = AccessRule {
-        from: values!(written.from),
+        from: values!(raw.from),
         query: query
             .filter_map(|(name, test, at)| {
                 Some((name.0.clone(), text_pattern(validator, test, at)?))
             })
             .collect(),
-        path: written
+        path: raw
             .path
             .located()
             .and_then(|(test, at)| path_pattern(validator, test, at)),
-        headers: header_tests(validator, &written.headers),
+        headers: header_matches(validator, &raw.headers),
     };
-    if !(written.from.is_set()
-        || written.path.is_set()
-        || written.query.is_set()
-        || written.headers.is_set())
-    {
-        validator.refuse(
+    if !(raw.from.is_set() || raw.path.is_set() || raw.query.is_set() || raw.headers.is_set()) {
+        validator.report(
             at,
             "this rule tests nothing",
             "give it `from`, `path`, `query` or `headers`",

@@ -21,25 +21,28 @@ pub mod raw {
 
     use crate::{
         manifest::values::{
-            HeaderName, Name, OneOrMore, RequestPath, Timeout, accept, closed, is_word, scalar,
+            HeaderName, Name, OneOrMore, RequestPath, Timeout, accept, deny_unknown_keys, is_word,
+            scalar,
         },
         yaml::Field,
     };
 
-    /// The service that decides.
+    /// The service that decides whether a request may pass.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["service"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["service"]))]
     pub struct Authorize {
-        /// An http Service.
+        /// The name of the Service to ask. Its protocol must be `http`.
         pub service: Field<Name>,
-        /// Where it gets a GET with the request's headers (`/`). 2xx allows.
+        /// The path to which a GET with the request's headers is sent. A 2xx response allows the
+        /// request. The default is `/`.
         pub path: Field<RequestPath>,
-        /// In place of `path`: the OPA rule that must be true, like `shop/allow`.
+        /// The OPA rule that must be true, such as `shop/allow`. Set this instead of `path`.
         pub opa: Field<OpaRule>,
-        /// No answer within this time denies (1s).
+        /// The request is denied if the service does not respond within this time. The default is
+        /// 1s.
         pub timeout: Field<Timeout>,
-        /// Headers of its answer that are put on the request.
+        /// The headers to copy from the service's response to the request.
         pub copy_headers: Field<OneOrMore<HeaderName>>,
     }
 
@@ -56,10 +59,10 @@ pub const DENIED: &str = "denied";
 pub struct Authorize {
     pub service: ServiceName,
     pub path: String,
-    /// The question is put to OPA's data API, rather than as a bare GET.
+    /// Whether to query OPA's data API, rather than send a plain GET.
     pub opa: bool,
     pub timeout: Duration,
-    /// The authorizer's headers that are put on the request.
+    /// The headers to copy from the authorizer's response to the request.
     pub copy_headers: Vec<String>,
 }
 
@@ -73,14 +76,14 @@ impl StepType for Authorize {
         _pipeline: &str,
     ) -> Option<Self> {
         validator.one_of(
-            &[("opa", step.opa.place()), ("path", step.path.place())],
+            &[("opa", step.opa.span()), ("path", step.path.span())],
             false,
             at,
         );
         validator.one_of(
             &[
-                ("opa", step.opa.place()),
-                ("copyHeaders", step.copy_headers.place()),
+                ("opa", step.opa.span()),
+                ("copyHeaders", step.copy_headers.span()),
             ],
             false,
             at,
@@ -91,7 +94,7 @@ impl StepType for Authorize {
             path: rule.or(value!(step.path)).unwrap_or_else(|| "/".to_owned()),
             timeout: value!(step.timeout).unwrap_or(Duration::from_secs(1)),
             copy_headers: header_names(validator, &step.copy_headers),
-            service: validator.needed_service(&step.service, at)?,
+            service: validator.required_service(&step.service, at)?,
         })
     }
 

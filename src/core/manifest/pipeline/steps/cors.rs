@@ -21,31 +21,34 @@ pub mod raw {
     use crate::{
         manifest::{
             requests::raw::Method,
-            values::{Flag, HeaderName, OneOrMore, Timeout, accept, closed, is_word, scalar},
+            values::{
+                Flag, HeaderName, OneOrMore, Timeout, accept, deny_unknown_keys, is_word, scalar,
+            },
         },
-        yaml::{Field, finding::Refusal},
+        yaml::{Field, finding::ValueError},
     };
 
-    /// Which web pages may call.
+    /// Which web pages may make cross-origin requests.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["origins"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["origins"]))]
     pub struct Cors {
-        /// Origins, wildcards like `https://*.example.com`, or `*`.
+        /// The allowed origins. Each may be a wildcard such as `https://*.example.com`, or `*` for
+        /// any origin.
         pub origins: Field<OneOrMore<Origin>>,
-        /// The methods that a preflight may ask for (GET, HEAD and POST).
+        /// The methods that a preflight request may ask for. The default is GET, HEAD and POST.
         pub methods: Field<OneOrMore<Method>>,
-        /// The headers that a page may send.
+        /// The request headers that a page may send.
         pub headers: Field<OneOrMore<HeaderName>>,
-        /// The headers that a page may read.
+        /// The response headers that a page may read.
         pub expose: Field<OneOrMore<HeaderName>>,
         /// Whether a page may send cookies.
         pub credentials: Field<Flag>,
-        /// How long a browser may remember a preflight.
+        /// How long a browser may cache the response to a preflight request.
         pub max_age: Field<Timeout>,
     }
 
-    fn origin(text: String) -> Result<String, Refusal> {
+    fn origin(text: String) -> Result<String, ValueError> {
         let name = text.to_ascii_lowercase();
         let is_origin = name.split_once("://").is_some_and(|(scheme, host)| {
             is_word(scheme, "+-.", 32)
@@ -82,15 +85,15 @@ impl StepType for Cors {
         at: Span,
         _pipeline: &str,
     ) -> Option<Self> {
-        validator.need(&step.origins, at, "origins: [https://shop.example.com]");
-        validator.refuse_empty_list(&step.origins);
-        validator.refuse_empty_list(&step.methods);
+        validator.require(&step.origins, at, "origins: [https://shop.example.com]");
+        validator.reject_empty_list(&step.origins);
+        validator.reject_empty_list(&step.methods);
         let (origins, methods): (Vec<String>, Vec<String>) =
             (values!(step.origins), values!(step.methods));
         validator.at_most(100, origins.len(), "origins", step.origins.at());
         let credentials = value!(step.credentials) == Some(true);
         if credentials && origins.iter().any(|origin| origin == "*") {
-            validator.refuse(
+            validator.report(
                 step.credentials.at(),
                 "any site could act as your users",
                 "list the origins in place of `*`",

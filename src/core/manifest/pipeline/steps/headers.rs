@@ -20,31 +20,31 @@ pub mod raw {
     use serde::Deserialize;
 
     use crate::{
-        manifest::values::{HeaderName, Headers, OneOrMore, closed},
+        manifest::values::{HeaderName, Headers, OneOrMore, deny_unknown_keys},
         yaml::Field,
     };
 
-    /// Edits of headers.
+    /// Edits to the headers of the request and of its response.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct HeaderEdits {
-        /// Seen by later steps and by the service.
+        /// Edits to the request's headers. Later steps and the service see the result.
         pub request: Field<Edits>,
-        /// Made to whatever answers after this step.
+        /// Edits to the headers of any response that is produced after this step.
         pub response: Field<Edits>,
     }
 
-    /// Made in the order `remove`, `set`, `add`.
+    /// Edits to headers, which are applied in the order `remove`, `set`, `add`.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Edits {
-        /// Headers to take out.
+        /// The headers to remove.
         pub remove: Field<OneOrMore<HeaderName>>,
-        /// Values that replace any others.
+        /// The headers to set. Each replaces any existing value.
         pub set: Field<Headers>,
-        /// Values that join any others.
+        /// The headers to add. Any existing value is kept.
         pub add: Field<Headers>,
     }
 }
@@ -55,7 +55,7 @@ pub struct HeaderEdits {
     pub response: Edits,
 }
 
-/// Applied in this order.
+/// The edits are applied in the order of these fields.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edits {
     pub remove: Vec<String>,

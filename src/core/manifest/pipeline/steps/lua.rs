@@ -19,21 +19,21 @@ pub mod raw {
     use crate::{
         manifest::{
             pipeline::steps::ResultName,
-            values::{HostPath, SecretText, Status, closed},
+            values::{HostPath, SecretText, Status, deny_unknown_keys},
         },
         yaml::{Entries, Field},
     };
 
-    /// A script for Envoy's Lua filter. It has one of `source` and `file`.
+    /// A script for Envoy's Lua filter. Set either `source` or `file`.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Lua {
-        /// The script.
+        /// The text of the script.
         pub source: Field<SecretText>,
-        /// A file with the script.
+        /// The path of a file that holds the script.
         pub file: Field<HostPath>,
-        /// What `envoy_on_request` may return, and the status of each.
+        /// The results that `envoy_on_request` may return, each with the status of its response.
         pub results: Field<Entries<ResultName, Status>>,
     }
 }
@@ -54,7 +54,7 @@ impl StepType for Lua {
         _pipeline: &str,
     ) -> Option<Self> {
         validator.one_of(
-            &[("source", step.source.place()), ("file", step.file.place())],
+            &[("source", step.source.span()), ("file", step.file.span())],
             true,
             at,
         );

@@ -36,7 +36,7 @@ use crate::{
     base::ServiceName,
     manifest::{
         validator::Validator,
-        values::{Word, closed},
+        values::{Word, deny_unknown_keys},
     },
     yaml::{Entries, Field, finding::Span},
 };
@@ -59,7 +59,7 @@ pub trait StepType: Sized {
     fn results(&self) -> Vec<&str>;
 
     /// Whether the pipeline ends here when the step gives no result. Otherwise the next step runs.
-    fn answers(&self) -> bool {
+    fn is_terminal(&self) -> bool {
         false
     }
 
@@ -84,10 +84,11 @@ pub trait StepType: Sized {
 /// JSON Schema, and then `"key" => raw_field: Variant(Model)`.
 macro_rules! steps {
     ($($(#[$doc:meta])* $key:literal => $field:ident: $variant:ident($model:ident),)+) => {
-        /// One step of a pipeline. Besides `name` and `jumpIf`, it has exactly one key, which says what it does.
+        /// One step of a pipeline. Besides `name` and `jumpIf`, it has exactly one key, which says
+        /// what it does.
         #[derive(Default, Deserialize, JsonSchema)]
         #[serde(default, rename_all = "camelCase")]
-        #[schemars(rename = "PipelineStep", transform = closed)]
+        #[schemars(rename = "PipelineStep", transform = deny_unknown_keys)]
         pub struct RawStep {
             /// The step's name in jumps and in the access log. The default is its number.
             pub name: Field<Word>,
@@ -99,7 +100,7 @@ macro_rules! steps {
         impl RawStep {
             /// Checks that the step has exactly one action, and validates every action that it has.
             pub fn validate(&self, validator: &mut Validator, at: Span, pipeline: &str) -> Option<StepAction> {
-                validator.one_of(&[$(($key, self.$field.place())),+], true, at);
+                validator.one_of(&[$(($key, self.$field.span())),+], true, at);
                 let actions = [$(
                     self.$field
                         .located()
@@ -123,8 +124,8 @@ macro_rules! steps {
                 match self { $(Self::$variant(step) => step.results(),)+ }
             }
 
-            pub fn answers(&self) -> bool {
-                match self { $(Self::$variant(step) => step.answers(),)+ }
+            pub fn is_terminal(&self) -> bool {
+                match self { $(Self::$variant(step) => step.is_terminal(),)+ }
             }
 
             pub fn services(&self) -> Vec<&ServiceName> {
@@ -147,11 +148,13 @@ steps! {
     "validate" => validate: Validate(Validate),
     /// Limits the rate of requests. Its result is `rateLimited` for a request over the limit.
     "rateLimit" => rate_limit: RateLimit(RateLimit),
-    /// Allows or blocks requests by address, path, query and header. Its result is `blocked` for a request that is not allowed.
+    /// Allows or blocks requests by address, path, query and header. Its result is `blocked` for a
+    /// request that is not allowed.
     "access" => access: Access(Access),
     /// Asks another service whether the request may pass. Its result is `denied` if it may not.
     "authorize" => authorize: Authorize(Authorize),
-    /// Responds to CORS preflight requests, and checks the origin. Its result is `rejected` for an origin that is not allowed.
+    /// Responds to CORS preflight requests, and checks the origin. Its result is `rejected` for an
+    /// origin that is not allowed.
     "cors" => cors: Cors(Cors),
     /// Edits the headers of the request and of its response.
     "headers" => headers: Headers(HeaderEdits),
@@ -161,6 +164,7 @@ steps! {
     "lua" => lua: Lua(Lua),
     /// Runs a proxy-wasm module.
     "wasm" => wasm: Wasm(Wasm),
-    /// Sends the request to a Service. If that fails, its result is `failureCode`, `timeout` or `unavailable`.
+    /// Sends the request to a Service. If that fails, its result is `failureCode`, `timeout` or
+    /// `unavailable`.
     "proxy" => proxy: Proxy(ProxyStep),
 }

@@ -8,7 +8,7 @@ use super::StepType;
 use crate::{
     base::{ServiceName, Weight},
     manifest::{
-        requests::{Fields, header_tests, refuse_empty_tests},
+        requests::{Fields, header_matches, reject_empty_conditions},
         service::{Retry, validate_retry},
         validator::{Validator, value, values},
     },
@@ -22,55 +22,56 @@ pub mod raw {
 
     use crate::{
         manifest::{
-            requests::raw::HeaderTests,
+            requests::raw::HeaderMatches,
             service::raw::Retry,
-            values::{Flag, Name, OneOrMore, Percent, StatusRange, Timeout, closed},
+            values::{Flag, Name, OneOrMore, Percent, StatusRange, Timeout, deny_unknown_keys},
         },
         yaml::{Field, List, ScalarOr},
     };
 
-    /// Where a request is sent.
+    /// The service to which the request is sent, and how.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["service"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["service"]))]
     pub struct ProxyStep {
-        /// The Service for requests that no candidate takes.
+        /// The name of the Service that gets the requests that no candidate matches.
         pub service: Field<Name>,
-        /// The first that matches picks another service.
+        /// Other services for some of the requests. The first candidate that matches gets the
+        /// request.
         pub candidates: Field<List<ProxyCandidate>>,
-        /// A service that gets copies, whose answers are discarded.
+        /// A service that gets copies of the requests. Its responses are discarded.
         pub mirror: Field<ScalarOr<Name, ProxyMirror>>,
-        /// Replaces the service's `timeout`.
+        /// Overrides the service's `timeout`.
         pub timeout: Field<Timeout>,
-        /// Replaces the service's `retry`.
+        /// Overrides the service's `retry`.
         pub retry: Field<ScalarOr<Flag, Retry>>,
-        /// The statuses that give `failureCode` (5xx).
+        /// The statuses that give the result `failureCode`. The default is 5xx.
         pub failure_codes: Field<OneOrMore<StatusRange>>,
-        /// Lets a request that is not idempotent jump to another `proxy`.
+        /// Allows a request that is not idempotent to jump to another `proxy` step.
         pub resend: Field<Flag>,
     }
 
-    /// Another service for some requests. It has one of `headers` and `share`.
+    /// Another service for some of the requests. Set either `headers` or `share`.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["service"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["service"]))]
     pub struct ProxyCandidate {
-        /// The Service.
+        /// The name of the Service.
         pub service: Field<Name>,
-        /// Headers that must all match.
-        pub headers: Field<HeaderTests>,
-        /// A percentage of the requests.
+        /// Conditions on the request's headers, all of which must match.
+        pub headers: Field<HeaderMatches>,
+        /// The percentage of requests that this candidate gets.
         pub share: Field<Percent>,
     }
 
-    /// Where copies go.
+    /// The service that gets copies of the requests.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["service"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["service"]))]
     pub struct ProxyMirror {
-        /// The Service.
+        /// The name of the Service.
         pub service: Field<Name>,
-        /// The percentage of requests that are copied (100).
+        /// The percentage of requests that are copied. The default is 100.
         pub share: Field<Percent>,
     }
 }
@@ -90,16 +91,16 @@ pub struct ProxyStep {
     pub service: ServiceName,
     pub candidates: Vec<ProxyCandidate>,
     pub mirror: Option<(ServiceName, Weight)>,
-    /// These two replace the service's own.
+    /// If `timeout` or `retry` is set, it overrides the service's own.
     pub timeout: Option<Duration>,
     pub retry: Option<Retry>,
-    /// Inclusive ranges.
+    /// The inclusive ranges of statuses that give [`FAILURE_CODE`].
     pub failure_codes: BTreeSet<(u16, u16)>,
-    /// A jump to another `proxy` is taken by any request, and not only an idempotent one.
+    /// Whether any request may jump to another `proxy` step. Otherwise only an idempotent one may.
     pub resend: bool,
 }
 
-/// It has either headers or a share.
+/// Another service for some of the requests. It has either `headers` or a `share`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProxyCandidate {
     pub service: ServiceName,
@@ -132,16 +133,16 @@ impl StepType for ProxyStep {
                 "the candidates' shares add up to {}%",
                 shares as f64 / 100.0
             );
-            validator.refuse(step.candidates.at(), message, "they may take 100% at most");
+            validator.report(step.candidates.at(), message, "they may take 100% at most");
         }
         let mirror = step.mirror.located().and_then(|(mirror, at)| match mirror {
             ScalarOr::Scalar(name) => Some((validator.service(name, at), Weight::ALL)),
             ScalarOr::Other(to) => Some((
-                validator.needed_service(&to.service, at)?,
+                validator.required_service(&to.service, at)?,
                 value!(to.share).unwrap_or(Weight::ALL),
             )),
         });
-        validator.refuse_empty_list(&step.failure_codes);
+        validator.reject_empty_list(&step.failure_codes);
         let failure_codes: BTreeSet<_> = values!(step.failure_codes);
         let timeout = value!(step.timeout);
         Some(ProxyStep {
@@ -155,7 +156,7 @@ impl StepType for ProxyStep {
                 failure_codes
             },
             resend: value!(step.resend) == Some(true),
-            service: validator.needed_service(&step.service, at)?,
+            service: validator.required_service(&step.service, at)?,
             candidates,
             mirror,
             timeout,
@@ -166,7 +167,7 @@ impl StepType for ProxyStep {
         vec![FAILURE_CODE, TIMEOUT, UNAVAILABLE]
     }
 
-    fn answers(&self) -> bool {
+    fn is_terminal(&self) -> bool {
         true
     }
 
@@ -186,16 +187,16 @@ fn validate_candidate(
 ) -> Option<ProxyCandidate> {
     validator.one_of(
         &[
-            ("headers", candidate.headers.place()),
-            ("share", candidate.share.place()),
+            ("headers", candidate.headers.span()),
+            ("share", candidate.share.span()),
         ],
         true,
         at,
     );
-    refuse_empty_tests(validator, &candidate.headers);
+    reject_empty_conditions(validator, &candidate.headers);
     Some(ProxyCandidate {
-        headers: header_tests(validator, &candidate.headers),
+        headers: header_matches(validator, &candidate.headers),
         share: value!(candidate.share),
-        service: validator.needed_service(&candidate.service, at)?,
+        service: validator.required_service(&candidate.service, at)?,
     })
 }

@@ -16,36 +16,36 @@ pub mod raw {
     use serde::Deserialize;
 
     use crate::{
-        manifest::values::{HeaderName, Limit, Timeout, closed},
+        manifest::values::{HeaderName, Limit, Timeout, deny_unknown_keys},
         yaml::{Field, ScalarOr},
     };
 
-    /// A bucket of `requests` tokens that refills evenly over `per`.
+    /// A token bucket that holds `requests` tokens, and refills evenly over the time `per`.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["requests"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["requests"]))]
     pub struct RateLimit {
-        /// How many may pass.
+        /// The number of requests that may pass in each period.
         pub requests: Field<Limit>,
-        /// In how long (1s).
+        /// The length of the period. The default is 1s.
         pub per: Field<Timeout>,
-        /// `address` or `{header: NAME}`, for a bucket to each client.
+        /// Gives each client its own bucket. Write `address`, or `{header: NAME}`.
         pub by: Field<ScalarOr<ByAddress, ByHeader>>,
     }
 
-    /// A bucket for each client address.
+    /// Keeps one bucket for each client address.
     #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
     #[serde(rename_all = "camelCase")]
     pub enum ByAddress {
         Address,
     }
 
-    /// A bucket for each value of a header.
+    /// Keeps one bucket for each value of a header.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["header"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["header"]))]
     pub struct ByHeader {
-        /// Requests without it share one bucket.
+        /// The name of the header. Requests that lack it share one bucket.
         pub header: Field<HeaderName>,
     }
 }
@@ -53,8 +53,8 @@ pub mod raw {
 /// The result for a request over the limit.
 pub const RATE_LIMITED: &str = "rateLimited";
 
-/// Envoy's limiter refills no more often.
-const SHORTEST_PERIOD: Duration = Duration::from_millis(50);
+/// Envoy's rate limiter cannot refill a bucket more often than this.
+const MIN_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RateLimit {
@@ -80,8 +80,8 @@ impl StepType for RateLimit {
         _pipeline: &str,
     ) -> Option<Self> {
         let per = value!(step.per).unwrap_or(Duration::from_secs(1));
-        if per < SHORTEST_PERIOD {
-            validator.refuse(
+        if per < MIN_PERIOD {
+            validator.report(
                 step.per.at(),
                 "`per` is shorter than 50ms",
                 "allow more requests in a longer time",
@@ -90,11 +90,11 @@ impl StepType for RateLimit {
         let by = step.by.located().and_then(|(by, at)| match by {
             ScalarOr::Scalar(raw::ByAddress::Address) => Some(LimitBy::Address),
             ScalarOr::Other(by) => validator
-                .need(&by.header, at, "header: x-api-key")
+                .require(&by.header, at, "header: x-api-key")
                 .map(|name| LimitBy::Header(name.0.clone())),
         });
         Some(RateLimit {
-            requests: validator.need(&step.requests, at, "requests: 100")?.0,
+            requests: validator.require(&step.requests, at, "requests: 100")?.0,
             per,
             by,
         })

@@ -19,20 +19,21 @@ pub mod raw {
     use serde::Deserialize;
 
     use crate::{
-        manifest::values::{Body, Headers, Status, closed},
+        manifest::values::{Body, Headers, Status, deny_unknown_keys},
         yaml::Field,
     };
 
-    /// A fixed answer.
+    /// A fixed response.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Respond {
-        /// The default is 200.
+        /// The status of the response. The default is 200.
         pub status: Field<Status>,
-        /// Without `content-type`, that is told from the body.
+        /// The headers of the response. If `content-type` is not among them, it is inferred from
+        /// the body.
         pub headers: Field<Headers>,
-        /// At most 64 KiB.
+        /// The body of the response, of at most 64 KiB.
         pub body: Field<Body>,
     }
 }
@@ -53,14 +54,12 @@ impl StepType for Response {
         _at: Span,
         _pipeline: &str,
     ) -> Option<Self> {
-        let (status, body) = (
-            value!(step.status).unwrap_or(200),
-            value!(step.body).unwrap_or_default(),
-        );
+        let status = value!(step.status).unwrap_or(200);
+        let body = value!(step.body).unwrap_or_default();
         if [204, 304].contains(&status) && !body.is_empty() {
-            validator.refuse(
+            validator.report(
                 step.body.at(),
-                format!("an answer with the status {status} has no body"),
+                format!("a response with the status {status} has no body"),
                 "remove it",
             );
         }
@@ -78,7 +77,7 @@ impl StepType for Response {
         Vec::new()
     }
 
-    fn answers(&self) -> bool {
+    fn is_terminal(&self) -> bool {
         true
     }
 }

@@ -7,15 +7,16 @@ use crate::{
     yaml::{Entries, Field},
 };
 
-/// What the access log calls the absence of a result.
+/// What the access log shows when a step gave no result. A script may not use it as a result's
+/// name.
 pub const NO_RESULT: &str = "ok";
 
-/// The results that a script may give, with the status of each.
+/// The results that a script may give, each with the status of its response.
 pub type Results = BTreeMap<String, u16>;
 
 scalar!(ResultName(String) from String as String, |text| {
     let is_valid = is_word(&text, "-_", 63) && text != NO_RESULT;
-    accept(is_valid, text, "the name of a result", "use letters, digits, `-` and `_`; `ok` stands for no result")
+    accept(is_valid, text, "the name of a result", "use letters, digits, `-` and `_`; `ok` is reserved for no result")
 });
 
 pub fn script_results(field: &Field<Entries<ResultName, Status>>) -> Results {

@@ -8,7 +8,7 @@ use super::StepType;
 use crate::{
     manifest::{
         attachment::{Content, FileKind, is_password_hash},
-        requests::{Fields, header_tests, public_header},
+        requests::{Fields, header_matches, reject_reserved_header},
         validator::{Validator, value, values},
         values::Label,
     },
@@ -22,58 +22,62 @@ pub mod raw {
 
     use crate::{
         manifest::{
-            requests::raw::HeaderTests,
+            requests::raw::HeaderMatches,
             values::{
-                CookieName, HeaderName, HeaderValue, HostPath, Label, OneOrMore, SecretText, closed,
+                CookieName, HeaderName, HeaderValue, HostPath, Label, OneOrMore, SecretText,
+                deny_unknown_keys,
             },
         },
         yaml::{Entries, Field},
     };
 
-    /// Checks, all of which must pass.
+    /// The checks on a request, all of which must pass.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Validate {
-        /// Headers that must all match (400).
-        pub headers: Field<HeaderTests>,
-        /// A signed token (401).
+        /// Conditions on the request's headers, all of which must match. A request that fails gets
+        /// 400.
+        pub headers: Field<HeaderMatches>,
+        /// Requires a signed JSON Web Token. A request that fails gets 401.
         pub jwt: Field<Jwt>,
-        /// A user and password (401).
+        /// Requires a user and a password. A request that fails gets 401.
         pub basic_auth: Field<BasicAuth>,
     }
 
-    /// How a token is verified. It has one of `secret`, `secretFile` and `jwksFile`.
+    /// How a token is verified. Set one of `secret`, `secretFile` and `jwksFile`.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct Jwt {
-        /// The key for HS256, HS384 and HS512.
+        /// The shared key for HS256, HS384 and HS512.
         pub secret: Field<SecretText>,
-        /// A file with that key. A final line break is dropped.
+        /// A file that holds the shared key. A final line break is ignored.
         pub secret_file: Field<HostPath>,
-        /// A file with a JSON Web Key Set.
+        /// A file that holds a JSON Web Key Set.
         pub jwks_file: Field<HostPath>,
-        /// What `iss` must be.
+        /// The value that the token's `iss` claim must have.
         pub issuer: Field<Label>,
-        /// What `aud` must have one of.
+        /// The token's `aud` claim must include one of these values.
         pub audiences: Field<OneOrMore<Label>>,
-        /// The cookie that holds the token, in place of `Authorization: Bearer`.
+        /// The cookie that holds the token. By default the token is read from `Authorization:
+        /// Bearer`.
         pub cookie: Field<CookieName>,
-        /// From a header's name to the claim that is passed on in it.
+        /// Maps the name of a request header to the claim that is passed on in it.
         pub claims: Field<Entries<HeaderName, Label>>,
     }
 
-    /// Who may pass. It has one of `users` and `usersFile`.
+    /// The users who may pass. Set either `users` or `usersFile`.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed)]
+    #[schemars(transform = deny_unknown_keys)]
     pub struct BasicAuth {
-        /// From a user to a password.
+        /// Maps each user to a password.
         pub users: Field<Entries<Label, HeaderValue>>,
-        /// A file with lines of `user:password`.
+        /// A file with one `user:password` on each line.
         pub users_file: Field<HostPath>,
-        /// What the browser shows. The default is the pipeline's name.
+        /// The realm that the browser shows in its login prompt. The default is the pipeline's
+        /// name.
         pub realm: Field<Label>,
     }
 }
@@ -81,7 +85,7 @@ pub mod raw {
 /// The result for a request that fails a check.
 pub const INVALID: &str = "invalid";
 
-/// All that is set must pass, in this order.
+/// Every check that is set must pass. They run in the order of these fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Validate {
@@ -95,9 +99,9 @@ pub struct Jwt {
     pub keys: JwtKeys,
     pub issuer: Option<String>,
     pub audiences: Vec<String>,
-    /// Where the token is, if not in `Authorization`.
+    /// The cookie that holds the token, if the token is not in `Authorization`.
     pub cookie: Option<String>,
-    /// From a header's name to the claim that is put in it.
+    /// Maps the name of a request header to the claim that is passed on in it.
     pub claims: BTreeMap<String, String>,
 }
 
@@ -131,23 +135,24 @@ impl StepType for Validate {
         } = step;
         let has_headers = headers.is_set() && !headers.is_empty_mapping();
         if !has_headers && !jwt.is_set() && !basic_auth.is_set() {
-            validator.refuse(
+            validator.report(
                 at,
                 "this step checks nothing",
                 "add `headers`, `jwt` or `basicAuth`",
             );
         }
-        // Both would have to be in the one `Authorization` header.
+        // A bearer token and basic credentials cannot be combined, because both use the one
+        // `Authorization` header.
         let bearer = jwt
-            .place()
+            .span()
             .filter(|_| jwt.get().is_some_and(|jwt| !jwt.cookie.is_set()));
         validator.one_of(
-            &[("jwt", bearer), ("basicAuth", basic_auth.place())],
+            &[("jwt", bearer), ("basicAuth", basic_auth.span())],
             false,
             at,
         );
         Some(Validate {
-            headers: header_tests(validator, headers),
+            headers: header_matches(validator, headers),
             jwt: jwt
                 .located()
                 .and_then(|(jwt, at)| validate_jwt(validator, jwt, at)),
@@ -174,24 +179,24 @@ fn validate_jwt(validator: &mut Validator, jwt: &raw::Jwt, at: Span) -> Option<J
         ..
     } = jwt;
     let keys = [
-        ("secret", secret.place()),
-        ("secretFile", secret_file.place()),
-        ("jwksFile", jwks_file.place()),
+        ("secret", secret.span()),
+        ("secretFile", secret_file.span()),
+        ("jwksFile", jwks_file.span()),
     ];
     validator.one_of(&keys, true, at);
-    validator.refuse_empty_list(&jwt.audiences);
+    validator.reject_empty_list(&jwt.audiences);
     if secret
         .get()
         .is_some_and(|secret| secret.0.expose().is_empty())
     {
-        validator.refuse(
+        validator.report(
             secret.at(),
             "the secret is empty",
             "anybody could sign a token with it",
         );
     }
     for (header, _, at) in jwt.claims.entries() {
-        public_header(validator, &header.0, at);
+        reject_reserved_header(validator, &header.0, at);
     }
     let shared = value!(secret).map(Content::Inline).or(validator
         .file(secret_file, FileKind::JwtSecret)
@@ -219,14 +224,14 @@ fn validate_basic_auth(
 ) -> BasicAuth {
     validator.one_of(
         &[
-            ("users", auth.users.place()),
-            ("usersFile", auth.users_file.place()),
+            ("users", auth.users.span()),
+            ("usersFile", auth.users_file.span()),
         ],
         true,
         at,
     );
     if auth.users.is_empty_mapping() {
-        validator.refuse(
+        validator.report(
             auth.users.at(),
             "`users` is empty",
             "add one, like `ada: a-long-password`",
@@ -236,13 +241,13 @@ fn validate_basic_auth(
     for (Label(user), password, at) in auth.users.entries() {
         let password = password.0.expose();
         if user.contains(':') || user.starts_with('#') || password.is_empty() {
-            validator.refuse(
+            validator.report(
                 at,
                 "this user cannot log in",
                 "use a name with no `:` or `#`, and a password",
             );
         } else if is_password_hash(password) {
-            validator.refuse(
+            validator.report(
                 at,
                 "Envoy cannot check a hashed password",
                 "give the password, or use `authorize`",

@@ -22,7 +22,7 @@ pub mod raw {
     use crate::{
         manifest::{
             pipeline::steps::ResultName,
-            values::{HostPath, SecretText, Status, closed},
+            values::{HostPath, SecretText, Status, deny_unknown_keys},
         },
         yaml::{Entries, Field},
     };
@@ -30,13 +30,14 @@ pub mod raw {
     /// A proxy-wasm module.
     #[derive(Default, Deserialize, JsonSchema)]
     #[serde(default, rename_all = "camelCase")]
-    #[schemars(transform = closed, extend("required" = ["file"]))]
+    #[schemars(transform = deny_unknown_keys, extend("required" = ["file"]))]
     pub struct Wasm {
-        /// The compiled module.
+        /// The path of the compiled module.
         pub file: Field<HostPath>,
         /// Text that the module gets as its configuration.
         pub config: Field<SecretText>,
-        /// What it may put in the request header `x-cutover-result`, and the status of each.
+        /// The results that the module may put in the request header `x-cutover-result`, each with
+        /// the status of its response.
         pub results: Field<Entries<ResultName, Status>>,
     }
 }
@@ -57,7 +58,7 @@ impl StepType for Wasm {
         at: Span,
         _pipeline: &str,
     ) -> Option<Self> {
-        validator.need(&step.file, at, "file: filter.wasm");
+        validator.require(&step.file, at, "file: filter.wasm");
         Some(Wasm {
             module: validator.file(&step.file, FileKind::Wasm)?,
             config: value!(step.config).unwrap_or_else(|| "".into()),

@@ -31,24 +31,26 @@ pub struct Service {
     /// The file that defines it, as shown in messages.
     pub origin: String,
     pub protocol: Protocol,
-    /// A bare port means every IPv4 address.
+    /// The address to listen on. A bare port in the manifest means every IPv4 address.
     pub listen: Option<SocketAddr>,
-    /// Lower case, without a port; `*.example.com` is the only form of wildcard.
+    /// Host names in lower case, without a port. `*.example.com` is the only form of wildcard.
     pub hosts: Vec<String>,
-    /// Empty only while a backend API has been given none.
+    /// This is empty only for a service with a backend API to which no version has been added.
     pub versions: BTreeMap<VersionName, Version>,
     /// One of `versions`, if there are any.
     pub default: VersionName,
-    /// Other `versions` than the default, with shares that sum to at most 100%.
+    /// The weights of versions other than the default. They add up to at most 100%.
     pub canary: BTreeMap<VersionName, Weight>,
     pub health: Health,
     pub drain_timeout: Duration,
     pub version_header: Option<VersionHeader>,
     pub sticky: Option<Sticky>,
     pub warmup: Option<Duration>,
-    /// Other `versions` than the default.
+    /// The percentage of requests that is copied to each of these versions. The default version is
+    /// never among them.
     pub mirror: BTreeMap<VersionName, Weight>,
-    /// For the whole answer, retries included. There is none unless set, so that streams last.
+    /// The limit for the whole response, including retries. There is none by default, so that
+    /// streams can stay open.
     pub timeout: Option<Duration>,
     pub retry: Retry,
     pub circuit_breaker: CircuitBreaker,
@@ -63,14 +65,17 @@ pub struct Service {
     pub backend_api: Option<BackendApi>,
 }
 
-/// The reader admits no NaN. With this, two `Arc`s of one service compare by their address alone.
+/// Validation rejects NaN, so equality is total. `Eq` lets two `Arc`s of the same service be
+/// compared by their address alone.
 impl Eq for Service {}
 
 impl Service {
     pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
-    /// A server that something else runs may be another host with several versions behind one
-    /// port, so its probe names the version, as its requests do.
+    /// The health check for one version.
+    ///
+    /// A server that cutover does not run may be another host with several versions behind one
+    /// port. So the probe of such a version carries the version header, as its requests do.
     pub fn health_of(&self, name: &VersionName) -> Health {
         let mut health = self.health.clone();
         let is_container = matches!(self.versions.get(name), Some(Version::Container(_)));
@@ -90,11 +95,12 @@ impl Service {
         }
     }
 
+    /// Whether the service takes traffic, or calls other services, through Envoy.
     pub fn needs_envoy(&self) -> bool {
         self.protocol != Protocol::None || !self.egress.is_empty()
     }
 
-    /// The volumes and binds that any version may write.
+    /// The volumes and bind mounts to which any version may write.
     pub fn written_volumes(&self) -> impl Iterator<Item = &VolumeSource> {
         let containers = self.versions.values().filter_map(|version| match version {
             Version::Container(container) => Some(container),
@@ -129,7 +135,7 @@ impl Protocol {
         }
     }
 
-    /// Envoy routes its traffic request by request.
+    /// Whether Envoy routes this protocol request by request, rather than by connection.
     pub fn takes_requests(self) -> bool {
         matches!(self, Self::Http | Self::Grpc)
     }
@@ -139,30 +145,31 @@ impl Protocol {
 #[serde(rename_all = "camelCase")]
 pub enum Version {
     Container(Box<Container>),
-    /// Servers that something else runs. Never empty.
+    /// The addresses of servers that cutover does not run. There is at least one.
     Endpoints(BTreeSet<Endpoint>),
-    /// Such servers, as a lookup finds them.
+    /// Servers that cutover does not run, and whose addresses it looks up.
     Discovered(Discover),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Strategy {
-    /// New before old, with at most `max` (at least 1) more instances than asked for.
+    /// Starts new instances before it stops old ones. `max`, which is at least 1, limits the number
+    /// of instances beyond `replicas`.
     Surge { max: Option<u32> },
-    /// Never two revisions at once. Such a service has one version, and no rollout.
+    /// Never runs two revisions at once. Such a service has one version, and no rollout.
     Recreate,
 }
 
-/// A one-off container of a new revision.
+/// A one-off container that runs for a new revision.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hook {
-    /// The revision's own when not set.
+    /// If `entrypoint` or `command` is not set, the revision's own is used.
     pub entrypoint: Option<Vec<String>>,
     pub command: Option<Vec<String>>,
     pub timeout: Duration,
-    /// One host runs it for the whole fleet.
+    /// Whether one host runs the hook for the whole fleet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_for_fleet: bool,
 }
@@ -171,14 +178,15 @@ impl Hook {
     pub const TIMEOUT: Duration = Duration::from_secs(300);
 }
 
+/// An HTTP API through which deploy scripts add and remove versions.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BackendApi {
-    /// On loopback, unless there is a `token_file`.
+    /// This is a loopback address, unless there is a `token_file`.
     pub listen: SocketAddr,
     pub token_file: Option<PathBuf>,
-    /// Empty if a socket may be anywhere.
+    /// The folders whose sockets may be added. If this is empty, a socket may be anywhere.
     pub socket_dirs: BTreeSet<PathBuf>,
-    /// The versions that were added with a health path of their own.
+    /// The health check path of each version that was added with a path of its own.
     pub health_paths: BTreeMap<VersionName, String>,
 }

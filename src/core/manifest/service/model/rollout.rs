@@ -9,12 +9,15 @@ use crate::base::{Secret, Weight};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
-    /// Weights above zero that never fall. With none, a healthy revision takes over at once.
+    /// Every weight is above zero, and none is lower than the one before. With no steps, a healthy
+    /// revision gets all the traffic at once.
     pub steps: Vec<Step>,
-    /// `None` only for `analysis: false`, or for a protocol without requests to judge.
+    /// This is `None` only with `analysis: false`, or for a protocol that has no requests to
+    /// analyse.
     pub analysis: Option<Analysis>,
     pub standby: Duration,
-    /// How long past its hold a step may lack the data for a verdict before the rollout fails.
+    /// How long after its hold a step may still lack the data for a verdict before the rollout
+    /// fails.
     pub deadline: Duration,
     pub notify: Vec<Notify>,
 }
@@ -29,14 +32,14 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Analysis {
-    /// Requests that the new revision must have answered in each step.
+    /// The number of requests that the new revision must have served in each step.
     pub min_requests: u64,
     pub max_error_increase: Weight,
-    /// At least 1.
+    /// How many times slower the new revision may be. It is at least 1.
     pub max_latency_ratio: f64,
-    /// Above 0 and below 1.
+    /// The quantile at which latency is compared. It is above 0 and below 1.
     pub latency_quantile: f64,
-    /// A latency up to this is never too slow.
+    /// A latency up to this value always passes.
     pub latency_floor: Duration,
     pub checks: Vec<Check>,
 }
@@ -56,7 +59,7 @@ impl Default for Analysis {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
-    /// Unique within the service.
+    /// The name is unique within the service.
     pub name: String,
     pub interval: Duration,
     pub timeout: Duration,
@@ -69,7 +72,7 @@ pub struct Check {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum CheckKind {
-    /// At least one bound is set.
+    /// At least one of `min` and `max` is set.
     Prometheus {
         query: String,
         min: Option<f64>,

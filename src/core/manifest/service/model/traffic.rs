@@ -13,14 +13,17 @@ use crate::{base::Secret, manifest::values};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Health {
-    /// With a path 2xx passes; with none, any answer to `/` below 500.
+    /// With a path, a 2xx response passes. Without one, the probe requests `/`, and any status
+    /// below 500 passes.
     pub path: Option<String>,
-    /// The first of `hosts` that is no wildcard, unless set.
+    /// The probe's `Host` header. The default is the first of the service's `hosts` that is not a
+    /// wildcard.
     pub host: Option<String>,
     pub headers: BTreeMap<String, Secret>,
-    /// Inclusive ranges that pass, in place of the rule under `path`.
+    /// The inclusive ranges of statuses that pass. If there are any, they replace the rule
+    /// described at `path`.
     pub status: Vec<(u16, u16)>,
-    /// The name asked for in a gRPC health check; empty for the server as a whole.
+    /// The service name in a gRPC health check. An empty name asks about the server as a whole.
     pub grpc_service: String,
     pub interval: Duration,
     pub timeout: Duration,
@@ -30,7 +33,8 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether an answer that passes one passes the other.
+    /// Whether both send the same request and accept the same responses. Timings and thresholds are
+    /// not compared.
     pub fn is_same_probe_as(&self, other: &Self) -> bool {
         let Self {
             path,
@@ -74,9 +78,10 @@ impl Default for Health {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VersionHeader {
-    /// Lower case, and a header that Envoy lets a route set.
+    /// The header's name in lower case. It is one that Envoy allows a route to set.
     pub name: String,
-    /// Direct peers that may pick a version. With none: loopback, without `X-Forwarded-For`.
+    /// The direct peers that may select a version. If this is empty, only a request from loopback
+    /// without `X-Forwarded-For` may.
     pub from: Vec<IpNet>,
 }
 
@@ -88,12 +93,12 @@ pub enum Sticky {
     SourceIp,
 }
 
-/// A request that never reached an instance is always safe to send again; an idempotent one is
-/// also sent again after a reset, or after an answer in `on`.
+/// When Envoy retries a request. One that never reached an instance is always safe to retry. An
+/// idempotent one is also retried after a reset, or after a response whose status is in `on`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Retry {
-    /// Tries after the first, up to [`Retry::MOST_ATTEMPTS`].
+    /// The number of tries after the first, up to [`Retry::MOST_ATTEMPTS`].
     pub attempts: u32,
     pub on: BTreeSet<u16>,
     pub per_try_timeout: Option<Duration>,
@@ -113,7 +118,8 @@ impl Default for Retry {
     }
 }
 
-/// Limits for each revision, beyond which Envoy answers 503 at once. There are none unless set.
+/// Limits for each revision, beyond which Envoy responds with 503 at once. There are none by
+/// default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CircuitBreaker {
@@ -125,11 +131,12 @@ pub struct CircuitBreaker {
 #[serde(rename_all = "camelCase")]
 pub struct Upstream {
     pub connect_timeout: Duration,
-    /// Envoy must close an idle connection before the application does.
+    /// This must be shorter than the application's own idle timeout, so that Envoy closes an idle
+    /// connection first.
     pub idle_timeout: Duration,
-    /// For each revision; further requests wait.
+    /// The limit for each revision. Further requests wait for a connection.
     pub max_connections: Option<u32>,
-    /// `keepAlive: false` is 1.
+    /// `keepAlive: false` sets this to 1.
     pub max_requests_per_connection: Option<u32>,
 }
 

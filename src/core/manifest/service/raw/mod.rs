@@ -16,88 +16,93 @@ use crate::{
         container::raw::{Command, Container},
         values::{
             ApiVersion, Delay, Flag, HostPath, HostPattern, Listen, Name, Numeric, OneOrMore,
-            Percent, Timeout, closed, percentage, scalar, whole,
+            Percent, Timeout, deny_unknown_keys, integer_in, percentage, scalar,
         },
     },
-    yaml::{Entries, Field, ScalarOr, finding::Refusal},
+    yaml::{Entries, Field, ScalarOr, finding::ValueError},
 };
 
-/// An application, its versions, and how traffic is shared among them.
+/// An application, its versions, and how traffic is split among them.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["kind", "name"], "oneOf" = [{"required": ["versions"]}, {"required": ["backendApi"]}]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["kind", "name"], "oneOf" = [{"required": ["versions"]}, {"required": ["backendApi"]}]))]
 pub struct Service {
-    /// The version of the format.
+    /// The version of the manifest format.
     pub api_version: Field<ApiVersion>,
-    /// What this document describes.
+    /// The kind of this document.
     pub kind: Field<Kind>,
-    /// Unique on the host.
+    /// The service's name, which must be unique on the host.
     pub name: Field<Name>,
-    /// What the application speaks. The default is `http`.
+    /// The protocol that the application uses. The default is `http`.
     pub protocol: Field<Protocol>,
-    /// A port, or an address and port, on which to take requests.
+    /// The port, or the address and port, on which Envoy accepts traffic for this service.
     pub listen: Field<Listen>,
-    /// The host names that tell this service from others with the same `listen`.
+    /// The host names that distinguish this service from others with the same `listen`.
     pub hosts: Field<OneOrMore<HostPattern>>,
-    /// Container keys for all versions. A version's own win; `env` and `labels` are merged.
+    /// Container keys that all versions share. A version's own keys override them, except that
+    /// `env` and `labels` are merged.
     pub container: Field<Container>,
-    /// What can run, under names of your choice.
+    /// The versions that can run, under names of your choice.
     pub versions: Field<Entries<Name, Container>>,
-    /// In place of `versions`: the address of an HTTP API through which scripts add them.
+    /// The address of an HTTP API through which scripts add and remove versions. Set this instead
+    /// of `versions`.
     pub backend_api: Field<ScalarOr<Listen, BackendApi>>,
-    /// The version that takes all other traffic. Optional when there is only one.
+    /// The version that gets all the traffic that no other version takes. It is optional when there
+    /// is only one version.
     pub default: Field<Name>,
-    /// The percentage of traffic for other versions.
+    /// The percentage of traffic that each version other than the default gets.
     pub canary: Field<Entries<Name, Percent>>,
-    /// How an instance is judged ready.
+    /// The health check that decides whether an instance is ready.
     pub health: Field<Health>,
-    /// How an instance retires.
+    /// How an instance is drained before it is stopped.
     pub drain: Field<Drain>,
-    /// The header that picks a version, or `false`.
+    /// The request header that selects a version. `false` turns it off.
     pub version_header: Field<ScalarOr<Flag, VersionHeader>>,
-    /// What keeps a user on one version.
+    /// Keeps each user on one version.
     pub sticky: Field<Sticky>,
-    /// The time over which a new instance's share ramps up.
+    /// The time over which a new instance's traffic ramps up.
     pub warmup: Field<Delay>,
-    /// The percentage of requests copied to other versions, whose answers are discarded.
+    /// The percentage of requests that is copied to each of these versions. Their responses are
+    /// discarded.
     pub mirror: Field<Entries<Name, Percent>>,
-    /// The limit for a whole answer, retries included. There is none by default.
+    /// The time limit for a whole response, including retries. There is none by default.
     pub timeout: Field<Timeout>,
-    /// When a request is sent again, or `false`.
+    /// When a request is retried. `false` turns retries off.
     pub retry: Field<ScalarOr<Flag, Retry>>,
-    /// Limits beyond which requests are refused at once.
+    /// Limits beyond which requests are rejected at once.
     pub circuit_breaker: Field<CircuitBreaker>,
-    /// Connections toward the application.
+    /// Settings for Envoy's connections to the application.
     pub upstream: Field<Upstream>,
-    /// Moves to a new default in judged steps.
+    /// Shifts traffic to a new default version in steps, and analyses each step.
     pub rollout: Field<Rollout>,
-    /// How instances are replaced. Required with a writable volume.
+    /// How instances are replaced. It is required if the service has a writable volume.
     pub strategy: Field<Strategy>,
-    /// The most extra instances during a replacement: a number, or a percentage of `replicas`.
+    /// The limit on extra instances during a replacement, as a number or as a percentage of
+    /// `replicas`.
     pub max_surge: Field<Surge>,
-    /// Services that must have converged before this one starts or changes.
+    /// The services that must have converged before this one starts or changes.
     pub depends_on: Field<OneOrMore<Name>>,
-    /// One-off containers.
+    /// One-off containers that run during a release.
     pub hooks: Field<Hooks>,
-    /// Services that this one calls through the socket at `$CUTOVER_EGRESS`.
+    /// The services that this one calls through the socket at `$CUTOVER_EGRESS`.
     pub egress: Field<OneOrMore<Name>>,
-    /// Answers in the application's place: `true`, or a status and body.
+    /// Makes Envoy respond instead of the application. Write `true`, or give a status and a body.
     pub maintenance: Field<ScalarOr<Flag, Maintenance>>,
 }
 
-/// A kind of document.
+/// The kind of a Service.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 pub enum Kind {
     Service,
 }
 
-/// What an application speaks.
+/// The protocol that an application uses.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum Protocol {
-    /// HTTP, with WebSockets and streams.
+    /// HTTP, including WebSockets and streams.
     Http,
-    /// gRPC, with its own health checks.
+    /// gRPC, which is probed with gRPC health checks.
     Grpc,
     /// Any other protocol over TCP.
     Tcp,
@@ -105,37 +110,39 @@ pub enum Protocol {
     None,
 }
 
-/// A way to replace instances.
+/// How instances are replaced.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum Strategy {
-    /// New before old.
+    /// Starts new instances before it stops the old ones.
     Surge,
-    /// Never two at once, at the price of a gap.
+    /// Stops the old instance before it starts the new one. Two never run at once, but the service
+    /// is down in between.
     Recreate,
 }
 
-/// One-off containers.
+/// One-off containers that run during a release.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Hooks {
-    /// Runs to success once for each revision, before any instance starts.
+    /// A container that must run successfully once for each revision, before any of its instances
+    /// starts.
     pub pre_start: Field<Hook>,
 }
 
-/// A one-off container of the new revision.
+/// A one-off container with the settings of the new revision.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Hook {
     /// Replaces the revision's entrypoint.
     pub entrypoint: Field<Command>,
     /// Replaces the revision's command.
     pub command: Field<Command>,
-    /// The limit for the whole run (5m).
+    /// The time limit for the whole run. The default is 5m.
     pub timeout: Field<Timeout>,
-    /// Where it runs (host).
+    /// Where the hook runs. The default is `host`.
     pub scope: Field<HookScope>,
 }
 
@@ -143,22 +150,23 @@ pub struct Hook {
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum HookScope {
-    /// On each host.
+    /// The hook runs on each host.
     Host,
-    /// On one host of the fleet, while the others wait for its result.
+    /// The hook runs on one host of the fleet, and the others wait for its result.
     Fleet,
 }
 
 /// An HTTP API through which deploy scripts add and remove versions.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["listen"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["listen"]))]
 pub struct BackendApi {
-    /// Where the API listens, like `127.0.0.1:7530`.
+    /// The address on which the API listens, such as `127.0.0.1:7530`.
     pub listen: Field<Listen>,
-    /// A file with the bearer token that each request must carry. Required off loopback.
+    /// A file with the bearer token that each request must carry. It is required unless `listen` is
+    /// a loopback address.
     pub token_file: Field<HostPath>,
-    /// The only folders whose sockets may be added.
+    /// If this is set, only sockets in these folders may be added.
     pub socket_dirs: Field<OneOrMore<HostPath>>,
 }
 
@@ -171,10 +179,10 @@ pub enum Amount {
 
 scalar!(Surge(Amount) from String as Numeric, |text| {
     if !text.ends_with('%') {
-        return whole(&text, 1..=256).map(Amount::Instances);
+        return integer_in(&text, 1..=256).map(Amount::Instances);
     }
     match percentage(&text)? {
-        Weight::NONE => Err(Refusal::not(&text, "above zero", "use `strategy: recreate` to never run more")),
+        Weight::NONE => Err(ValueError::not(&text, "above zero", "use `strategy: recreate` to never run more")),
         share => Ok(Amount::OfReplicas(share)),
     }
 });

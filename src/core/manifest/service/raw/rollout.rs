@@ -9,124 +9,126 @@ use serde::Deserialize;
 use crate::{
     manifest::values::{
         Bound, Count, Delay, Flag, Headers, Interval, Name, Percent, Quantile, Ratio, Text,
-        Timeout, Url, closed,
+        Timeout, Url, deny_unknown_keys,
     },
     yaml::{Field, List, ScalarOr},
 };
 
-/// Moves to a new default in judged steps.
+/// Shifts traffic to a new default version in steps, and analyses each step.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Rollout {
-    /// With none, a healthy revision takes over at once.
+    /// The steps of the rollout. With no steps, a healthy revision gets all the traffic at once.
     pub steps: Field<List<Step>>,
-    /// How each step is judged, or `false`.
+    /// How each step is analysed. `false` turns the analysis off.
     pub analysis: Field<ScalarOr<Flag, Analysis>>,
-    /// How long the previous revision keeps running without traffic (10m).
+    /// How long the previous revision keeps running without traffic. The default is 10m.
     pub standby: Field<Delay>,
-    /// How long past its hold a step may lack the data for a verdict (30m).
+    /// How long after its hold a step may still lack the data for a verdict before the rollout
+    /// fails. The default is 30m.
     pub deadline: Field<Timeout>,
-    /// Webhooks to tell of progress.
+    /// The webhooks that are notified of the rollout's progress.
     pub notify: Field<List<Notify>>,
 }
 
 /// One step of a rollout.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["weight"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["weight"]))]
 pub struct Step {
-    /// The new revision's percentage: above zero, and no less than in the step before.
+    /// The new revision's percentage of the traffic. It must be above zero, and no lower than in
+    /// the step before.
     pub weight: Field<Percent>,
-    /// The least time to stay at this step (0s).
+    /// The minimum time to stay at this step. The default is 0s.
     pub hold: Field<Delay>,
-    /// Waits for `cutover promote` before going on.
+    /// Waits for `cutover promote` before the rollout goes on.
     pub approve: Field<Flag>,
 }
 
-/// How the new revision is judged against the serving one.
+/// How the new revision is compared with the stable one.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Analysis {
-    /// Requests that it must have answered in each step (100).
+    /// The number of requests that the new revision must serve in each step. The default is 100.
     pub min_requests: Field<Count>,
-    /// Percentage points by which its error rate may be higher (1%).
+    /// How many percentage points higher the new revision's error rate may be. The default is 1%.
     pub max_error_increase: Field<Percent>,
-    /// How many times slower it may be (1.5).
+    /// How many times slower the new revision may be. The default is 1.5.
     pub max_latency_ratio: Field<Ratio>,
-    /// The quantile at which latency is compared (0.95).
+    /// The quantile at which latency is compared. The default is 0.95.
     pub latency_quantile: Field<Quantile>,
-    /// A latency up to this is never too slow (50ms).
+    /// A latency up to this value always passes. The default is 50ms.
     pub latency_floor: Field<Delay>,
-    /// Outside opinions.
+    /// External checks that must also pass.
     pub checks: Field<List<Check>>,
 }
 
-/// An outside opinion. Set either `prometheus` or `webhook`.
+/// An external check. Set either `prometheus` or `webhook`.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["name"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["name"]))]
 pub struct Check {
-    /// Unique within the service.
+    /// The check's name, which must be unique within the service.
     pub name: Field<Name>,
-    /// How often to ask (10s).
+    /// How often the check runs. The default is 10s.
     pub interval: Field<Interval>,
-    /// The limit for an answer (5s).
+    /// How long to wait for a response. The default is 5s.
     pub timeout: Field<Timeout>,
-    /// A query whose result must stay within bounds.
+    /// A Prometheus query whose result must stay within bounds.
     pub prometheus: Field<Prometheus>,
-    /// A URL that gives the verdict.
+    /// A URL whose response is the verdict.
     pub webhook: Field<Webhook>,
 }
 
 /// A PromQL threshold. Set `min`, `max` or both.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["url", "query"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["url", "query"]))]
 pub struct Prometheus {
-    /// The server's address.
+    /// The URL of the Prometheus server.
     pub url: Field<Url>,
-    /// An instant query.
+    /// An instant query in PromQL.
     pub query: Field<Text>,
     /// The lowest result that passes.
     pub min: Field<Bound>,
     /// The highest result that passes.
     pub max: Field<Bound>,
-    /// Headers of the request.
+    /// The headers to send with the request.
     pub headers: Field<Headers>,
 }
 
-/// A URL that gives a verdict.
+/// A URL whose response is the verdict.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["url"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["url"]))]
 pub struct Webhook {
-    /// Where to ask.
+    /// The URL to call.
     pub url: Field<Url>,
-    /// Headers of the request.
+    /// The headers to send with the request.
     pub headers: Field<Headers>,
 }
 
-/// A webhook to tell of progress.
+/// A webhook that is notified of the rollout's progress.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed, extend("required" = ["url"]))]
+#[schemars(transform = deny_unknown_keys, extend("required" = ["url"]))]
 pub struct Notify {
-    /// Where to post.
+    /// The URL to post to.
     pub url: Field<Url>,
-    /// The default is `json`.
+    /// The format of the notification. The default is `json`.
     pub format: Field<Format>,
-    /// Headers of the request.
+    /// The headers to send with the request.
     pub headers: Field<Headers>,
 }
 
-/// The form of a notification.
+/// The format of a notification.
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum Format {
-    /// The event as JSON.
+    /// Posts the event as JSON.
     Json,
-    /// A message for a Slack incoming webhook.
+    /// Posts a message for a Slack incoming webhook.
     Slack,
 }

@@ -12,122 +12,125 @@ use crate::{
         values::{
             Authority, Body, CookieName, Delay, FailureStatus, Flag, GrpcService, HeaderName,
             Headers, Interval, Limit, OneOrMore, OwnHeaderName, Range, RequestPath, Status,
-            StatusRange, Streak, Timeout, closed, scalar, whole,
+            StatusRange, Threshold, Timeout, deny_unknown_keys, integer_in, scalar,
         },
     },
     yaml::Field,
 };
 
-/// How an instance is judged ready.
+/// The health check that decides whether an instance is ready.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Health {
-    /// With a path 2xx passes; with none, any answer to `/` below 500.
+    /// The path to probe, for which a 2xx response passes. Without a path, the probe requests `/`,
+    /// and any status below 500 passes.
     pub path: Field<RequestPath>,
-    /// The probe's `Host`. The default is the first of `hosts` that is no wildcard.
+    /// The probe's `Host` header. The default is the first of `hosts` that is not a wildcard.
     pub host: Field<Authority>,
-    /// Further headers of the probe.
+    /// Additional headers to send with the probe.
     pub headers: Field<Headers>,
-    /// The statuses that pass, like `[200, 300-399, 2xx]`.
+    /// The statuses that pass, such as `[200, 300-399, 2xx]`.
     pub status: Field<OneOrMore<StatusRange>>,
-    /// The name to ask for in a gRPC health check.
+    /// The service name to ask about in a gRPC health check.
     pub service: Field<GrpcService>,
-    /// The time between probes of a ready instance (1s).
+    /// The time between probes of a ready instance. The default is 1s.
     pub interval: Field<Interval>,
-    /// The limit for one probe (2s).
+    /// The time limit for one probe. The default is 2s.
     pub timeout: Field<Timeout>,
-    /// Passes in a row that make an instance ready (3).
-    pub successes: Field<Streak>,
-    /// Failures in a row that make it unhealthy (3).
-    pub failures: Field<Streak>,
-    /// The time that a new instance has to become ready (60s).
+    /// The number of consecutive successful probes that make an instance ready. The default is 3.
+    pub successes: Field<Threshold>,
+    /// The number of consecutive failed probes that make an instance unhealthy. The default is 3.
+    pub failures: Field<Threshold>,
+    /// How long a new instance may take to become ready. The default is 60s.
     pub start_timeout: Field<Timeout>,
 }
 
-/// How an instance retires.
+/// How an instance is drained before it is stopped.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Drain {
-    /// How long requests in flight may hold it up (30s).
+    /// How long to wait for the requests in flight. The default is 30s.
     pub timeout: Field<Delay>,
 }
 
-/// The header that picks a version.
+/// The request header that selects a version.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct VersionHeader {
-    /// The default is `x-server-version`.
+    /// The name of the header. The default is `x-server-version`.
     pub name: Field<OwnHeaderName>,
-    /// Direct peers that may use it. With none: loopback, without `X-Forwarded-For`.
+    /// The address ranges of the direct peers that may use the header. By default, only a request
+    /// from loopback without `X-Forwarded-For` may.
     pub from: Field<OneOrMore<Range>>,
 }
 
-/// What keeps a user on one version. Set exactly one key.
+/// How a user is recognised, so as to stay on one version. Set exactly one key.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Sticky {
-    /// A header that identifies the user.
+    /// The name of a header that identifies the user.
     pub header: Field<HeaderName>,
-    /// A cookie, which is issued to whoever lacks it.
+    /// The name of a cookie. It is issued to each client that does not have it.
     pub cookie: Field<CookieName>,
-    /// The client's address.
+    /// Identifies the user by the client's address.
     pub source_ip: Field<Flag>,
 }
 
-/// When a request is sent again.
+/// When a request is retried.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Retry {
-    /// Tries after the first (3), at most 5.
+    /// The number of tries after the first, at most 5. The default is 3.
     pub attempts: Field<Attempts>,
-    /// Statuses after which an idempotent request is also sent again.
+    /// The statuses after which an idempotent request is also retried.
     pub on: Field<OneOrMore<FailureStatus>>,
-    /// The limit for each try.
+    /// The time limit for each try.
     pub per_try_timeout: Field<Timeout>,
 }
 
-/// Limits for each revision. There are none by default.
+/// Limits for each revision, beyond which requests are rejected at once. There are none by default.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct CircuitBreaker {
-    /// Requests in flight.
+    /// The limit on requests in flight.
     pub max_requests: Field<Limit>,
-    /// Requests waiting for a connection.
+    /// The limit on requests that are waiting for a connection.
     pub max_pending: Field<Limit>,
 }
 
-/// Connections toward the application.
+/// Settings for Envoy's connections to the application.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Upstream {
-    /// The limit for connecting (1s).
+    /// The time limit for connecting. The default is 1s.
     pub connect_timeout: Field<Timeout>,
-    /// When an idle connection is closed (500ms). Keep it below the application's own.
+    /// How long a connection may be idle before Envoy closes it. Keep this below the application's
+    /// own idle timeout. The default is 500ms.
     pub idle_timeout: Field<Timeout>,
-    /// For each revision; further requests wait.
+    /// The limit on connections to each revision. Further requests wait for a connection.
     pub max_connections: Field<Limit>,
-    /// Requests after which a connection is closed.
+    /// The number of requests after which a connection is closed.
     pub max_requests_per_connection: Field<Limit>,
-    /// `false` uses each connection once.
+    /// With `false`, each connection is used for one request only.
     pub keep_alive: Field<Flag>,
 }
 
-/// The answer given in the application's place.
+/// The response that Envoy gives instead of the application.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(transform = closed)]
+#[schemars(transform = deny_unknown_keys)]
 pub struct Maintenance {
-    /// The default is 503.
+    /// The status of the response. The default is 503.
     pub status: Field<Status>,
-    /// At most 64 KiB.
+    /// The body of the response, of at most 64 KiB.
     pub body: Field<Body>,
 }
 
-scalar!(Attempts(u32) from String as u32, |text| whole(&text, 0..=service::Retry::MOST_ATTEMPTS.into()));
+scalar!(Attempts(u32) from String as u32, |text| integer_in(&text, 0..=service::Retry::MOST_ATTEMPTS.into()));

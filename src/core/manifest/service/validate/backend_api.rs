@@ -13,27 +13,30 @@ impl ServiceValidator<'_> {
         self.only_for(
             &[Protocol::Http, Protocol::Grpc],
             "backendApi",
-            service.backend_api.place(),
+            service.backend_api.span(),
         );
         let (api, at) = service.backend_api.located()?;
-        self.refuse_beside_backend_api(service);
+        self.reject_keys_with_backend_api(service);
         let (listen, keys) = match api {
             ScalarOr::Scalar(listen) => (listen.0, None),
             ScalarOr::Other(keys) => (
                 self.base
-                    .need(&keys.listen, at, "listen: 127.0.0.1:7530")?
+                    .require(&keys.listen, at, "listen: 127.0.0.1:7530")?
                     .0,
                 Some(keys),
             ),
         };
         if !listen.ip().is_loopback() && !keys.is_some_and(|keys| keys.token_file.is_set()) {
             let hint = "listen on 127.0.0.1, or write `{listen: ..., tokenFile: PATH}`";
-            self.base
-                .refuse(at, "off loopback, the backend API needs a token", hint);
+            self.base.report(
+                at,
+                "the backend API needs a token unless it listens on loopback",
+                hint,
+            );
         }
         let folders = keys.map(|keys| &keys.socket_dirs);
         if let Some(empty) = folders.filter(|folders| folders.is_empty_list()) {
-            self.base.refuse(
+            self.base.report(
                 empty.at(),
                 "`socketDirs` is empty",
                 "list a folder, or remove it to allow any",
@@ -52,25 +55,25 @@ impl ServiceValidator<'_> {
         })
     }
 
-    fn refuse_beside_backend_api(&mut self, service: &raw::Service) {
+    fn reject_keys_with_backend_api(&mut self, service: &raw::Service) {
         let keys = [
-            ("versions", service.versions.place()),
-            ("container", service.container.place()),
-            ("default", service.default.place()),
-            ("canary", service.canary.place()),
-            ("mirror", service.mirror.place()),
-            ("rollout", service.rollout.place()),
-            ("strategy", service.strategy.place()),
-            ("maxSurge", service.max_surge.place()),
-            ("hooks", service.hooks.place()),
-            ("egress", service.egress.place()),
+            ("versions", service.versions.span()),
+            ("container", service.container.span()),
+            ("default", service.default.span()),
+            ("canary", service.canary.span()),
+            ("mirror", service.mirror.span()),
+            ("rollout", service.rollout.span()),
+            ("strategy", service.strategy.span()),
+            ("maxSurge", service.max_surge.span()),
+            ("hooks", service.hooks.span()),
+            ("egress", service.egress.span()),
         ];
         for (key, at) in keys
             .into_iter()
-            .filter_map(|(key, place)| Some((key, place?)))
+            .filter_map(|(key, span)| Some((key, span?)))
         {
             let hint = "remove one of them: with the API, a script starts the versions and picks the default";
-            self.base.refuse(
+            self.base.report(
                 at,
                 format!("`{key}` has no meaning with `backendApi`"),
                 hint,

@@ -1,4 +1,5 @@
-//! Turns a raw Service into a validated one: fills in the defaults, and checks the rules between keys.
+//! Turns a raw Service into a validated one: fills in the defaults, and checks the rules between
+//! keys.
 
 mod backend_api;
 mod protocol;
@@ -13,7 +14,7 @@ use std::{
 };
 
 pub use self::traffic::validate_retry;
-use super::{Draft, Hook, Places, Protocol, Reference, Service, Version, raw};
+use super::{Draft, Hook, Protocol, Reference, Service, ServiceSpans, Version, raw};
 use crate::{
     base::{ServiceName, VersionName, Weight},
     manifest::{
@@ -32,8 +33,8 @@ pub fn validate(
     document: &Field<raw::Service>,
     origin: &str,
 ) -> Option<Draft> {
-    let (written, at) = document.located()?;
-    let protocol = match written.protocol.get() {
+    let (raw, at) = document.located()?;
+    let protocol = match raw.protocol.get() {
         None | Some(raw::Protocol::Http) => Protocol::Http,
         Some(raw::Protocol::Grpc) => Protocol::Grpc,
         Some(raw::Protocol::Tcp) => Protocol::Tcp,
@@ -44,7 +45,7 @@ pub fn validate(
         protocol,
         references: Vec::new(),
     };
-    validator.service(written, at, origin)
+    validator.service(raw, at, origin)
 }
 
 struct ServiceValidator<'a> {
@@ -56,99 +57,98 @@ struct ServiceValidator<'a> {
 }
 
 impl ServiceValidator<'_> {
-    fn service(mut self, written: &raw::Service, at: Span, origin: &str) -> Option<Draft> {
-        self.base.need(&written.kind, at, "kind: Service");
-        let name = self.base.need(&written.name, at, "name: web");
-        if !written.protocol.is_wrong() {
-            self.keys_fit_protocol(written);
+    fn service(mut self, raw: &raw::Service, at: Span, origin: &str) -> Option<Draft> {
+        self.base.require(&raw.kind, at, "kind: Service");
+        let name = self.base.require(&raw.name, at, "name: web");
+        if !raw.protocol.is_invalid() {
+            self.check_keys_for_protocol(raw);
         }
-        let versions = self.versions(written, at);
-        let default = self.default_version(written, &versions);
-        let canary = self.shares(&written.canary, "canary", &versions, default.as_ref());
+        let versions = self.versions(raw, at);
+        let default = self.default_version(raw, &versions);
+        let canary = self.weights(&raw.canary, "canary", &versions, default.as_ref());
         let total: u64 = canary
             .values()
-            .map(|share| u64::from(share.hundredths()))
+            .map(|weight| u64::from(weight.hundredths()))
             .sum();
         if total > Weight::ALL.hundredths().into() {
-            let message = format!("the canaries' shares add up to {}%", total as f64 / 100.0);
+            let message = format!("the canaries' weights add up to {}%", total as f64 / 100.0);
             self.base
-                .refuse(written.canary.at(), message, "they may take 100% at most");
+                .report(raw.canary.at(), message, "they may take 100% at most");
         }
-        let (hosts, host_places) = self.hosts(written);
-        let places = Places {
-            name: written.name.at(),
-            listen: written.listen.at(),
-            backend_api: written.backend_api.at(),
-            protocol: written.protocol.place().unwrap_or(at),
-            hosts: host_places,
-            depends_on: self.targets(&written.depends_on),
-            egress: self.egress(written, &versions),
+        let (hosts, host_spans) = self.hosts(raw);
+        let spans = ServiceSpans {
+            name: raw.name.at(),
+            listen: raw.listen.at(),
+            backend_api: raw.backend_api.at(),
+            protocol: raw.protocol.span().unwrap_or(at),
+            hosts: host_spans,
+            depends_on: self.targets(&raw.depends_on),
+            egress: self.egress(raw, &versions),
         };
-        // With its hosts in doubt, a service would seem to claim the whole port.
-        let claim_is_known =
-            !(written.hosts.is_set() && hosts.is_empty() || written.protocol.is_wrong());
+        // If its `hosts` or `protocol` is invalid, the service would seem to claim the whole port.
+        // Leave `listen` out then, so that admission reports no false conflict.
+        let claim_is_known = !(raw.hosts.is_set() && hosts.is_empty() || raw.protocol.is_invalid());
         let service = Service {
             name: name.map_or("", |name| &name.0).into(),
             origin: origin.to_owned(),
             protocol: self.protocol,
-            listen: value!(written.listen).filter(|_| claim_is_known),
-            health: self.health(&written.health, &hosts),
+            listen: value!(raw.listen).filter(|_| claim_is_known),
+            health: self.health(&raw.health, &hosts),
             hosts,
             canary,
-            drain_timeout: written
+            drain_timeout: raw
                 .drain
                 .get()
                 .and_then(|drain| value!(drain.timeout))
                 .unwrap_or(Service::DRAIN_TIMEOUT),
-            version_header: self.version_header(written),
-            sticky: self.sticky(&written.sticky),
-            warmup: value!(written.warmup).filter(|warmup| !warmup.is_zero()),
-            mirror: self.shares(&written.mirror, "mirror", &versions, default.as_ref()),
-            timeout: value!(written.timeout),
-            retry: validate_retry(&mut self.base, &written.retry, value!(written.timeout)),
-            circuit_breaker: traffic::circuit_breaker(&written.circuit_breaker),
-            upstream: self.upstream(&written.upstream),
-            rollout: written.rollout.get().map(|rollout| self.rollout(rollout)),
-            strategy: self.strategy(written, &versions, default.as_ref()),
-            depends_on: places.depends_on.keys().cloned().collect(),
-            pre_start: self.pre_start(written, &versions),
-            egress: places.egress.keys().cloned().collect(),
-            maintenance: traffic::maintenance(written),
-            backend_api: self.backend_api(written),
+            version_header: self.version_header(raw),
+            sticky: self.sticky(&raw.sticky),
+            warmup: value!(raw.warmup).filter(|warmup| !warmup.is_zero()),
+            mirror: self.weights(&raw.mirror, "mirror", &versions, default.as_ref()),
+            timeout: value!(raw.timeout),
+            retry: validate_retry(&mut self.base, &raw.retry, value!(raw.timeout)),
+            circuit_breaker: traffic::circuit_breaker(&raw.circuit_breaker),
+            upstream: self.upstream(&raw.upstream),
+            rollout: raw.rollout.get().map(|rollout| self.rollout(rollout)),
+            strategy: self.strategy(raw, &versions, default.as_ref()),
+            depends_on: spans.depends_on.keys().cloned().collect(),
+            pre_start: self.pre_start(raw, &versions),
+            egress: spans.egress.keys().cloned().collect(),
+            maintenance: traffic::maintenance(raw),
+            backend_api: self.backend_api(raw),
             default: default.unwrap_or_else(|| "".into()),
             versions,
         };
         name.map(|_| Draft {
             service: Arc::new(service),
             references: self.references,
-            places,
+            spans,
         })
     }
 
-    fn hosts(&mut self, written: &raw::Service) -> (Vec<String>, BTreeMap<String, Span>) {
-        let mut places = BTreeMap::new();
-        let distinct = written
-            .hosts
-            .items()
-            .into_iter()
-            .filter(|(host, at)| places.insert(host.0.clone(), *at).is_none());
-        let hosts: Vec<_> = distinct.map(|(host, _)| host.0.clone()).collect();
-        self.base
-            .at_most(10_000, hosts.len(), "hosts", written.hosts.at());
-        if written.hosts.is_empty_list() {
-            let hint = "add a name, or remove the key to take every host that no other service has";
-            self.base
-                .refuse(written.hosts.at(), "`hosts` is empty", hint);
+    fn hosts(&mut self, raw: &raw::Service) -> (Vec<String>, BTreeMap<String, Span>) {
+        let mut spans = BTreeMap::new();
+        let mut hosts = Vec::new();
+        for (host, at) in raw.hosts.items() {
+            if spans.insert(host.0.clone(), at).is_none() {
+                hosts.push(host.0.clone());
+            }
         }
-        if !hosts.is_empty() && !written.listen.is_set() && self.is_http() {
+        self.base
+            .at_most(10_000, hosts.len(), "hosts", raw.hosts.at());
+        if raw.hosts.is_empty_list() {
+            let hint = "add a name, or remove the key to take every host that no other service has";
+            self.base.report(raw.hosts.at(), "`hosts` is empty", hint);
+        }
+        if !hosts.is_empty() && !raw.listen.is_set() && self.is_http() {
             let hint = "add `listen`; for the probe's host alone, use `health.host`";
-            self.base.refuse(
-                written.hosts.at(),
+            self.base.report(
+                raw.hosts.at(),
                 "`hosts` has no meaning without `listen`",
                 hint,
             );
         }
-        (hosts, places)
+        (hosts, spans)
     }
 
     fn targets(&mut self, field: &Field<OneOrMore<Name>>) -> BTreeMap<ServiceName, Span> {
@@ -162,12 +162,8 @@ impl ServiceValidator<'_> {
         targets
     }
 
-    fn egress(
-        &mut self,
-        written: &raw::Service,
-        versions: &Versions,
-    ) -> BTreeMap<ServiceName, Span> {
-        let targets = self.targets(&written.egress);
+    fn egress(&mut self, raw: &raw::Service, versions: &Versions) -> BTreeMap<ServiceName, Span> {
+        let targets = self.targets(&raw.egress);
         let mut hosts = BTreeSet::new();
         for (name, at) in &targets {
             if !is_host_name(name.as_str()) {
@@ -175,7 +171,7 @@ impl ServiceValidator<'_> {
                     "{} cannot be written in a `Host` header",
                     quote(name.as_str())
                 );
-                self.base.refuse(
+                self.base.report(
                     *at,
                     message,
                     "name that service with letters, digits, `-`, `_` and `.`",
@@ -185,7 +181,7 @@ impl ServiceValidator<'_> {
                     "{} differs from another target only in case",
                     quote(name.as_str())
                 );
-                self.base.refuse(
+                self.base.report(
                     *at,
                     message,
                     "a `Host` header cannot tell them apart; rename one",
@@ -194,19 +190,19 @@ impl ServiceValidator<'_> {
         }
         self.needs_container(
             "egress",
-            written.egress.place().filter(|_| !targets.is_empty()),
+            raw.egress.span().filter(|_| !targets.is_empty()),
             versions,
         );
         targets
     }
 
-    fn needs_container(&mut self, key: &str, place: Option<Span>, versions: &Versions) {
+    fn needs_container(&mut self, key: &str, span: Option<Span>, versions: &Versions) {
         let has_none = !versions.is_empty()
             && versions
                 .values()
                 .all(|version| !matches!(version, Version::Container(_)));
-        if let Some(at) = place.filter(|_| has_none) {
-            self.base.refuse(
+        if let Some(at) = span.filter(|_| has_none) {
+            self.base.report(
                 at,
                 format!("`{key}` needs a container"),
                 "remove it: every version here has `endpoints` or `discover`",
@@ -214,11 +210,11 @@ impl ServiceValidator<'_> {
         }
     }
 
-    fn pre_start(&mut self, written: &raw::Service, versions: &Versions) -> Option<Hook> {
-        let (hook, at) = written.hooks.get()?.pre_start.located()?;
+    fn pre_start(&mut self, raw: &raw::Service, versions: &Versions) -> Option<Hook> {
+        let (hook, at) = raw.hooks.get()?.pre_start.located()?;
         self.needs_container("hooks.preStart", Some(at), versions);
         if !hook.entrypoint.is_set() {
-            self.base.need(&hook.command, at, "command: ./migrate");
+            self.base.require(&hook.command, at, "command: ./migrate");
         }
         Some(Hook {
             entrypoint: command(&hook.entrypoint),

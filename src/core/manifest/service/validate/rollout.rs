@@ -38,27 +38,25 @@ impl ServiceValidator<'_> {
     fn steps(&mut self, rollout: &raw::Rollout) -> Vec<Step> {
         let mut steps: Vec<Step> = Vec::new();
         for (step, at) in rollout.steps.items() {
-            let Some(&Percent(weight)) = self.base.need(&step.weight, at, "weight: 5") else {
+            let Some(&Percent(weight)) = self.base.require(&step.weight, at, "weight: 5") else {
                 continue;
             };
             if weight == Weight::NONE {
-                self.base.refuse(
+                self.base.report(
                     step.weight.at(),
                     "a step's weight must be above zero",
                     "the least is 0.01",
                 );
             } else if let Some(before) = steps.last().filter(|before| before.weight > weight) {
                 let message = format!("the weight falls from {} to {weight}", before.weight);
-                self.base.refuse(
+                self.base.report(
                     step.weight.at(),
                     message,
-                    "each weight is the new revision's whole share at that step",
+                    "each weight is the new revision's total percentage at that step",
                 );
             }
-            let (hold, approve) = (
-                value!(step.hold).unwrap_or_default(),
-                value!(step.approve).unwrap_or_default(),
-            );
+            let hold = value!(step.hold).unwrap_or_default();
+            let approve = value!(step.approve).unwrap_or_default();
             steps.push(Step {
                 weight,
                 hold,
@@ -78,7 +76,7 @@ impl ServiceValidator<'_> {
             .filter_map(|(check, _)| check.name.located())
         {
             if !names.insert(&name.0) {
-                self.base.refuse(
+                self.base.report(
                     at,
                     format!("two checks are named {}", quote(&name.0)),
                     "rename one",
@@ -105,9 +103,9 @@ impl ServiceValidator<'_> {
     }
 
     fn check(&mut self, check: &raw::Check, at: Span) -> Option<Check> {
-        let name = self.base.need(&check.name, at, "name: errors");
+        let name = self.base.require(&check.name, at, "name: errors");
         if check.prometheus.is_set() == check.webhook.is_set() {
-            self.base.refuse(
+            self.base.report(
                 at,
                 "a check needs either `prometheus` or `webhook`",
                 "set exactly one of them",
@@ -122,7 +120,7 @@ impl ServiceValidator<'_> {
         };
         Some(Check {
             headers: self.base.headers(headers),
-            url: self.base.need(url, at, URL)?.0.clone(),
+            url: self.base.require(url, at, URL)?.0.clone(),
             name: name?.0.clone(),
             interval: value!(check.interval).unwrap_or(Duration::from_secs(10)),
             timeout: value!(check.timeout).unwrap_or(Duration::from_secs(5)),
@@ -133,25 +131,26 @@ impl ServiceValidator<'_> {
     fn threshold(&mut self, prometheus: &raw::Prometheus, at: Span) -> CheckKind {
         if self
             .base
-            .need(&prometheus.query, at, "query: sum(up)")
+            .require(&prometheus.query, at, "query: sum(up)")
             .is_some_and(|query| query.0.trim().is_empty())
         {
-            self.base.refuse(
+            self.base.report(
                 prometheus.query.at(),
                 "the query is empty",
                 "write a PromQL expression",
             );
         }
-        let (min, max) = (value!(prometheus.min), value!(prometheus.max));
+        let min = value!(prometheus.min);
+        let max = value!(prometheus.max);
         if !prometheus.min.is_set() && !prometheus.max.is_set() {
-            self.base.refuse(
+            self.base.report(
                 at,
                 "this check has no bound, so it could never fail",
                 "add `min`, `max` or both",
             );
         } else if min.zip(max).is_some_and(|(min, max)| min > max) {
             self.base
-                .refuse(prometheus.min.at(), "`min` is above `max`", "swap them");
+                .report(prometheus.min.at(), "`min` is above `max`", "swap them");
         }
         CheckKind::Prometheus {
             query: value!(prometheus.query).unwrap_or_default(),
@@ -163,7 +162,7 @@ impl ServiceValidator<'_> {
     fn notify(&mut self, notify: &raw::Notify, at: Span) -> Option<Notify> {
         Some(Notify {
             headers: self.base.headers(&notify.headers),
-            url: self.base.need(&notify.url, at, URL)?.0.clone(),
+            url: self.base.require(&notify.url, at, URL)?.0.clone(),
             format: match notify.format.get() {
                 None | Some(raw::Format::Json) => NotifyFormat::Json,
                 Some(raw::Format::Slack) => NotifyFormat::Slack,

@@ -16,7 +16,7 @@ use crate::{
 impl ServiceValidator<'_> {
     pub(super) fn strategy(
         &mut self,
-        written: &raw::Service,
+        raw: &raw::Service,
         versions: &Versions,
         default: Option<&VersionName>,
     ) -> Strategy {
@@ -24,53 +24,52 @@ impl ServiceValidator<'_> {
             Some(Version::Container(container)) => container.replicas,
             _ => 1,
         };
-        if written.strategy.get() == Some(&raw::Strategy::Recreate) {
-            let obstacles = [
-                ("`canary`", written.canary.place()),
-                ("`mirror`", written.mirror.place()),
-                ("`rollout`", written.rollout.place()),
-                ("`maxSurge`", written.max_surge.place()),
+        if raw.strategy.get() == Some(&raw::Strategy::Recreate) {
+            let conflicts = [
+                ("`canary`", raw.canary.span()),
+                ("`mirror`", raw.mirror.span()),
+                ("`rollout`", raw.rollout.span()),
+                ("`maxSurge`", raw.max_surge.span()),
                 (
                     "several versions",
-                    written.versions.place().filter(|_| versions.len() > 1),
+                    raw.versions.span().filter(|_| versions.len() > 1),
                 ),
                 (
                     "more than one replica",
-                    written.strategy.place().filter(|_| replicas > 1),
+                    raw.strategy.span().filter(|_| replicas > 1),
                 ),
             ];
-            for (what, at) in obstacles
+            for (what, at) in conflicts
                 .into_iter()
-                .filter_map(|(what, place)| Some((what, place?)))
+                .filter_map(|(what, span)| Some((what, span?)))
             {
                 let hint =
                     "`recreate` never runs two instances at once; use `surge` if that is safe";
                 self.base
-                    .refuse(at, format!("`strategy: recreate` cannot have {what}"), hint);
+                    .report(at, format!("`strategy: recreate` cannot have {what}"), hint);
             }
             return Strategy::Recreate;
         }
-        if !written.strategy.is_set() {
-            self.refuse_writable_volumes(written);
+        if !raw.strategy.is_set() {
+            self.reject_writable_volumes(raw);
         }
-        let max = value!(written.max_surge).map(|amount| match amount {
+        let max = value!(raw.max_surge).map(|amount| match amount {
             Amount::Instances(count) => count,
-            Amount::OfReplicas(share) => (replicas * share.hundredths())
+            Amount::OfReplicas(weight) => (replicas * weight.hundredths())
                 .div_ceil(Weight::ALL.hundredths())
                 .max(1),
         });
         Strategy::Surge { max }
     }
 
-    fn refuse_writable_volumes(&mut self, written: &raw::Service) {
-        let containers = written
+    fn reject_writable_volumes(&mut self, raw: &raw::Service) {
+        let containers = raw
             .versions
             .entries()
             .map(|(_, own, _)| own)
             .filter(|own| !own.endpoints.is_set() && !own.discover.is_set());
         let mut mounts = containers.flat_map(|own| {
-            written
-                .container
+            raw.container
                 .get()
                 .map_or(&own.volumes, |shared| own.volumes.or(&shared.volumes))
                 .items()
@@ -80,7 +79,7 @@ impl ServiceValidator<'_> {
         });
         if let Some((_, at)) = writable {
             let hint = "add `strategy: recreate` if two instances must never share it, as with a database; otherwise `strategy: surge`";
-            self.base.refuse(
+            self.base.report(
                 at,
                 "a service with a writable volume must state its `strategy`",
                 hint,

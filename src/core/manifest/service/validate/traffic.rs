@@ -14,7 +14,8 @@ use crate::{
     yaml::{Field, ScalarOr},
 };
 
-/// The settings of a key that also takes `true` or `false`; `None` if it is off.
+/// The settings under a key that also accepts `true` or `false`. Returns `None` for `false`, and
+/// `unset` if the key is `true` or is not set.
 pub fn switched<'a, T>(field: &'a Field<ScalarOr<Flag, T>>, unset: &'a T) -> Option<&'a T> {
     match field.get() {
         Some(ScalarOr::Scalar(Flag(false))) => None,
@@ -34,9 +35,9 @@ pub fn circuit_breaker(field: &Field<raw::CircuitBreaker>) -> CircuitBreaker {
 
 pub fn maintenance(service: &raw::Service) -> Option<Maintenance> {
     service.maintenance.get()?;
-    switched(&service.maintenance, &Default::default()).map(|answer| Maintenance {
-        status: value!(answer.status).unwrap_or(503),
-        body: value!(answer.body)
+    switched(&service.maintenance, &Default::default()).map(|response| Maintenance {
+        status: value!(response.status).unwrap_or(503),
+        body: value!(response.body)
             .unwrap_or_else(|| "This service is down for maintenance.\n".into()),
     })
 }
@@ -47,7 +48,8 @@ pub fn validate_retry(
     field: &Field<ScalarOr<Flag, raw::Retry>>,
     timeout: Option<Duration>,
 ) -> Retry {
-    let (unset, default) = (raw::Retry::default(), Retry::default());
+    let unset = raw::Retry::default();
+    let default = Retry::default();
     let Some(retry) = switched(field, &unset) else {
         return Retry {
             attempts: 0,
@@ -60,7 +62,7 @@ pub fn validate_retry(
         .is_some_and(|(each, all)| each > all)
     {
         let hint = "`timeout` covers all the tries together";
-        validator.refuse(
+        validator.report(
             retry.per_try_timeout.at(),
             "`perTryTimeout` is longer than `timeout`",
             hint,
@@ -80,7 +82,8 @@ pub fn validate_retry(
 
 impl ServiceValidator<'_> {
     pub(super) fn health(&mut self, field: &Field<raw::Health>, hosts: &[String]) -> Health {
-        let (unset, default) = (raw::Health::default(), Health::default());
+        let unset = raw::Health::default();
+        let default = Health::default();
         let health = field.get().unwrap_or(&unset);
         let status: Vec<_> = health
             .status
@@ -115,7 +118,7 @@ impl ServiceValidator<'_> {
             .map(|(range, _)| range.0)
             .collect();
         if header.from.is_empty_list() {
-            self.base.refuse(
+            self.base.report(
                 header.from.at(),
                 "`from` is empty",
                 "add a range, or write `versionHeader: false`",
@@ -141,7 +144,7 @@ impl ServiceValidator<'_> {
         ];
         if chosen.into_iter().filter(|chosen| *chosen).count() != 1 {
             let hint = "write `{header: NAME}`, `{cookie: NAME}` or `{sourceIp: true}`";
-            self.base.refuse(
+            self.base.report(
                 at,
                 "`sticky` needs exactly one way to tell users apart",
                 hint,
@@ -159,10 +162,10 @@ impl ServiceValidator<'_> {
             return default;
         };
         let once = (value!(upstream.keep_alive) == Some(false)).then_some(1);
-        let most = value!(upstream.max_requests_per_connection);
-        if once.is_some() && most.is_some() && most != once {
+        let limit = value!(upstream.max_requests_per_connection);
+        if once.is_some() && limit.is_some() && limit != once {
             let message = "`maxRequestsPerConnection` contradicts `keepAlive: false`";
-            self.base.refuse(
+            self.base.report(
                 upstream.max_requests_per_connection.at(),
                 message,
                 "remove one of them",
@@ -172,7 +175,7 @@ impl ServiceValidator<'_> {
             connect_timeout: value!(upstream.connect_timeout).unwrap_or(default.connect_timeout),
             idle_timeout: value!(upstream.idle_timeout).unwrap_or(default.idle_timeout),
             max_connections: value!(upstream.max_connections),
-            max_requests_per_connection: once.or(most),
+            max_requests_per_connection: once.or(limit),
         }
     }
 }

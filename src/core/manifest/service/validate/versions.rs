@@ -22,39 +22,35 @@ use crate::{
     },
 };
 
-const MOST_VERSIONS: usize = 1000;
+const MAX_VERSIONS: usize = 1000;
 
 impl ServiceValidator<'_> {
-    pub(super) fn versions(&mut self, written: &raw::Service, at: Span) -> Versions {
-        if written.backend_api.is_set() {
+    pub(super) fn versions(&mut self, raw: &raw::Service, at: Span) -> Versions {
+        if raw.backend_api.is_set() {
             return Versions::new();
         }
         let Some(entries) =
             self.base
-                .need(&written.versions, at, "versions: {v1: {image: web:1.0}}")
+                .require(&raw.versions, at, "versions: {v1: {image: web:1.0}}")
         else {
             return Versions::new();
         };
-        if written.versions.is_empty_mapping() {
-            self.base.refuse(
-                written.versions.at(),
+        if raw.versions.is_empty_mapping() {
+            self.base.report(
+                raw.versions.at(),
                 "`versions` is empty",
                 "add one, like `v1: {image: web:1.0}`",
             );
         }
-        self.base.at_most(
-            MOST_VERSIONS,
-            entries.0.len(),
-            "versions",
-            written.versions.at(),
-        );
-        if let Some(shared) = written.container.get() {
-            for (key, place) in [
-                ("endpoints", shared.endpoints.place()),
-                ("discover", shared.discover.place()),
+        self.base
+            .at_most(MAX_VERSIONS, entries.0.len(), "versions", raw.versions.at());
+        if let Some(shared) = raw.container.get() {
+            for (key, span) in [
+                ("endpoints", shared.endpoints.span()),
+                ("discover", shared.discover.span()),
             ] {
-                if let Some(at) = place {
-                    self.base.refuse(
+                if let Some(at) = span {
+                    self.base.report(
                         at,
                         format!("`{key}` cannot be shared"),
                         "move it into a version",
@@ -67,7 +63,7 @@ impl ServiceValidator<'_> {
             .iter()
             .filter_map(|(name, own)| Some((VersionName::from(&*name.get()?.0), own)));
         named
-            .map(|(name, own)| (name.clone(), self.version(&name, own, &written.container)))
+            .map(|(name, own)| (name.clone(), self.version(&name, own, &raw.container)))
             .collect()
     }
 
@@ -90,18 +86,18 @@ impl ServiceValidator<'_> {
             return self.endpoints(layers.own);
         }
         let has_image = layers.own.image.is_set() || layers.shared.image.is_set();
-        if !has_image && !own.is_wrong() && !shared.is_wrong() {
+        if !has_image && !own.is_invalid() && !shared.is_invalid() {
             let message = format!("version {} has no `image`", quote(name.as_str()));
             let hint = "give it one, or `endpoints` for servers that something else runs";
-            self.base.refuse(own.at(), message, hint);
+            self.base.report(own.at(), message, hint);
         }
         Version::Container(Box::new(self.container(name, layers)))
     }
 
     /// Validates a version's container, with the rules that depend on the service's protocol.
     fn container(&mut self, name: &VersionName, layers: Layers) -> Container {
-        self.only_for(TRAFFIC, "socket", layers.listening().socket.place());
-        self.only_for(TRAFFIC, "port", layers.listening().port.place());
+        self.only_for(TRAFFIC, "socket", layers.listening().socket.span());
+        self.only_for(TRAFFIC, "port", layers.listening().port.span());
         for (usage, path, at) in container_files(&mut self.base, layers) {
             self.references.push(Reference {
                 version: name.clone(),
@@ -121,23 +117,23 @@ impl ServiceValidator<'_> {
             let at = layers.own.replicas.or(&layers.shared.replicas).at();
             let hint = "only a worker can have none; to stop serving, use `maintenance`";
             self.base
-                .refuse(at, "a service that takes traffic needs a replica", hint);
+                .report(at, "a service that takes traffic needs a replica", hint);
         }
         container
     }
 
     fn endpoints(&mut self, own: &container::raw::Container) -> Version {
-        self.only_for(TRAFFIC, "endpoints", own.endpoints.place());
+        self.only_for(TRAFFIC, "endpoints", own.endpoints.span());
         if let Some(at) = own.container_keys().into_iter().flatten().min() {
             let hint = "a version is either a container or a list of `endpoints`";
-            self.base.refuse(
+            self.base.report(
                 at,
                 "a version with `endpoints` takes no container keys",
                 hint,
             );
         }
         if own.endpoints.is_empty_list() {
-            self.base.refuse(
+            self.base.report(
                 own.endpoints.at(),
                 "`endpoints` is empty",
                 "list at least one, like `127.0.0.1:3000`",
@@ -155,17 +151,17 @@ impl ServiceValidator<'_> {
     }
 
     fn discovered(&mut self, name: &VersionName, own: &container::raw::Container) -> Version {
-        self.only_for(TRAFFIC, "discover", own.discover.place());
+        self.only_for(TRAFFIC, "discover", own.discover.span());
         if let Some(at) = own
             .container_keys()
             .into_iter()
-            .chain([own.endpoints.place()])
+            .chain([own.endpoints.span()])
             .flatten()
             .min()
         {
             let hint = "a version is one of a container, a list of `endpoints`, and `discover`";
             self.base
-                .refuse(at, "a version with `discover` takes no other keys", hint);
+                .report(at, "a version with `discover` takes no other keys", hint);
         }
         let source = own
             .discover
@@ -181,7 +177,7 @@ impl ServiceValidator<'_> {
         }
         if !versions.is_empty() && !self.base.findings.is_full() {
             let hint = suggest(name.as_str(), versions.keys().map(VersionName::as_str));
-            self.base.refuse(
+            self.base.report(
                 at,
                 format!("there is no version {}", quote(name.as_str())),
                 hint,
@@ -192,17 +188,17 @@ impl ServiceValidator<'_> {
 
     pub(super) fn default_version(
         &mut self,
-        written: &raw::Service,
+        raw: &raw::Service,
         versions: &Versions,
     ) -> Option<VersionName> {
-        if written.default.is_set() {
-            return self.known_version(written.default.get()?, written.default.at(), versions);
+        if raw.default.is_set() {
+            return self.known_version(raw.default.get()?, raw.default.at(), versions);
         }
         let first = versions.keys().next()?;
         if versions.len() > 1 {
             let hint = format!("say which takes the traffic, like `default: {first}`");
-            self.base.refuse(
-                written.versions.at(),
+            self.base.report(
+                raw.versions.at(),
                 "there are several versions and no `default`",
                 hint,
             );
@@ -212,15 +208,15 @@ impl ServiceValidator<'_> {
     }
 
     /// Validates the weights under `key`, which is `canary` or `mirror`.
-    pub(super) fn shares(
+    pub(super) fn weights(
         &mut self,
         field: &Field<Entries<Name, Percent>>,
         key: &str,
         versions: &Versions,
         default: Option<&VersionName>,
     ) -> BTreeMap<VersionName, Weight> {
-        let mut shares = BTreeMap::new();
-        for (name, share) in field.get().iter().flat_map(|entries| &entries.0) {
+        let mut weights = BTreeMap::new();
+        for (name, weight) in field.get().iter().flat_map(|entries| &entries.0) {
             let Some(version) = name
                 .located()
                 .and_then(|(name, at)| self.known_version(name, at, versions))
@@ -233,10 +229,10 @@ impl ServiceValidator<'_> {
                     quote(version.as_str())
                 );
                 self.base
-                    .refuse(name.at(), message, format!("remove it from `{key}`"));
+                    .report(name.at(), message, format!("remove it from `{key}`"));
             }
-            shares.insert(version, value!(share).unwrap_or_default());
+            weights.insert(version, value!(weight).unwrap_or_default());
         }
-        shares
+        weights
     }
 }
