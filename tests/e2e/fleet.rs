@@ -204,7 +204,7 @@ fn bad_release_and_cut_off_host(
         .exits(1)
         .says("v2");
     before_reconnecting();
-    relay.mend();
+    relay.heal();
     c.wait().exits(0);
     c.assert_serves("v2");
     until("the host has reported release 3", || {

@@ -167,7 +167,7 @@ async fn a_watch_catches_up(url: &str, port: u16, meanwhile: impl FnOnce()) {
         .unwrap();
     direct.write(&[put("w/b", "3")]).await.unwrap();
     meanwhile();
-    relay.mend();
+    relay.heal();
     await_listing(&mut watched, "b=3").await;
 }
 

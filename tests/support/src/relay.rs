@@ -71,7 +71,8 @@ impl Relay {
         self.link.send_replace(Link::Hung);
     }
 
-    pub fn mend(&self) {
+    /// Ends a cut or a hang.
+    pub fn heal(&self) {
         self.link.send_replace(Link::Up);
     }
 
