@@ -20,7 +20,4 @@ mod api;
 
 mod cli;
 
-#[cfg(test)]
-mod render_tests;
-
 pub use cli::main;

@@ -1,234 +1,138 @@
-//! Turns the intermediate form into Envoy's files.
+//! Turns the types of [`xds`](crate::xds) into the JSON files that Envoy reads.
 //!
-//! Each `*_view` lays one file out for its template. A template sees plain values, all of which
-//! are written as JSON, and an undefined name is an error.
+//! Each file has a template in `templates/`, and a module of the same name here:
+//!
+//! - The module builds a view, whose fields are the template's variables. The view decides all
+//!   policy, such as retries, headers and timeouts, in types that serialize to Envoy's JSON.
+//! - The template gives the outline of the file, and places the view's values in it.
+//!
+//! The other modules are shared: `templates` runs the template engine, `json` lays out the pieces of
+//! JSON that views pass to templates, `envoy` has the Envoy messages that several files use,
+//! `headers` names cutover's internal headers, and `scripts` has the Lua.
+//!
+//! `tests/golden` shows the output for some example manifests.
 
-mod bootstrap_view;
-mod clusters_view;
-mod listeners_view;
-mod pipelines_view;
-mod routes_view;
+mod bootstrap;
+mod clusters;
+mod envoy;
+mod headers;
+mod json;
+mod listeners;
+mod pipelines;
+mod routes;
 mod scripts;
-mod secret_view;
+mod secret;
+mod templates;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
-};
+use std::collections::{BTreeMap, HashMap};
 
-use minijinja::{
-    AutoEscape, Environment, UndefinedBehavior, Value, syntax::SyntaxConfig, value::Serde,
-};
 use parking_lot::Mutex;
-use serde::Serialize;
 
-use self::{pipelines_view::Secrets, routes_view::VirtualHost};
+pub use self::templates::{BOOTSTRAP, EMBEDDED, Error, Overrides};
+use self::{
+    pipelines::Secrets,
+    routes::VirtualHostSource,
+    templates::{CLUSTERS, LISTENERS, PIPELINES, ROUTES, SECRET, Templates, VIRTUAL_HOST},
+};
 use crate::{
     state::layout::Layout,
     xds::{File, Published, RoutesFile, TableId},
 };
 
-pub const BOOTSTRAP: &str = "bootstrap.json.j2";
-const CLUSTERS: &str = "clusters.json.j2";
-const LISTENERS: &str = "listeners.json.j2";
-const PIPELINES: &str = "pipelines.json.j2";
-const ROUTES: &str = "routes.json.j2";
-const VIRTUAL_HOST: &str = "virtual_host.json.j2";
-const SECRET: &str = "secret.json.j2";
-
-const ACME_CLUSTER: &str = "acme";
-/// The methods that may be sent again once an instance could have seen them. The commonest is first.
-const IDEMPOTENT: [&str; 5] = ["GET", "HEAD", "OPTIONS", "PUT", "DELETE"];
-
-pub const EMBEDDED: [(&str, &str); 7] = [
-    (
-        BOOTSTRAP,
-        include_str!("../../../templates/bootstrap.json.j2"),
-    ),
-    (
-        CLUSTERS,
-        include_str!("../../../templates/clusters.json.j2"),
-    ),
-    (
-        LISTENERS,
-        include_str!("../../../templates/listeners.json.j2"),
-    ),
-    (
-        PIPELINES,
-        include_str!("../../../templates/pipelines.json.j2"),
-    ),
-    (ROUTES, include_str!("../../../templates/routes.json.j2")),
-    (SECRET, include_str!("../../../templates/secret.json.j2")),
-    (
-        VIRTUAL_HOST,
-        include_str!("../../../templates/virtual_host.json.j2"),
-    ),
-];
-
-/// Replacements for embedded templates, by name.
-pub type Overrides = BTreeMap<&'static str, String>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot render the template {name}")]
-    Template {
-        name: &'static str,
-        source: minijinja::Error,
-    },
-    #[error("the template {name} does not give JSON")]
-    NotJson {
-        name: &'static str,
-        source: serde_json::Error,
-    },
-}
-
 pub struct Renderer {
-    environment: Environment<'static>,
-    overrides: Overrides,
+    templates: Templates,
     layout: Layout,
-    /// As each table was last rendered. A release changes only one of them.
-    virtual_hosts: Mutex<BTreeMap<TableId, HostTexts>>,
+    /// The virtual hosts of each table, as they were last rendered. A table can have thousands, and
+    /// a release changes only one of them.
+    cache: Mutex<BTreeMap<TableId, VirtualHostCache>>,
 }
 
-/// By the virtual host's name.
-type HostTexts = HashMap<String, (VirtualHost, String)>;
+/// From a virtual host's name to what it was rendered from, and the text that resulted.
+type VirtualHostCache = HashMap<String, (VirtualHostSource, String)>;
 
 impl Renderer {
+    /// Fails if an override has a syntax error, or uses a variable that has been removed.
     pub fn new(layout: Layout, overrides: Overrides) -> Result<Self, Error> {
-        let mut environment = Environment::new();
-        environment.set_undefined_behavior(UndefinedBehavior::Strict);
-        environment.set_auto_escape_callback(|_| AutoEscape::Json);
-        // Envoy reads `%NAME%` in a header's value as a variable.
-        environment.add_filter("literal", |text: &str| text.replace('%', "%%"));
-        if let Ok(syntax) = SyntaxConfig::builder().keep_trailing_newline(true).build() {
-            environment.set_syntax(syntax);
-        }
-        for (name, embedded) in EMBEDDED {
-            let text = overrides.get(name).map_or(embedded, String::as_str);
-            environment
-                .add_template_owned(name, text.to_owned())
-                .map_err(|source| Error::Template { name, source })?;
-        }
         Ok(Self {
-            environment,
-            overrides,
+            templates: Templates::new(overrides)?,
             layout,
-            virtual_hosts: Mutex::default(),
+            cache: Mutex::default(),
         })
     }
 
     pub fn overrides(&self) -> &Overrides {
-        &self.overrides
+        self.templates.overrides()
     }
 
     pub fn bootstrap(&self) -> Result<String, Error> {
-        self.fill(BOOTSTRAP, bootstrap_view::of(&self.layout))
+        self.templates
+            .render(BOOTSTRAP, bootstrap::view(&self.layout))
     }
 
+    /// The text that Envoy reads. It is empty for a secret that has been deleted.
     pub fn file(&self, file: &File) -> Result<String, Error> {
+        let templates = &self.templates;
         match file {
-            File::Clusters(file) => self.fill(CLUSTERS, clusters_view::of(file)),
-            File::Secret(id, file) => {
-                secret_view::of(*id, file).map_or(Ok(String::new()), |view| self.fill(SECRET, view))
-            }
+            File::Clusters(file) => templates.render(CLUSTERS, clusters::view(file)),
+            File::Secret(id, file) => match secret::view(*id, file) {
+                Some(view) => templates.render(SECRET, view),
+                None => Ok(String::new()),
+            },
             File::Pipelines(file) => {
-                self.fill(PIPELINES, pipelines_view::of(file, Secrets::Written))
+                templates.render(PIPELINES, pipelines::view(file, Secrets::Included))
             }
-            File::Routes(table, file) => self.fill(
-                ROUTES,
-                routes_view::of(*table, file, self.virtual_hosts(*table, file)?),
-            ),
-            File::Listeners(file) => self.fill(LISTENERS, listeners_view::of(file, &self.layout)),
+            File::Routes(table, file) => {
+                let virtual_hosts = self.virtual_hosts(*table, file)?;
+                templates.render(ROUTES, routes::view(*table, file, virtual_hosts))
+            }
+            File::Listeners(file) => {
+                templates.render(LISTENERS, listeners::view(file, &self.layout))
+            }
         }
     }
 
-    /// A file for a person to read, with whatever may be a secret left out.
+    /// The text to show to a person, which leaves out anything that may be a secret.
     pub fn shown(&self, file: &File) -> Result<String, Error> {
         match file {
             File::Secret(..) => Ok(String::new()),
-            File::Pipelines(file) => {
-                self.fill(PIPELINES, pipelines_view::of(file, Secrets::Hidden))
-            }
+            File::Pipelines(file) => self
+                .templates
+                .render(PIPELINES, pipelines::view(file, Secrets::Hidden)),
             File::Clusters(_) | File::Routes(..) | File::Listeners(_) => self.file(file),
         }
     }
 
-    /// The bootstrap and every file but those of keys, by name, as they are [shown](Self::shown).
+    /// The name and the [shown](Self::shown) text of the bootstrap and of every file but the secrets.
     pub fn all(&self, published: &Published) -> Result<Vec<(String, String)>, Error> {
-        let files = published
-            .files()
-            .filter(|file| !matches!(file, File::Secret(..)));
-        let files = files.map(|file| Ok((file.id().to_string(), self.shown(&file)?)));
-        [self
-            .bootstrap()
-            .map(|text| ("bootstrap.json".to_owned(), text))]
-        .into_iter()
-        .chain(files)
-        .collect()
+        let mut files = vec![("bootstrap.json".to_owned(), self.bootstrap()?)];
+        for file in published.files() {
+            if !matches!(file, File::Secret(..)) {
+                files.push((file.id().to_string(), self.shown(&file)?));
+            }
+        }
+        Ok(files)
     }
 
+    /// The table's virtual hosts, separated by commas. Only those that changed are rendered again.
     fn virtual_hosts(&self, table: TableId, file: &RoutesFile) -> Result<String, Error> {
-        let mut tables = self.virtual_hosts.lock();
-        let texts = tables.entry(table).or_default();
-        let mut earlier = std::mem::replace(texts, HashMap::with_capacity(texts.len()));
+        let mut tables = self.cache.lock();
+        let cache = tables.entry(table).or_default();
+        let mut previous = std::mem::replace(cache, HashMap::with_capacity(cache.len()));
         let mut joined = String::new();
-        for host in routes_view::hosts(table, file) {
-            let (name, text) = match earlier.remove_entry(host.name()) {
-                Some((name, (old, text))) if old == host => (name, text),
-                _ => (
-                    host.name().to_owned(),
-                    self.fill(VIRTUAL_HOST, host.view(table))?,
-                ),
+        for source in routes::virtual_hosts(table, file) {
+            let (name, text) = match previous.remove_entry(source.name()) {
+                Some((name, (old_source, text))) if old_source == source => (name, text),
+                _ => {
+                    let text = self.templates.render(VIRTUAL_HOST, source.view(table))?;
+                    (source.name().to_owned(), text)
+                }
             };
-            joined.extend([if joined.is_empty() { "" } else { "," }, text.trim_end()]);
-            texts.insert(name, (host, text));
+            if !joined.is_empty() {
+                joined.push(',');
+            }
+            joined.push_str(text.trim_end());
+            cache.insert(name, (source, text));
         }
         Ok(joined)
     }
-
-    fn fill(&self, name: &'static str, view: impl Serialize) -> Result<String, Error> {
-        let text = self
-            .environment
-            .get_template(name)
-            .and_then(|template| template.render(Value::from(Serde(view))))
-            .map_err(|source| Error::Template { name, source })?;
-        if self.overrides.contains_key(name) {
-            serde_json::from_str::<serde::de::IgnoredAny>(&text)
-                .map_err(|source| Error::NotJson { name, source })?;
-        }
-        Ok(text)
-    }
-}
-
-/// A duration in protobuf's JSON form.
-fn seconds(duration: Duration) -> String {
-    match duration.subsec_millis() {
-        0 => format!("{}s", duration.as_secs()),
-        millis => format!("{}.{millis:03}s", duration.as_secs()),
-    }
-}
-
-fn relay_cluster(table: TableId) -> String {
-    format!("relay-{}", table.0)
-}
-
-#[derive(Clone, PartialEq, Serialize)]
-struct Peers {
-    ip: String,
-    length: u8,
-}
-
-/// A listener on `[::]` sees an IPv4 peer in its mapped form.
-fn peers(range: &ipnet::IpNet) -> Vec<Peers> {
-    let mut peers = vec![Peers {
-        ip: range.network().to_string(),
-        length: range.prefix_len(),
-    }];
-    if let ipnet::IpNet::V4(range) = range {
-        peers.push(Peers {
-            ip: range.network().to_ipv6_mapped().to_string(),
-            length: range.prefix_len() + 96,
-        });
-    }
-    peers
 }

@@ -1,31 +1,42 @@
-//! The Lua that Envoy runs where it has no filter that fits.
+//! The Lua scripts that Envoy runs where it has no suitable filter.
+//!
+//! A script's whole text, comments included, is part of Envoy's configuration. Editing one changes
+//! that configuration on every host that upgrades. For [`BODY_LIMIT`], which is part of a listener,
+//! that drains every gateway's connections.
 
-use std::fmt::Write;
-
+/// Calls an authorization service through an internal route (`settings.relay`). It reports the
+/// result `ok` only if the response clearly allows the request.
 pub const AUTHORIZE: &str = include_str!("lua/authorize.lua");
+/// Responds with 413 if the request's body is larger than the limit in the route's metadata.
 pub const BODY_LIMIT: &str = include_str!("lua/body_limit.lua");
-pub const DICE: &str = include_str!("lua/dice.lua");
+/// Puts a random number in each of the [`RANDOM_BUCKETS`](super::headers::RANDOM_BUCKETS) headers.
+pub const RANDOM_BUCKET: &str = include_str!("lua/random_bucket.lua");
+/// Wraps the user's script of a `lua` step, and reports what that script returns.
 pub const STEP: &str = include_str!("lua/step.lua");
 
-/// The script, with a table `settings` of strings.
+/// The dynamic metadata namespace in which [`AUTHORIZE`] and [`STEP`] report their result. The key
+/// is the filter's label.
+pub const RESULT_NAMESPACE: &str = "cutover.said";
+
+/// Puts a Lua table of strings, named `settings`, before the script.
 pub fn with_settings(script: &str, settings: &[(&str, &str)]) -> String {
     let fields: Vec<_> = settings
         .iter()
-        .map(|(name, value)| format!("{name} = {}", literal(value)))
+        .map(|(name, value)| format!("{name} = {}", string_literal(value)))
         .collect();
-    // Envoy's errors quote the first line, so nothing of the user's stands there.
+    // Envoy quotes a script's first line in its errors, so that line must not contain any secret.
     format!(
         "-- cutover\nlocal settings = {{ {} }}\n{script}",
         fields.join(", ")
     )
 }
 
-fn literal(text: &str) -> String {
+fn string_literal(text: &str) -> String {
     let mut literal = String::from('"');
     for byte in text.bytes() {
         match byte {
             b' '..=b'~' if byte != b'"' && byte != b'\\' => literal.push(byte.into()),
-            _ => drop(write!(literal, "\\{byte:03}")),
+            _ => literal.push_str(&format!("\\{byte:03}")),
         }
     }
     literal + "\""

@@ -1,4 +1,7 @@
-//! One service's clusters.
+//! The Envoy clusters of one service, and their names.
+//!
+//! An HTTP route names a [`FailoverCluster`], which passes each attempt on to a [`RevisionCluster`].
+//! A TCP listener names a [`TcpSplit`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::ConfigVersion;
 use crate::{
-    base::{Address, InstanceId, RevisionId, ServiceName, Timestamp, VersionName, digest, slug},
+    base::{
+        Address, InstanceId, RevisionId, ServiceName, Timestamp, VersionName, Weight, digest, slug,
+    },
     manifest::{CircuitBreaker, Endpoint, Protocol, Upstream},
 };
 
@@ -15,10 +20,10 @@ use crate::{
 pub struct ServiceClusters {
     #[serde(rename = "pools")]
     pub revisions: BTreeMap<RevisionId, RevisionCluster>,
-    /// In order of `path`.
+    /// Sorted by [`FailoverCluster::failover`].
     #[serde(rename = "entries")]
     pub failovers: Vec<FailoverCluster>,
-    /// A TCP listener has no routes, so its split is a cluster of its own.
+    /// A TCP listener has no routes, so its traffic is split by endpoint weights in one cluster.
     pub tcp: Option<TcpSplit>,
 }
 
@@ -27,34 +32,38 @@ impl ServiceClusters {
         self.revisions.is_empty() && self.failovers.is_empty() && self.tcp.is_none()
     }
 
-    pub fn failover_cluster(&self, path: &Failover) -> Option<&FailoverCluster> {
+    pub fn failover_cluster(&self, failover: &Failover) -> Option<&FailoverCluster> {
         let index = self
             .failovers
-            .binary_search_by(|entry| entry.failover.cmp(path))
+            .binary_search_by(|cluster| cluster.failover.cmp(failover))
             .ok()?;
         self.failovers.get(index)
     }
 
     pub fn endpoint(&self, id: &InstanceId) -> Option<&ClusterEndpoint> {
-        let pooled = self
+        let http = self
             .revisions
             .values()
-            .find_map(|pool| pool.endpoints.get(id));
-        pooled.or_else(|| Some(&self.tcp.as_ref()?.endpoints.get(id)?.endpoint))
+            .find_map(|cluster| cluster.endpoints.get(id));
+        http.or_else(|| Some(&self.tcp.as_ref()?.endpoints.get(id)?.endpoint))
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = (&InstanceId, &ClusterEndpoint)> {
-        let pooled = self.revisions.values().flat_map(|pool| &pool.endpoints);
+        let http = self
+            .revisions
+            .values()
+            .flat_map(|cluster| &cluster.endpoints);
         let split = self
             .tcp
             .iter()
             .flat_map(|tcp| &tcp.endpoints)
             .map(|(id, tcp)| (id, &tcp.endpoint));
-        pooled.chain(split)
+        http.chain(split)
     }
 }
 
-/// The instances of one revision. It is never empty, as Envoy would not retry past it.
+/// The instances of one revision. It is never empty, because Envoy fails a request that reaches an
+/// empty cluster without retrying it at the fallback.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RevisionCluster {
@@ -62,28 +71,30 @@ pub struct RevisionCluster {
     pub protocol: Protocol,
     pub upstream: Upstream,
     pub circuit_breaker: CircuitBreaker,
-    /// The header in which its members are told their version.
+    /// The request header that tells an instance which version the request was routed to.
     #[serde(default)]
     pub version_header: Option<String>,
     #[serde(rename = "members")]
     pub endpoints: BTreeMap<InstanceId, ClusterEndpoint>,
-    /// Empty for containers. With this, endpoints are still known after the state is lost.
+    /// The servers of a version that lists `endpoints`, and empty for containers. They are recorded
+    /// here so that they are still known if the service's stored state is lost.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[serde(rename = "endpoints")]
     pub external_servers: BTreeSet<Endpoint>,
-    /// The write that added the pool.
+    /// The config version that added this cluster.
     pub since: ConfigVersion,
 }
 
+/// One instance in a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterEndpoint {
     pub address: Address,
     pub weight: u32,
-    /// The write that added the member.
+    /// The config version that added this endpoint.
     pub since: ConfigVersion,
 }
 
-/// What a route names: the revision that is tried first, and the one that stands in for it.
+/// The revision that a request tries first, and the one that gets its retries if that one fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Failover {
     #[serde(rename = "first")]
@@ -92,6 +103,7 @@ pub struct Failover {
 }
 
 impl Failover {
+    /// A revision that has no fallback but itself.
     pub fn only(revision: &RevisionId) -> Self {
         Self {
             primary: revision.clone(),
@@ -100,27 +112,30 @@ impl Failover {
     }
 }
 
+/// An Envoy composite cluster, which selects a revision's cluster by the number of the attempt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FailoverCluster {
     #[serde(rename = "path")]
     pub failover: Failover,
-    /// The pool for each attempt.
+    /// The revision that gets each attempt, in order.
     pub attempts: Vec<RevisionId>,
-    /// When a pool of `path` went. The name then leads to the default for a while, for a request
-    /// that has chosen it and has yet to be sent.
+    /// When the cluster of one of the two revisions was removed. This cluster then leads to the
+    /// default revision for a while, because a request may have selected it and not yet been sent.
     pub retired: Option<Timestamp>,
-    /// The write from which it has led where `path` says.
+    /// The config version since which this cluster has led to the revisions in `failover`.
     pub since: ConfigVersion,
 }
 
+/// The one cluster of a TCP service. It has the instances of every revision that gets traffic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TcpSplit {
     #[serde(rename = "members")]
     pub endpoints: BTreeMap<InstanceId, TcpEndpoint>,
     #[serde(rename = "shares")]
-    pub weights: BTreeMap<RevisionId, crate::base::Weight>,
+    pub weights: BTreeMap<RevisionId, Weight>,
+    /// Whether connections from one address always go to the same instance.
     pub sticky: bool,
     pub upstream: Upstream,
     pub since: ConfigVersion,
@@ -130,7 +145,7 @@ impl TcpSplit {
     pub fn revisions(&self) -> BTreeSet<&RevisionId> {
         self.endpoints
             .values()
-            .map(|member| &member.revision)
+            .map(|endpoint| &endpoint.revision)
             .collect()
     }
 }
@@ -142,7 +157,7 @@ pub struct TcpEndpoint {
     pub version: VersionName,
     #[serde(rename = "member")]
     pub endpoint: ClusterEndpoint,
-    /// It gets connections only when the others refuse them.
+    /// A fallback endpoint gets connections only when the other endpoints refuse them.
     pub is_fallback: bool,
 }
 
@@ -150,12 +165,12 @@ pub fn revision_cluster_name(service: &ServiceName, revision: &RevisionId) -> St
     format!("{}/{revision}", slug(service.as_str()))
 }
 
-pub fn failover_cluster_name(service: &ServiceName, path: &Failover) -> String {
+pub fn failover_cluster_name(service: &ServiceName, failover: &Failover) -> String {
     format!(
         "{}/{}/{}",
         slug(service.as_str()),
-        path.primary,
-        path.fallback
+        failover.primary,
+        failover.fallback
     )
 }
 
@@ -167,18 +182,24 @@ pub fn tcp_split_name(service: &ServiceName) -> String {
     )
 }
 
-/// Followed by a revision's key, it names the statistics of the requests that try that revision first.
+/// This prefix and a revision's key name the statistics of requests that try the revision first.
 pub const FAILOVER_STAT_PREFIX: &str = "entry_";
 
-/// The name of a cluster's statistics lists its members. Envoy keeps them for as long as a request
-/// uses the cluster, even one since replaced, so they tell which instances may still be busy.
-pub fn endpoints_stat_name<'a>(key: &str, members: impl Iterator<Item = &'a InstanceId>) -> String {
-    members.fold(format!("pool_{key}"), |name, member| {
-        name + "_" + member.as_str()
+/// The name of a cluster's statistics, which lists the cluster's instances.
+///
+/// Envoy keeps a cluster's statistics for as long as a request uses the cluster, even after the
+/// cluster has been replaced. So the names of the live statistics show which instances may still be
+/// serving a request.
+pub fn endpoints_stat_name<'a>(
+    key: &str,
+    instances: impl Iterator<Item = &'a InstanceId>,
+) -> String {
+    instances.fold(format!("pool_{key}"), |name, instance| {
+        name + "_" + instance.as_str()
     })
 }
 
-/// The inverse of [`member_stat_name`].
+/// The instances that a name from [`endpoints_stat_name`] lists.
 pub fn endpoints_in_stat_name(name: &str) -> impl Iterator<Item = InstanceId> {
     name.strip_prefix("pool_")
         .unwrap_or_default()

@@ -1,4 +1,7 @@
-//! Listeners. They hold nothing that a release changes, as a changed listener drains.
+//! Listeners, and the route tables that they share.
+//!
+//! Envoy drains a listener's connections whenever the listener changes. So a listener holds nothing
+//! that a release changes: its routes, certificates and pipelines are in files of their own.
 
 use std::{fmt, net::SocketAddr};
 
@@ -26,32 +29,35 @@ pub enum Listener {
         #[serde(rename = "edge")]
         options: ListenerOptions,
     },
-    /// The socket through which one version of a service calls others.
+    /// The Unix socket through which the instances of one version call other services.
     Egress {
         service: ServiceName,
         version: VersionName,
     },
-    /// The socket behind which a table has its [`Relay`](super::Relay)s.
+    /// The Unix socket through which Envoy sends requests to itself, to reach the
+    /// [`InternalRoute`](super::InternalRoute)s of one table.
     #[serde(rename = "relay")]
     Internal { table: TableId },
 }
 
-/// What a port does before any route. The default is that of a Service's `listen`.
+/// The settings of a port that apply before routing. A Service's `listen` has the defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ListenerOptions {
     pub guard: Guard,
-    /// It has the filters that a gateway's rules can turn on.
+    /// Whether the listener has the pipeline and body-limit filters that a gateway's rules enable.
     pub has_rules: bool,
     pub tls: Option<TlsSlots>,
     pub tracing: Option<Tracing>,
 }
 
-/// The secrets that a listener names.
+/// Which secrets a listener refers to. Their contents are in [`SecretFile`](super::SecretFile)s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TlsSlots {
+    /// How many certificates the listener has.
     pub certificates: u8,
+    /// Whether clients must present a certificate.
     pub client_ca: bool,
 }
 
@@ -80,7 +86,7 @@ impl Listener {
 
     pub fn options(&self) -> Option<&ListenerOptions> {
         match self {
-            Self::Http { options: edge, .. } | Self::Tcp { options: edge, .. } => Some(edge),
+            Self::Http { options, .. } | Self::Tcp { options, .. } => Some(options),
             Self::Egress { .. } | Self::Internal { .. } => None,
         }
     }
@@ -95,25 +101,42 @@ impl Listener {
 
     /// The files that Envoy reads for as long as it has this listener.
     pub fn files(&self) -> Vec<FileId> {
-        let mut files = Vec::from_iter(self.key().map(|gate| FileId::Routes(gate.table())));
-        files.extend(
-            matches!(self, Self::Http { options: edge, .. } if edge.has_rules)
-                .then_some(FileId::Pipelines),
-        );
-        if let Some((address, tls)) = self.address().zip(self.options().and_then(|edge| edge.tls)) {
-            let slots = (0..tls.certificates)
-                .map(Some)
-                .chain(tls.client_ca.then_some(None));
-            files.extend(slots.map(|slot| {
-                FileId::Secret(SecretId {
-                    port: address.port(),
-                    slot,
-                })
-            }));
+        let mut files = Vec::new();
+        if let Some(key) = self.key() {
+            files.push(FileId::Routes(key.table()));
         }
+        if matches!(self, Self::Http { options, .. } if options.has_rules) {
+            files.push(FileId::Pipelines);
+        }
+        files.extend(self.certificates().into_iter().map(FileId::Secret));
+        files.extend(self.client_ca().map(FileId::Secret));
         files
     }
 
+    /// The secrets that hold this listener's certificates and keys.
+    pub fn certificates(&self) -> Vec<SecretId> {
+        let Some((port, tls)) = self.tls() else {
+            return Vec::new();
+        };
+        (0..tls.certificates)
+            .map(|slot| SecretId {
+                port,
+                slot: Some(slot),
+            })
+            .collect()
+    }
+
+    /// The secret that holds the authorities of client certificates, if the listener requires them.
+    pub fn client_ca(&self) -> Option<SecretId> {
+        let (port, tls) = self.tls()?;
+        tls.client_ca.then_some(SecretId { port, slot: None })
+    }
+
+    fn tls(&self) -> Option<(u16, TlsSlots)> {
+        Some((self.address()?.port(), self.options()?.tls?))
+    }
+
+    /// The listener's name in Envoy.
     pub fn name(&self) -> String {
         match self {
             Self::Http { address, .. } | Self::Tcp { address, .. } => address.to_string(),
@@ -129,6 +152,7 @@ impl Listener {
         }
     }
 
+    /// `None` for a TCP listener, which has no routes.
     pub fn key(&self) -> Option<ListenerKey> {
         match self {
             Self::Http { address, .. } => Some(ListenerKey::Public(*address)),
@@ -144,19 +168,20 @@ pub fn egress_key(service: &ServiceName, version: &VersionName) -> String {
     digest(format!("{service}\n{version}"), 12)
 }
 
-/// Where HTTP requests come in.
+/// Identifies where an HTTP request came in, so that routes can apply to some listeners only.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ListenerKey {
     Public(SocketAddr),
-    /// From the instances of this service.
+    /// The egress sockets of all versions of the calling service.
     Egress(ServiceName),
     #[serde(rename = "relay")]
     Internal(TableId),
 }
 
 impl ListenerKey {
-    /// What the listener puts before the host, to tell apart the gates that share a table.
+    /// The prefix that the listener puts before a request's host when it looks up a virtual host.
+    /// It keeps apart the listeners that share a route table.
     pub fn host_prefix(&self) -> String {
         match self {
             Self::Public(address) => address.to_string().replace(':', "-"),
@@ -174,13 +199,14 @@ impl ListenerKey {
     }
 }
 
-/// One route file. Gates share a few, because each file costs Envoy an inotify instance, of which
-/// Linux allows a user 128.
+/// Identifies a route table, which is one file. Listeners share a few tables, because Envoy needs an
+/// inotify instance for each file that it watches, and Linux allows a user only 128 by default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct TableId(pub u16);
 
 impl TableId {
+    /// How many tables the public ports are spread over. The table after them is for egress.
     const PUBLIC: u16 = 8;
 
     pub fn public() -> impl Iterator<Item = Self> {

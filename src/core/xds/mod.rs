@@ -1,26 +1,56 @@
-//! The intermediate form of Envoy's configuration: what the planner decides and templates render.
+//! Envoy's configuration as plain data. The planner produces these types, and
+//! [`render`](crate::render) turns them into the JSON files that Envoy watches.
 //!
-//! A request passes a [`Listener`], a [`Rule`] and any [`Program`]s, a [`ServiceRoute`] in a route table, an
-//! entry cluster that says which revision gets each attempt, and a [`Pool`] of instances.
-//! A [`ListenerKey`] is where HTTP comes in, an [`Edge`] what its port does before any route, a [`Site`] one
-//! port of a gateway with its rules, and a [`Relay`] a second pass through Envoy.
+//! # The path of a request
 //!
-//! These types are stored beside the rendered files, so a new field needs `#[serde(default)]`.
+//! 1. It arrives at a [`Listener`]: a public port, or the Unix socket through which a container
+//!    calls other services. A listener has no routes of its own, so a release never changes it.
+//! 2. The listener's [`ListenerKey`] selects a route table ([`RoutesFile`]) and the virtual hosts
+//!    in that table that belong to the listener.
+//! 3. On a gateway's port ([`GatewayListener`]), the first [`Rule`] that matches takes the request.
+//!    A rule has either a [`RuleAction`] or a [`PipelineRoute`]. With a pipeline route, the request
+//!    first runs through each pipeline's [`FilterChain`], and then takes the action of the
+//!    [`TerminalRoute`] at which it ends. The usual action is to [`Forward`] it to a service.
+//!    On any other listener, the request's host selects the service.
+//! 4. The service's [`ServiceRoute`] selects a revision: through a [`HeaderRoute`] if the request
+//!    asks for a version, and otherwise by the weights in [`Proxy::split`]. A canary's weight is
+//!    the `weight` of one of those [`WeightedTarget`]s.
+//! 5. Each target names a [`FailoverCluster`], which sends the first attempts to the selected
+//!    revision and the later retries to a fallback revision.
+//! 6. The revision's [`RevisionCluster`] balances over its [`ClusterEndpoint`]s, of which there is
+//!    one for each instance.
+//!
+//! Some pipeline steps send a request through Envoy a second time: see [`InternalRoute`]. A TCP
+//! connection skips steps 2 to 5, and goes from its listener straight to a [`TcpSplit`].
+//!
+//! # Where things are
+//!
+//! - `listeners`, `gateway`, `filter_chain`, `routes`, `clusters` and `secrets` define the types.
+//! - `published` groups them into files, and records which version of each file was written.
+//! - `compile` turns a Gateway manifest into rules. `steps` turns a Pipeline manifest into a filter
+//!   chain, with one file for each kind of step, which all write to a `chain_builder`.
+//!
+//! # These types are stored
+//!
+//! The controller stores them in the state directory, and a later release reads them back. So a new
+//! field needs `#[serde(default)]`, and a renamed field or variant needs `#[serde(rename)]`.
 
+mod chain_builder;
 mod clusters;
 mod compile;
+mod filter_chain;
+mod gateway;
 mod listeners;
-mod program;
 mod published;
 mod routes;
 mod secrets;
-mod site;
+mod steps;
 
 pub use clusters::*;
 pub use compile::*;
+pub use filter_chain::*;
+pub use gateway::*;
 pub use listeners::*;
-pub use program::*;
 pub use published::*;
 pub use routes::*;
 pub use secrets::*;
-pub use site::*;

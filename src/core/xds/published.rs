@@ -1,4 +1,4 @@
-//! What has been written for Envoy, and by which write.
+//! The files that the controller writes for Envoy, and the record of what each one contains.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,20 +15,22 @@ use super::{
 };
 use crate::base::{ServiceName, Timestamp};
 
-/// A file's `version_info`. It rises with each write, so Envoy's word for one write confirms all
-/// before it, and a file that returns to earlier content is not mistaken for confirmed.
+/// A file's `version_info`. It increases with every write. So when Envoy reports that it has loaded
+/// one version, all earlier changes are confirmed too. And if a file returns to earlier content, the
+/// confirmation of the earlier write is not mistaken for a confirmation of the new one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct ConfigVersion(pub u64);
 
 impl ConfigVersion {
-    /// About when the write was made.
+    /// Roughly when this version was written. See [`Published::next_config_version`].
     pub fn timestamp(self) -> Timestamp {
         Timestamp(self.0)
     }
 }
 
-/// In the order of writing: a file names only what is in those before it.
+/// Identifies a file. Files are written in the order of these variants, because each one refers only
+/// to resources in the files before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FileId {
     Clusters,
@@ -50,16 +52,17 @@ impl fmt::Display for FileId {
     }
 }
 
-/// A file with a part for each service, so that no service waits for another's change.
+/// A file with a separately versioned part for each service, so that a service waits only for Envoy
+/// to confirm its own changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PartitionedFile<T> {
     #[serde(rename = "serial")]
     pub config_version: ConfigVersion,
     pub parts: BTreeMap<ServiceName, Part<T>>,
-    /// The last write that took a part out.
+    /// The last config version that removed a service's part.
     pub last_removal: ConfigVersion,
-    /// In a route table, the gateways' parts.
+    /// The gateways' parts. Only a route table has any.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[serde(rename = "sites")]
     pub gateways: BTreeMap<SocketAddr, Part<GatewayListener>>,
@@ -68,7 +71,7 @@ pub struct PartitionedFile<T> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part<T> {
     pub content: Arc<T>,
-    /// The write that last changed it.
+    /// The config version in which `content` last changed.
     #[serde(rename = "serial")]
     pub config_version: ConfigVersion,
 }
@@ -89,14 +92,20 @@ impl<T: PartialEq> PartitionedFile<T> {
         self.parts.get(service).map(|part| &part.content)
     }
 
-    /// The write that Envoy must hold for this service's part, or its absence, to be in force.
+    /// The config version that Envoy must have loaded for this service's part, or the removal of
+    /// its part, to have taken effect.
     pub fn last_change(&self, service: &ServiceName) -> ConfigVersion {
         self.parts
             .get(service)
             .map_or(self.last_removal, |part| part.config_version)
     }
 
-    pub fn holds(&self, wanted: &BTreeMap<ServiceName, Arc<T>>, sites: &GatewayListeners) -> bool {
+    /// Whether the file already has exactly these parts.
+    pub fn holds(
+        &self,
+        wanted: &BTreeMap<ServiceName, Arc<T>>,
+        gateways: &GatewayListeners,
+    ) -> bool {
         self.parts
             .iter()
             .map(|(name, part)| (name, &part.content))
@@ -105,56 +114,63 @@ impl<T: PartialEq> PartitionedFile<T> {
                 .gateways
                 .iter()
                 .map(|(address, part)| (address, &part.content))
-                .eq(sites)
+                .eq(gateways)
     }
 
-    pub fn with_part(&self, service: ServiceName, content: T, serial: ConfigVersion) -> Self
+    /// The next version of the file, in which only one service's part is replaced.
+    pub fn with_part(&self, service: ServiceName, content: T, config_version: ConfigVersion) -> Self
     where
         T: Clone,
     {
         let mut file = Self {
-            config_version: serial,
+            config_version,
             ..self.clone()
         };
         file.parts.insert(
             service,
             Part {
                 content: Arc::new(content),
-                config_version: serial,
+                config_version,
             },
         );
         file
     }
 
+    /// The next version of the file, with exactly these parts.
     pub fn rewritten(
         &self,
         wanted: BTreeMap<ServiceName, Arc<T>>,
-        sites: GatewayListeners,
-        serial: ConfigVersion,
+        gateways: GatewayListeners,
+        config_version: ConfigVersion,
     ) -> Self {
-        let removes = self.parts.keys().any(|name| !wanted.contains_key(name));
+        let removes_a_part = self.parts.keys().any(|name| !wanted.contains_key(name));
         Self {
-            config_version: serial,
-            parts: revised(&self.parts, wanted, serial),
-            gateways: revised(&self.gateways, sites, serial),
-            last_removal: if removes { serial } else { self.last_removal },
+            config_version,
+            parts: versioned_parts(&self.parts, wanted, config_version),
+            gateways: versioned_parts(&self.gateways, gateways, config_version),
+            last_removal: if removes_a_part {
+                config_version
+            } else {
+                self.last_removal
+            },
         }
     }
 }
 
-fn revised<K: Ord, T: PartialEq>(
+/// Gives each new or changed part `config_version`. An unchanged part keeps the version that it had.
+fn versioned_parts<K: Ord, T: PartialEq>(
     old: &BTreeMap<K, Part<T>>,
     wanted: BTreeMap<K, Arc<T>>,
-    serial: ConfigVersion,
+    config_version: ConfigVersion,
 ) -> BTreeMap<K, Part<T>> {
     let parts = wanted.into_iter().map(|(key, content)| {
         let unchanged = old.get(&key).filter(|part| part.content == content);
-        let serial = unchanged.map_or(serial, |part| part.config_version);
+        let config_version = unchanged.map_or(config_version, |part| part.config_version);
         (
             key,
             Part {
                 content,
-                config_version: serial,
+                config_version,
             },
         )
     });
@@ -208,20 +224,21 @@ impl File {
         matches!(self, Self::Secret(_, file) if file.content.is_none())
     }
 
-    /// The same content as a new write.
-    pub fn reissued(mut self, serial: ConfigVersion) -> Self {
+    /// The same content under a new config version.
+    pub fn reissued(mut self, config_version: ConfigVersion) -> Self {
         match &mut self {
-            Self::Clusters(file) => Arc::make_mut(file).config_version = serial,
-            Self::Secret(_, file) => Arc::make_mut(file).config_version = serial,
-            Self::Pipelines(file) => Arc::make_mut(file).config_version = serial,
-            Self::Routes(_, file) => Arc::make_mut(file).config_version = serial,
-            Self::Listeners(file) => Arc::make_mut(file).config_version = serial,
+            Self::Clusters(file) => Arc::make_mut(file).config_version = config_version,
+            Self::Secret(_, file) => Arc::make_mut(file).config_version = config_version,
+            Self::Pipelines(file) => Arc::make_mut(file).config_version = config_version,
+            Self::Routes(_, file) => Arc::make_mut(file).config_version = config_version,
+            Self::Listeners(file) => Arc::make_mut(file).config_version = config_version,
         }
         self
     }
 }
 
-/// A file that is missing here was never written, or the record of it was lost.
+/// The latest content of every file. A file that is missing here was never written, or its record
+/// was lost.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Published {
     pub clusters: Option<Arc<ClustersFile>>,
@@ -232,18 +249,25 @@ pub struct Published {
 }
 
 impl Published {
+    /// Notes that `file` has been written.
     pub fn record(&mut self, file: File) {
         match file {
             File::Clusters(file) => self.clusters = Some(file),
-            File::Secret(id, file) if file.content.is_none() => drop(self.secrets.remove(&id)),
-            File::Secret(id, file) => drop(self.secrets.insert(id, file)),
+            File::Secret(id, file) if file.content.is_none() => {
+                self.secrets.remove(&id);
+            }
+            File::Secret(id, file) => {
+                self.secrets.insert(id, file);
+            }
             File::Pipelines(file) => self.pipelines = Some(file),
-            File::Routes(table, file) => drop(self.tables.insert(table, file)),
+            File::Routes(table, file) => {
+                self.tables.insert(table, file);
+            }
             File::Listeners(file) => self.listeners = Some(file),
         }
     }
 
-    /// In an order in which Envoy can load them.
+    /// All files, in the order of [`FileId`], in which Envoy can load them.
     pub fn files(&self) -> impl Iterator<Item = File> {
         let tables = self
             .tables
@@ -263,7 +287,8 @@ impl Published {
             .chain(self.listeners.clone().map(File::Listeners))
     }
 
-    /// Taken from the clock, so that it also passes what a lost record held.
+    /// A version above that of every file. It is at least the current time, so that it is also
+    /// above any version whose record was lost.
     pub fn next_config_version(&self, now: Timestamp) -> ConfigVersion {
         ConfigVersion(
             self.files()
@@ -280,7 +305,7 @@ impl Published {
         self.tables
             .values()
             .filter_map(|table| table.part(service))
-            .flat_map(|doors| doors.iter())
+            .flat_map(|routes| routes.iter())
     }
 
     pub fn gateway_listener(&self, address: SocketAddr) -> Option<&Part<GatewayListener>> {

@@ -1,4 +1,4 @@
-//! One service's routes.
+//! The routes of one service, which split its requests between revisions.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -10,19 +10,20 @@ use crate::{
     manifest::{Maintenance, Retry, Sticky, VersionHeader},
 };
 
-/// The requests that reach a service through some gates of one table, and what becomes of them.
+/// Routes the requests that reach a service through some listeners, which all use the same table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServiceRoute {
     #[serde(rename = "gates")]
     pub listener_keys: Vec<ListenerKey>,
-    /// Each is short for a [`Rule`](super::Rule) that leads here. With none, a gateway's rules do.
+    /// The hosts that lead to this service. Each is shorthand for a [`Rule`](super::Rule) that
+    /// forwards here. Empty if the listener is a gateway's, whose own rules forward here.
     pub hosts: Vec<HostMatch>,
     #[serde(rename = "answer")]
     pub action: RouteAction,
 }
 
 impl ServiceRoute {
-    /// `None` for the door of callers inside the host.
+    /// The public address, or `None` on the route for calls from other services on this host.
     pub fn address(&self) -> Option<SocketAddr> {
         match self.listener_keys.first() {
             Some(ListenerKey::Public(address)) => Some(*address),
@@ -38,14 +39,15 @@ impl ServiceRoute {
         self.listener_keys.first().map(ListenerKey::table)
     }
 
-    /// The door that stands for a service's traffic: a public one, if it has any.
-    pub fn main<'a>(doors: impl Iterator<Item = &'a Self>) -> Option<&'a Self> {
-        doors.min_by_key(|door| door.is_egress())
+    /// The route that represents a service's traffic: a public one, if the service has any.
+    pub fn main<'a>(routes: impl Iterator<Item = &'a Self>) -> Option<&'a Self> {
+        routes.min_by_key(|route| route.is_egress())
     }
 
-    pub fn split(door: Option<&Self>) -> Vec<(RevisionId, Weight)> {
-        let targets = door
-            .and_then(|door| door.action.proxy())
+    /// The weight that `route` gives each revision. Empty unless the route proxies.
+    pub fn split(route: Option<&Self>) -> Vec<(RevisionId, Weight)> {
+        let targets = route
+            .and_then(|route| route.action.proxy())
             .into_iter()
             .flat_map(|proxy| &proxy.split);
         targets
@@ -60,27 +62,28 @@ pub enum HostMatch {
     Exact(String),
     /// `.example.com` for `*.example.com`.
     Suffix(String),
-    /// Whatever no other door of the gate takes.
+    /// Every host that no other route on the same listener matches.
     Rest,
 }
 
 impl HostMatch {
+    /// The matches for a Service's `hosts`. An empty list stands for all remaining hosts.
     pub fn all_of(hosts: &[String]) -> Vec<Self> {
         if hosts.is_empty() {
             return vec![Self::Rest];
         }
-        let one = |host: &String| match host.strip_prefix('*') {
+        let parse = |host: &String| match host.strip_prefix('*') {
             Some(suffix) => Self::Suffix(suffix.to_owned()),
             None => Self::Exact(host.clone()),
         };
-        hosts.iter().map(one).collect()
+        hosts.iter().map(parse).collect()
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum RouteAction {
-    /// No instance can take the request.
+    /// No instance can take the request, so the response is 503.
     Unavailable,
     Maintenance(Maintenance),
     Proxy(Box<Proxy>),
@@ -98,12 +101,14 @@ impl RouteAction {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Proxy {
-    /// Shares that sum to 100%, with the default last: a sticky user then only moves toward a
-    /// canary whose share grows.
+    /// The traffic split. The weights add up to 100%. The default revision is last, so that when a
+    /// canary's weight grows, sticky clients move to the canary and never away from it.
     pub split: Vec<WeightedTarget>,
-    /// For a request that names a version, by header or by coming from a version of that name.
+    /// Routes that take precedence over the split, for requests that ask for a version. A request
+    /// asks with the version header, or by coming from a caller whose version has the same name.
     #[serde(rename = "picks")]
     pub header_routes: Vec<HeaderRoute>,
+    /// The revisions that get copies, each with the percentage of requests that is copied.
     pub mirrors: Vec<WeightedTarget>,
     pub version_header: Option<VersionHeader>,
     pub sticky: Option<Sticky>,
@@ -112,16 +117,18 @@ pub struct Proxy {
 }
 
 impl Proxy {
+    /// Every failover cluster that this route names.
     pub fn failovers(&self) -> impl Iterator<Item = &Failover> {
-        let picked = self.header_routes.iter().map(|pick| &pick.target);
+        let by_header = self.header_routes.iter().map(|route| &route.target);
         self.split
             .iter()
-            .chain(picked)
+            .chain(by_header)
             .chain(&self.mirrors)
             .map(|target| &target.failover)
     }
 }
 
+/// A failover cluster, with the percentage of requests that it gets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WeightedTarget {
     #[serde(rename = "path")]
@@ -131,6 +138,7 @@ pub struct WeightedTarget {
     pub weight: Weight,
 }
 
+/// Where the requests go that ask for one version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HeaderRoute {
     #[serde(rename = "asked")]

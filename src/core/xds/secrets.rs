@@ -1,4 +1,5 @@
-//! Certificates and keys. Each has a file of its own, which Envoy reloads with no change to a listener.
+//! TLS certificates and keys. Each secret has its own file, so that Envoy can load a renewed
+//! certificate without a change to the listener.
 
 use std::{fmt, str::FromStr};
 
@@ -7,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::ConfigVersion;
 use crate::base::Secret;
 
+/// Identifies a secret by its listener's port and its position on that listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SecretId {
     pub port: u16,
-    /// `None` for the authorities of client certificates.
+    /// The index of a certificate, or `None` for the authorities of client certificates.
     pub slot: Option<u8>,
 }
 
@@ -31,10 +33,10 @@ impl FromStr for SecretId {
             .strip_prefix("tls-")
             .and_then(|rest| rest.split_once('-'))
             .ok_or(())?;
-        let slot = (slot != "ca")
-            .then(|| slot.parse())
-            .transpose()
-            .map_err(drop)?;
+        let slot = match slot {
+            "ca" => None,
+            index => Some(index.parse().map_err(drop)?),
+        };
         Ok(Self {
             port: port.parse().map_err(drop)?,
             slot,
@@ -53,9 +55,11 @@ pub struct SecretFile {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Pem {
+    /// A certificate from the files that the manifest names.
     Own(KeyPair),
-    /// By ACME.
+    /// A certificate that was issued through ACME.
     Issued(KeyPair),
+    /// The certificate authorities that client certificates are checked against.
     Authorities(Secret),
 }
 

@@ -1,10 +1,13 @@
-//! What `bootstrap.json.j2` sees.
+//! The view for `bootstrap.json.j2`.
+//!
+//! The controller hot-restarts Envoy whenever the text of the bootstrap changes, even if only in
+//! white space. So a change to this view or its template restarts Envoy on every host that upgrades.
 
 use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::{ACME_CLUSTER, relay_cluster};
+use super::envoy::{ACME_CLUSTER, internal_cluster};
 use crate::{
     analysis::LATENCY_BUCKETS_MS,
     state::layout::Layout,
@@ -13,7 +16,8 @@ use crate::{
 
 #[derive(Serialize)]
 pub struct View {
-    own_clusters: Vec<OwnCluster>,
+    /// The clusters that lead to Envoy's own internal listeners, and to the controller.
+    own_clusters: Vec<StaticCluster>,
     admin_socket: String,
     probe_socket: String,
     clusters_file: String,
@@ -22,26 +26,26 @@ pub struct View {
 }
 
 #[derive(Serialize)]
-struct OwnCluster {
+struct StaticCluster {
     name: String,
     socket: String,
     http2: bool,
 }
 
-pub fn of(layout: &Layout) -> View {
+pub fn view(layout: &Layout) -> View {
     let text = |path: PathBuf| path.to_string_lossy().into_owned();
-    let relay = |table| OwnCluster {
-        name: relay_cluster(table),
+    let internal = |table| StaticCluster {
+        name: internal_cluster(table),
         socket: text(layout.internal_socket(table)),
         http2: true,
     };
-    let acme = OwnCluster {
+    let acme = StaticCluster {
         name: ACME_CLUSTER.to_owned(),
         socket: text(layout.acme_socket()),
         http2: false,
     };
     View {
-        own_clusters: TableId::public().map(relay).chain([acme]).collect(),
+        own_clusters: TableId::public().map(internal).chain([acme]).collect(),
         admin_socket: text(layout.admin_socket()),
         probe_socket: text(layout.probe_socket()),
         clusters_file: text(layout.envoy_file(FileId::Clusters)),

@@ -1,4 +1,4 @@
-//! What `secret.json.j2` sees.
+//! The view for `secret.json.j2`.
 
 use serde::Serialize;
 
@@ -7,16 +7,18 @@ use crate::{
     xds::{KeyPair, Pem, SecretFile, SecretId},
 };
 
+/// Exactly one of `pair` and `authorities` is set.
 #[derive(Serialize)]
 pub struct View<'a> {
+    /// The file's config version.
     serial: String,
     name: String,
     pair: Option<&'a KeyPair>,
     authorities: Option<&'a Secret>,
 }
 
-/// `None` for one that has been deleted.
-pub fn of(id: SecretId, file: &SecretFile) -> Option<View<'_>> {
+/// `None` for a secret that has been deleted.
+pub fn view(id: SecretId, file: &SecretFile) -> Option<View<'_>> {
     let (pair, authorities) = match file.content.as_ref()? {
         Pem::Own(pair) | Pem::Issued(pair) => (Some(pair), None),
         Pem::Authorities(authorities) => (None, Some(authorities)),

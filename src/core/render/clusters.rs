@@ -1,0 +1,407 @@
+//! The view for `clusters.json.j2`.
+//!
+//! The whole file is rendered again whenever any instance on the host comes or goes. So the parts
+//! that every cluster has are structs, which serialize faster than `json!` values.
+
+use std::{borrow::Cow, net::IpAddr};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    envoy::{HeaderMutation, extension, header_mutation_filter, seconds, typed},
+    json::Fragment,
+};
+use crate::{
+    base::{Address, RevisionId, ServiceName, VersionName},
+    manifest::{CircuitBreaker, Protocol, Upstream},
+    xds::{
+        ClusterEndpoint, ClustersFile, FAILOVER_STAT_PREFIX, FailoverCluster, RevisionCluster,
+        ServiceClusters, TcpSplit, endpoints_stat_name, failover_cluster_name,
+        revision_cluster_name, tcp_split_name,
+    },
+};
+
+/// Stands for a limit that the manifest does not set. Envoy's default of 1,024 would turn a burst of
+/// requests into errors.
+const NO_LIMIT: u32 = 1_000_000_000;
+
+#[derive(Serialize)]
+pub struct View {
+    /// The file's config version.
+    serial: String,
+    instance_clusters: Vec<InstanceClusterView>,
+    failover_clusters: Vec<FailoverClusterView>,
+}
+
+/// A cluster whose endpoints are instances: a [`RevisionCluster`] or a [`TcpSplit`].
+#[derive(Serialize)]
+struct InstanceClusterView {
+    name: String,
+    stat_name: String,
+    options: Fragment,
+    endpoints: Fragment,
+}
+
+#[derive(Serialize)]
+struct FailoverClusterView {
+    name: String,
+    stat_name: String,
+    options: Fragment,
+    /// The cluster for each attempt.
+    attempts: Fragment,
+}
+
+pub fn view(file: &ClustersFile) -> View {
+    let mut instance_clusters = Vec::new();
+    let mut failover_clusters = Vec::new();
+    for (service, part) in &file.parts {
+        let clusters = &part.content;
+        for (revision, cluster) in &clusters.revisions {
+            instance_clusters.push(revision_cluster(service, revision, cluster));
+        }
+        if let Some(split) = &clusters.tcp {
+            instance_clusters.push(tcp_cluster(service, split));
+        }
+        for cluster in &clusters.failovers {
+            failover_clusters.push(failover_cluster(service, cluster, clusters));
+        }
+    }
+    View {
+        serial: file.config_version.0.to_string(),
+        instance_clusters,
+        failover_clusters,
+    }
+}
+
+fn revision_cluster(
+    service: &ServiceName,
+    revision: &RevisionId,
+    cluster: &RevisionCluster,
+) -> InstanceClusterView {
+    let options = InstanceOptions {
+        lb_policy: "LEAST_REQUEST",
+        connect_timeout: seconds(cluster.upstream.connect_timeout),
+        circuit_breakers: connection_limits(cluster.upstream, cluster.circuit_breaker),
+        ejection: (cluster.endpoints.len() > 1).then(|| Ejection::after_failures(3)),
+        typed_extension_protocol_options: Some(protocol_options(cluster)),
+    };
+    let endpoints = Priority {
+        priority: 0,
+        lb_endpoints: cluster
+            .endpoints
+            .values()
+            .map(|endpoint| LbEndpoint::new(service, &cluster.version, endpoint))
+            .collect(),
+    };
+    InstanceClusterView {
+        name: revision_cluster_name(service, revision),
+        stat_name: endpoints_stat_name(revision.key(), cluster.endpoints.keys()),
+        options: Fragment::fields(&options),
+        endpoints: Fragment::value(&[endpoints]),
+    }
+}
+
+fn tcp_cluster(service: &ServiceName, split: &TcpSplit) -> InstanceClusterView {
+    let options = InstanceOptions {
+        lb_policy: if split.sticky {
+            "RING_HASH"
+        } else {
+            "ROUND_ROBIN"
+        },
+        connect_timeout: seconds(split.upstream.connect_timeout),
+        circuit_breakers: connection_limits(split.upstream, CircuitBreaker::default()),
+        // Envoy's TCP proxy cannot be told to retry at another endpoint than the one that has just
+        // failed, so the first failure ejects that endpoint.
+        ejection: (split.endpoints.len() > 1).then(|| Ejection::after_failures(1)),
+        typed_extension_protocol_options: None,
+    };
+    // Envoy uses the endpoints of the second priority only as those of the first are ejected.
+    let mut priorities = Vec::new();
+    for is_fallback in [false, true] {
+        let lb_endpoints: Vec<_> = split
+            .endpoints
+            .values()
+            .filter(|tcp| tcp.is_fallback == is_fallback)
+            .map(|tcp| LbEndpoint::new(service, &tcp.version, &tcp.endpoint))
+            .collect();
+        if !lb_endpoints.is_empty() {
+            priorities.push(Priority {
+                priority: priorities.len(),
+                lb_endpoints,
+            });
+        }
+    }
+    InstanceClusterView {
+        name: tcp_split_name(service),
+        stat_name: endpoints_stat_name("tcp", split.endpoints.keys()),
+        options: Fragment::fields(&options),
+        endpoints: Fragment::value(&priorities),
+    }
+}
+
+fn failover_cluster(
+    service: &ServiceName,
+    cluster: &FailoverCluster,
+    clusters: &ServiceClusters,
+) -> FailoverClusterView {
+    let primary = &cluster.failover.primary;
+    let fallback = cluster
+        .attempts
+        .iter()
+        .find(|revision| *revision != primary);
+    let version_header =
+        fallback.and_then(|revision| clusters.revisions.get(revision)?.version_header.as_ref());
+    let options = FailoverOptions {
+        // Envoy's default allows 3 retries at a time. When an instance dies, that would fail all of
+        // its other requests.
+        circuit_breakers: CircuitBreakers {
+            thresholds: [RetryLimit {
+                max_retries: NO_LIMIT,
+            }],
+        },
+        typed_extension_protocol_options: version_header.map(|name| version_per_attempt(name)),
+    };
+    let attempts: Vec<_> = cluster
+        .attempts
+        .iter()
+        .map(|revision| ClusterName {
+            name: revision_cluster_name(service, revision),
+        })
+        .collect();
+    FailoverClusterView {
+        name: failover_cluster_name(service, &cluster.failover),
+        // The name omits the fallback, so that a revision keeps one set of counters when its
+        // fallback changes.
+        stat_name: format!("{FAILOVER_STAT_PREFIX}{}", primary.key()),
+        options: Fragment::fields(&options),
+        attempts: Fragment::value(&attempts),
+    }
+}
+
+#[derive(Serialize)]
+struct ClusterName {
+    name: String,
+}
+
+#[derive(Serialize)]
+struct InstanceOptions {
+    lb_policy: &'static str,
+    connect_timeout: String,
+    circuit_breakers: CircuitBreakers<ConnectionLimits>,
+    #[serde(flatten)]
+    ejection: Option<Ejection>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    typed_extension_protocol_options: Option<ProtocolOptions>,
+}
+
+#[derive(Serialize)]
+struct FailoverOptions {
+    circuit_breakers: CircuitBreakers<RetryLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    typed_extension_protocol_options: Option<ProtocolOptions>,
+}
+
+#[derive(Serialize)]
+struct CircuitBreakers<T> {
+    thresholds: [T; 1],
+}
+
+#[derive(Serialize)]
+struct RetryLimit {
+    max_retries: u32,
+}
+
+#[derive(Serialize)]
+struct ConnectionLimits {
+    max_connections: u32,
+    max_pending_requests: u32,
+    max_requests: u32,
+}
+
+fn connection_limits(
+    upstream: Upstream,
+    breaker: CircuitBreaker,
+) -> CircuitBreakers<ConnectionLimits> {
+    CircuitBreakers {
+        thresholds: [ConnectionLimits {
+            max_connections: upstream.max_connections.unwrap_or(NO_LIMIT),
+            max_pending_requests: breaker.max_pending.unwrap_or(NO_LIMIT),
+            max_requests: breaker.max_requests.unwrap_or(NO_LIMIT),
+        }],
+    }
+}
+
+/// Makes Envoy skip a dead instance until the controller removes it from the cluster. Only failures
+/// to connect or to get a response count: no status that an instance responds with ejects it.
+#[derive(Serialize)]
+struct Ejection {
+    outlier_detection: OutlierDetection,
+    common_lb_config: Value,
+}
+
+#[derive(Serialize)]
+struct OutlierDetection {
+    split_external_local_origin_errors: bool,
+    consecutive_local_origin_failure: u32,
+    enforcing_consecutive_5xx: u32,
+    enforcing_success_rate: u32,
+    enforcing_local_origin_success_rate: u32,
+    interval: &'static str,
+    base_ejection_time: &'static str,
+    max_ejection_time: &'static str,
+    max_ejection_percent: u32,
+}
+
+impl Ejection {
+    fn after_failures(count: u32) -> Self {
+        Self {
+            outlier_detection: OutlierDetection {
+                split_external_local_origin_errors: true,
+                consecutive_local_origin_failure: count,
+                enforcing_consecutive_5xx: 0,
+                enforcing_success_rate: 0,
+                enforcing_local_origin_success_rate: 0,
+                interval: "1s",
+                base_ejection_time: "1s",
+                max_ejection_time: "10s",
+                max_ejection_percent: 100,
+            },
+            common_lb_config: json!({"healthy_panic_threshold": {"value": 1}}),
+        }
+    }
+}
+
+#[derive(Serialize)]
+enum ProtocolOptions {
+    #[serde(rename = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions")]
+    Http(HttpProtocolOptions),
+}
+
+#[derive(Serialize)]
+#[serde(
+    tag = "@type",
+    rename = "type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
+)]
+struct HttpProtocolOptions {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    common_http_protocol_options: Option<KeepAlive>,
+    explicit_http_config: HttpVersion,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    http_filters: Vec<Value>,
+}
+
+#[derive(Serialize)]
+struct KeepAlive {
+    idle_timeout: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_requests_per_connection: Option<u32>,
+}
+
+#[derive(Serialize)]
+enum HttpVersion {
+    #[serde(rename = "http_protocol_options")]
+    Http1 {},
+    #[serde(rename = "http2_protocol_options")]
+    Http2 {},
+}
+
+fn protocol_options(cluster: &RevisionCluster) -> ProtocolOptions {
+    ProtocolOptions::Http(HttpProtocolOptions {
+        common_http_protocol_options: Some(KeepAlive {
+            idle_timeout: seconds(cluster.upstream.idle_timeout),
+            max_requests_per_connection: cluster.upstream.max_requests_per_connection,
+        }),
+        explicit_http_config: if cluster.protocol == Protocol::Grpc {
+            HttpVersion::Http2 {}
+        } else {
+            HttpVersion::Http1 {}
+        },
+        http_filters: Vec::new(),
+    })
+}
+
+/// Sets the version header anew for each attempt, to the version that the attempt goes to.
+///
+/// The route sets the header once, to the primary's version. If the fallback's endpoint is another
+/// cutover host, that host would obey the header and send the retry to the version that just failed.
+fn version_per_attempt(header: &str) -> ProtocolOptions {
+    let set_version = HeaderMutation::set(header, "%UPSTREAM_METADATA(cutover:version)%");
+    let version =
+        header_mutation_filter(json!({"mutations": {"request_mutations": [set_version]}}));
+    let codec = typed(
+        "envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec",
+        json!({}),
+    );
+    ProtocolOptions::Http(HttpProtocolOptions {
+        common_http_protocol_options: None,
+        explicit_http_config: HttpVersion::Http1 {},
+        http_filters: vec![extension("version", version), extension("codec", codec)],
+    })
+}
+
+/// Envoy's `LocalityLbEndpoints`.
+#[derive(Serialize)]
+struct Priority<'a> {
+    priority: usize,
+    lb_endpoints: Vec<LbEndpoint<'a>>,
+}
+
+#[derive(Serialize)]
+struct LbEndpoint<'a> {
+    endpoint: Endpoint<'a>,
+    load_balancing_weight: u32,
+    metadata: Metadata<'a>,
+}
+
+#[derive(Serialize)]
+struct Endpoint<'a> {
+    address: EndpointAddress<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum EndpointAddress<'a> {
+    Pipe { path: Cow<'a, str> },
+    SocketAddress { address: IpAddr, port_value: u16 },
+}
+
+#[derive(Serialize)]
+struct Metadata<'a> {
+    filter_metadata: MetadataNamespace<'a>,
+}
+
+/// What the access log and the version header read as `%UPSTREAM_METADATA(cutover:KEY)%`.
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum MetadataNamespace<'a> {
+    Cutover {
+        service: &'a ServiceName,
+        version: &'a VersionName,
+    },
+}
+
+impl<'a> LbEndpoint<'a> {
+    fn new(
+        service: &'a ServiceName,
+        version: &'a VersionName,
+        endpoint: &'a ClusterEndpoint,
+    ) -> Self {
+        let address = match &endpoint.address {
+            Address::Unix(path) => EndpointAddress::Pipe {
+                path: path.to_string_lossy(),
+            },
+            Address::Tcp(address) => EndpointAddress::SocketAddress {
+                address: address.ip(),
+                port_value: address.port(),
+            },
+        };
+        Self {
+            endpoint: Endpoint { address },
+            load_balancing_weight: endpoint.weight,
+            metadata: Metadata {
+                filter_metadata: MetadataNamespace::Cutover { service, version },
+            },
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The headers with which cutover's listeners, filters and routes pass information to each other.
+//!
+//! A listener removes every header that begins with [`PREFIX`] from an incoming request, so that no
+//! client can set one. The Lua scripts spell some of these names themselves.
+
+pub const PREFIX: &str = "x-cutover-";
+
+/// The name by which the route table selects a virtual host, in place of `Host`.
+pub const VIRTUAL_HOST: &str = "x-cutover-host";
+/// On an egress listener, the version of the calling service.
+pub const CALLER_VERSION: &str = "x-cutover-caller";
+/// The `X-Forwarded-For` that the request arrived with. It is absent if the request had none.
+pub const ORIGINAL_FORWARDED_FOR: &str = "x-cutover-forwarded";
+/// The random bucket for the first and for the second attempt of a `proxy` step.
+pub const RANDOM_BUCKETS: [&str; 2] = ["x-cutover-dice-0", "x-cutover-dice-1"];
+/// On a response, how the pipeline ended.
+pub const OUTCOME: &str = "x-cutover-outcome";
+
+/// On a request to an internal listener, the key of the internal route.
+pub const INTERNAL_ROUTE: &str = "x-cutover-to";
+/// On a request to an internal listener, the address that connected to the gateway.
+pub const INTERNAL_PEER: &str = "x-cutover-peer";
+/// On a request to an internal listener, the client's address, which differs from the peer's if the
+/// peer is a trusted proxy.
+pub const INTERNAL_CLIENT: &str = "x-cutover-client";
+/// On a request to an internal listener, a copy of [`ORIGINAL_FORWARDED_FOR`], which the route
+/// table removes from every request that it forwards.
+pub const INTERNAL_FORWARDED_FOR: &str = "x-cutover-via";
+/// Envoy's own header for the number of the attempt, which starts at 1.
+pub const ATTEMPT_COUNT: &str = "x-envoy-attempt-count";

@@ -1,0 +1,256 @@
+//! The settings of Envoy's HTTP connection manager, which apply before any filter or route.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{Guard, Tracing},
+    render::{
+        envoy::{
+            CidrRange, HeaderMutation, escape_format, extension, internal_cluster, seconds, typed,
+        },
+        headers,
+    },
+    state::layout::Layout,
+    xds::{FileId, Listener, ListenerKey, TableId, tracing_route_key},
+};
+
+#[derive(Serialize)]
+pub struct Options {
+    stat_prefix: &'static str,
+    rds: Value,
+    #[serde(flatten)]
+    client_address: Value,
+    #[serde(flatten)]
+    public: Option<PublicOptions>,
+    #[serde(flatten)]
+    client_certificate: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tracing: Option<Value>,
+    server_header_transformation: &'static str,
+    strip_trailing_host_dot: bool,
+    http_protocol_options: Value,
+    http2_protocol_options: Value,
+    upgrade_configs: Value,
+    request_headers_timeout: String,
+    stream_idle_timeout: String,
+    common_http_protocol_options: Value,
+    early_header_mutation_extensions: [EarlyHeaderMutation; 1],
+}
+
+/// The settings that only a public port has.
+#[derive(Serialize)]
+struct PublicOptions {
+    append_x_forwarded_port: bool,
+    normalize_path: bool,
+    merge_slashes: bool,
+    path_with_escaped_slashes_action: &'static str,
+}
+
+#[derive(Serialize)]
+struct EarlyHeaderMutation {
+    name: &'static str,
+    typed_config: EarlyHeaderMutationConfig,
+}
+
+#[derive(Serialize)]
+#[serde(
+    tag = "@type",
+    rename = "type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation"
+)]
+struct EarlyHeaderMutationConfig {
+    mutations: Vec<HeaderMutation>,
+}
+
+/// `trusted` is set if the peers are those trusted proxies. Returns `None` for a TCP listener.
+pub fn options(
+    listener: &Listener,
+    guard: &Guard,
+    trusted: Option<&[CidrRange]>,
+    layout: &Layout,
+) -> Option<Options> {
+    let key = listener.key()?;
+    let table = key.table();
+    let routes_file = layout.envoy_file(FileId::Routes(table));
+    let idle_timeout = match key {
+        // Zero disables the timeout. The request is already subject to the gateway's.
+        ListenerKey::Internal(_) => Duration::ZERO,
+        ListenerKey::Public(_) | ListenerKey::Egress(_) => guard.idle_timeout,
+    };
+    let tracing = match listener {
+        Listener::Http { address, options } => options
+            .tracing
+            .as_ref()
+            .map(|settings| tracing(settings, table, address.port())),
+        _ => None,
+    };
+    Some(Options {
+        stat_prefix: "cutover",
+        rds: json!({
+            "route_config_name": table.to_string(),
+            "config_source": {"path_config_source": {"path": routes_file.to_string_lossy()}},
+        }),
+        client_address: client_address(&key, trusted),
+        public: matches!(key, ListenerKey::Public(_)).then(|| public_options(guard)),
+        client_certificate: client_certificate(listener),
+        tracing,
+        server_header_transformation: "PASS_THROUGH",
+        strip_trailing_host_dot: true,
+        http_protocol_options: json!({
+            "accept_http_10": true,
+            "default_host_for_http_10": "localhost",
+            // Some clients offer an upgrade to TLS with every plain request, which Envoy would
+            // otherwise reject with 403.
+            "ignore_http_11_upgrade": [{"prefix": "TLS/"}],
+        }),
+        http2_protocol_options: json!({"allow_connect": true}),
+        upgrade_configs: json!([{"upgrade_type": "websocket"}]),
+        request_headers_timeout: seconds(guard.header_timeout),
+        stream_idle_timeout: seconds(idle_timeout),
+        common_http_protocol_options: json!({"idle_timeout": seconds(idle_timeout)}),
+        early_header_mutation_extensions: [EarlyHeaderMutation {
+            name: "gate",
+            typed_config: EarlyHeaderMutationConfig {
+                mutations: incoming_header_mutations(listener, &key, trusted.is_some()),
+            },
+        }],
+    })
+}
+
+/// How Envoy determines the client's address.
+fn client_address(key: &ListenerKey, trusted: Option<&[CidrRange]>) -> Value {
+    match (key, trusted) {
+        (ListenerKey::Public(_), None) => {
+            json!({"use_remote_address": true, "skip_xff_append": true})
+        }
+        (ListenerKey::Public(_), Some(ranges)) => {
+            let config = typed(
+                "envoy.extensions.http.original_ip_detection.xff.v3.XffConfig",
+                json!({"xff_trusted_cidrs": {"cidrs": ranges}, "skip_xff_append": false}),
+            );
+            json!({"original_ip_detection_extensions": [extension("xff", config)]})
+        }
+        (ListenerKey::Egress(_), _) => json!({
+            "use_remote_address": true,
+            "skip_xff_append": true,
+            "preserve_external_request_id": true,
+        }),
+        (ListenerKey::Internal(_), _) => {
+            let config = typed(
+                "envoy.extensions.http.original_ip_detection.custom_header.v3.CustomHeaderConfig",
+                json!({"header_name": headers::INTERNAL_CLIENT}),
+            );
+            json!({"original_ip_detection_extensions": [extension("relay", config)]})
+        }
+    }
+}
+
+fn public_options(guard: &Guard) -> PublicOptions {
+    PublicOptions {
+        append_x_forwarded_port: true,
+        normalize_path: true,
+        merge_slashes: true,
+        path_with_escaped_slashes_action: if guard.keeps_escaped_slashes {
+            "KEEP_UNCHANGED"
+        } else {
+            "UNESCAPE_AND_REDIRECT"
+        },
+    }
+}
+
+/// What happens to `X-Forwarded-Client-Cert`. With `None`, Envoy removes it.
+fn client_certificate(listener: &Listener) -> Option<Value> {
+    if listener.client_ca().is_some() {
+        Some(json!({
+            "forward_client_cert_details": "SANITIZE_SET",
+            "set_current_client_cert_details": {"subject": true, "uri": true, "dns": true},
+        }))
+    } else if matches!(listener, Listener::Internal { .. }) {
+        // The gateway has already set or removed the header.
+        Some(json!({"forward_client_cert_details": "ALWAYS_FORWARD_ONLY"}))
+    } else {
+        None
+    }
+}
+
+/// Sends spans to the tracing service through an internal route, which follows its releases.
+fn tracing(settings: &Tracing, table: TableId, port: u16) -> Value {
+    const AUTHORITY: &str = "collector";
+    const TIMEOUT: &str = "10s";
+
+    let cluster = internal_cluster(table);
+    let route_header = json!({"key": headers::INTERNAL_ROUTE, "value": tracing_route_key(port)});
+    let mut config = json!({"service_name": settings.name});
+    if settings.grpc {
+        config["grpc_service"] = json!({
+            "envoy_grpc": {"cluster_name": cluster, "authority": AUTHORITY},
+            "timeout": TIMEOUT,
+            "initial_metadata": [route_header],
+        });
+    } else {
+        let uri = format!("http://{AUTHORITY}/v1/traces");
+        config["http_service"] = json!({
+            "http_uri": {"uri": uri, "cluster": cluster, "timeout": TIMEOUT},
+            "request_headers_to_add": [{"header": route_header}],
+        });
+    }
+    json!({
+        "random_sampling": {"value": settings.sample.percent()},
+        "client_sampling": {"value": 0},
+        "provider": extension("otlp", typed("envoy.config.trace.v3.OpenTelemetryConfig", config)),
+    })
+}
+
+/// Removes the headers that a client must not set, and sets those that the routes match on.
+fn incoming_header_mutations(
+    listener: &Listener,
+    key: &ListenerKey,
+    is_trusted: bool,
+) -> Vec<HeaderMutation> {
+    let prefix = key.host_prefix();
+    let copy_of = |name: &str| format!("%REQ({name})%");
+
+    if let Listener::Internal { .. } = listener {
+        // Only Envoy itself connects here, so the internal headers can be believed.
+        let virtual_host = format!("{prefix}|{}", copy_of(headers::INTERNAL_ROUTE));
+        let forwarded_for = copy_of(headers::INTERNAL_FORWARDED_FOR);
+        return vec![
+            HeaderMutation::set(headers::ORIGINAL_FORWARDED_FOR, &forwarded_for),
+            HeaderMutation::set(headers::VIRTUAL_HOST, &virtual_host),
+        ];
+    }
+
+    let mut mutations = vec![HeaderMutation::remove_prefix(headers::PREFIX)];
+    if let Listener::Egress { version, .. } = listener {
+        mutations.extend([
+            HeaderMutation::remove("x-forwarded-host"),
+            HeaderMutation::set(headers::CALLER_VERSION, &escape_format(version.as_str())),
+        ]);
+    } else {
+        let forwarded_for = copy_of("x-forwarded-for");
+        mutations.push(HeaderMutation::set(
+            headers::ORIGINAL_FORWARDED_FOR,
+            &forwarded_for,
+        ));
+        if is_trusted {
+            mutations.push(HeaderMutation::remove("x-envoy-external-address"));
+        } else {
+            mutations.extend([
+                HeaderMutation::remove_prefix("x-forwarded"),
+                // CGI, and the frameworks that follow it, treat `_` and `-` as the same.
+                HeaderMutation::remove_prefix("x_forwarded"),
+                HeaderMutation::remove("forwarded"),
+                // For a peer on loopback, Envoy would put this machine's address here instead.
+                HeaderMutation::set(
+                    "x-forwarded-for",
+                    "%DOWNSTREAM_DIRECT_REMOTE_ADDRESS_WITHOUT_PORT%",
+                ),
+            ]);
+        }
+    }
+    let virtual_host = format!("{prefix}||{}", copy_of(":authority"));
+    mutations.push(HeaderMutation::set(headers::VIRTUAL_HOST, &virtual_host));
+    mutations
+}

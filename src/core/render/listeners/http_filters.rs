@@ -1,0 +1,121 @@
+//! A listener's own HTTP filters. The filters of pipelines are in another file, which Envoy can
+//! reload without draining the listener.
+
+use serde_json::{Value, json};
+
+use crate::{
+    render::{
+        envoy::{
+            HeaderMutation, IDEMPOTENT_METHODS, PEER_STATE, extension, filter_state_value,
+            header_mutation_filter, lua_filter, set_filter_state_filter, type_url, typed,
+        },
+        headers, scripts,
+    },
+    state::layout::Layout,
+    xds::FileId,
+};
+
+/// Which HTTP filters a listener has. Its access logs depend on the same distinction.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FilterSet {
+    /// For a listener that can run no pipeline, such as a Service's `listen` or an egress socket.
+    Plain,
+    /// For a gateway whose rules can enable pipelines and body limits.
+    Gateway,
+    Internal,
+}
+
+pub fn before_router(set: FilterSet, layout: &Layout) -> Vec<Value> {
+    let mut filters = match set {
+        FilterSet::Plain => Vec::new(),
+        FilterSet::Gateway => gateway_filters(layout),
+        FilterSet::Internal => internal_filters(),
+    };
+    filters.push(retry_if_idempotent());
+    filters
+}
+
+pub fn router() -> Value {
+    let config = typed(
+        "envoy.extensions.filters.http.router.v3.Router",
+        json!({"suppress_envoy_headers": true}),
+    );
+    extension("envoy.filters.http.router", config)
+}
+
+/// Saves the peer's address in filter state. Routes match on it to decide who may select a version.
+pub fn peer_state(address: &str) -> Value {
+    filter_state_value(PEER_STATE, "envoy.network.ip", address)
+}
+
+/// These filters are disabled, and so cost nothing, unless a route enables them by name.
+fn gateway_filters(layout: &Layout) -> Vec<Value> {
+    let pipelines_file = layout.envoy_file(FileId::Pipelines);
+    let mut filters = vec![
+        // Moves the pipeline's outcome from the response to the metadata, for the access log.
+        extension(
+            "outcome",
+            response_header_to_metadata(headers::OUTCOME, "outcome", true),
+        ),
+        extension("body-limit", lua_filter(scripts::BODY_LIMIT)),
+        json!({"name": "pipelines", "config_discovery": {
+            "config_source": {"path_config_source": {"path": pipelines_file.to_string_lossy()}},
+            "type_urls": [type_url("envoy.extensions.filters.http.filter_chain.v3.FilterChainConfig")],
+        }}),
+    ];
+    for filter in &mut filters {
+        filter["disabled"] = json!(true);
+    }
+    filters
+}
+
+fn internal_filters() -> Vec<Value> {
+    // The real peer is Envoy itself, so routes must match on the gateway's peer instead.
+    let restore_peer = set_filter_state_filter(json!({
+        "on_request_headers": [peer_state(&format!("%REQ({})%", headers::INTERNAL_PEER))],
+        "clear_route_cache": true,
+    }));
+    // Routes configure this filter, for the jumps from a `proxy` step to a `respond` step.
+    let replace_response = typed(
+        "envoy.extensions.filters.http.custom_response.v3.CustomResponse",
+        json!({}),
+    );
+    vec![
+        extension("peer", restore_peer),
+        extension("replace", replace_response),
+        // Saves the service's own status before the response is replaced, for rollout analysis.
+        extension(
+            "status",
+            response_header_to_metadata(":status", "status", false),
+        ),
+    ]
+}
+
+/// Copies a response header to `key` in the dynamic metadata namespace `cutover`.
+fn response_header_to_metadata(header: &str, key: &str, remove: bool) -> Value {
+    typed(
+        "envoy.extensions.filters.http.header_to_metadata.v3.Config",
+        json!({"response_rules": [{
+            "header": header,
+            "remove": remove,
+            "on_header_present": {"metadata_namespace": "cutover", "key": key},
+        }]}),
+    )
+}
+
+/// A route's own retry policy covers only failures in which no instance saw the request. This filter
+/// adds resets and retriable statuses to it, for idempotent requests only.
+fn retry_if_idempotent() -> Value {
+    // This runs for every request, and comparing with the most common method first is faster.
+    let [most_common, others @ ..] = IDEMPOTENT_METHODS;
+    let is_idempotent = format!(
+        "request.method == '{most_common}' || request.method in ['{}']",
+        others.join("', '")
+    );
+    let retry_on = HeaderMutation::set(
+        "x-envoy-retry-on",
+        &format!("%CEL({is_idempotent} ? 'reset,retriable-status-codes' : 'connect-failure')%"),
+    );
+    let config = header_mutation_filter(json!({"mutations": {"request_mutations": [retry_on]}}));
+    extension("envoy.filters.http.header_mutation", config)
+}

@@ -1,0 +1,270 @@
+//! The view for `listeners.json.j2`.
+//!
+//! This file has a listener's address, TLS and network filters. `connection_manager` has its HTTP
+//! settings, `http_filters` its HTTP filters, and `access_logs` its logs and statistics.
+//!
+//! Envoy drains a listener's connections whenever its configuration changes. So any change to what
+//! these modules produce, other than the order of keys, drains listeners on every host that upgrades.
+
+mod access_logs;
+mod connection_manager;
+mod http_filters;
+
+use std::{net::Ipv6Addr, path::PathBuf};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use self::http_filters::FilterSet;
+use super::{
+    envoy::{CidrRange, cidr_ranges, extension, seconds, typed},
+    json::Fragment,
+};
+use crate::{
+    base::ServiceName,
+    manifest::Guard,
+    state::layout::Layout,
+    xds::{FileId, Listener, ListenersFile, SecretId, egress_key, tcp_split_name},
+};
+
+#[derive(Serialize)]
+pub struct View {
+    /// The file's config version.
+    serial: String,
+    listeners: Vec<ListenerView>,
+}
+
+#[derive(Serialize)]
+struct ListenerView {
+    name: String,
+    options: Fragment,
+    filter_chains: Vec<FilterChainView>,
+}
+
+/// One of a listener's network filter chains, which have nothing to do with a pipeline's.
+#[derive(Serialize)]
+struct FilterChainView {
+    options: Fragment,
+    /// The network filters that precede the proxy.
+    filters: Fragment,
+    proxy: ProxyView,
+}
+
+/// The last network filter of a chain.
+#[derive(Serialize)]
+#[serde(tag = "protocol", rename_all = "snake_case")]
+enum ProxyView {
+    Tcp {
+        options: Fragment,
+        access_logs: Fragment,
+    },
+    Http {
+        options: Fragment,
+        /// The HTTP filters that precede the router.
+        http_filters: Fragment,
+        router: Fragment,
+        access_logs: Fragment,
+    },
+}
+
+pub fn view(file: &ListenersFile, layout: &Layout) -> View {
+    let builder = Builder::new(layout);
+    View {
+        serial: file.config_version.0.to_string(),
+        listeners: file
+            .listeners
+            .iter()
+            .map(|listener| builder.listener(listener))
+            .collect(),
+    }
+}
+
+/// Holds the parts that many listeners have in common, so that each is serialized only once.
+struct Builder<'a> {
+    layout: &'a Layout,
+    plain: HttpParts,
+    gateway: HttpParts,
+    internal: HttpParts,
+    router: Fragment,
+    peer_filter: Value,
+    tcp_access_logs: Fragment,
+}
+
+struct HttpParts {
+    http_filters: Fragment,
+    access_logs: Fragment,
+}
+
+impl<'a> Builder<'a> {
+    fn new(layout: &'a Layout) -> Self {
+        let parts = |set| HttpParts {
+            http_filters: Fragment::items(&http_filters::before_router(set, layout)),
+            access_logs: Fragment::value(&access_logs::http(set, layout)),
+        };
+        let peer = http_filters::peer_state("%DOWNSTREAM_DIRECT_REMOTE_ADDRESS_WITHOUT_PORT%");
+        let save_peer = typed(
+            "envoy.extensions.filters.network.set_filter_state.v3.Config",
+            json!({"on_new_connection": [peer]}),
+        );
+        Self {
+            layout,
+            plain: parts(FilterSet::Plain),
+            gateway: parts(FilterSet::Gateway),
+            internal: parts(FilterSet::Internal),
+            router: Fragment::value(&http_filters::router()),
+            peer_filter: extension("envoy.filters.network.set_filter_state", save_peer),
+            tcp_access_logs: Fragment::value(&access_logs::tcp(layout)),
+        }
+    }
+
+    fn listener(&self, listener: &Listener) -> ListenerView {
+        let guard = listener
+            .options()
+            .map_or_else(Guard::default, |options| options.guard.clone());
+
+        // Trusted proxies get a filter chain of their own. The last chain is for all other peers.
+        let mut filter_chains = Vec::new();
+        if !guard.trusted_proxies.is_empty() {
+            let trusted = cidr_ranges(&guard.trusted_proxies);
+            filter_chains.push(self.filter_chain(listener, &guard, Some(&trusted)));
+        }
+        filter_chains.push(self.filter_chain(listener, &guard, None));
+
+        ListenerView {
+            name: listener.name(),
+            options: Fragment::fields(&listener_options(listener, self.layout)),
+            filter_chains,
+        }
+    }
+
+    /// `trusted` is set for the chain that takes the connections from those trusted proxies.
+    fn filter_chain(
+        &self,
+        listener: &Listener,
+        guard: &Guard,
+        trusted: Option<&[CidrRange]>,
+    ) -> FilterChainView {
+        let mut options = json!({});
+        if let Some(ranges) = trusted {
+            options["filter_chain_match"] = json!({"direct_source_prefix_ranges": ranges});
+        }
+        if !listener.certificates().is_empty() {
+            options["transport_socket"] = tls_transport_socket(listener, self.layout);
+            options["transport_socket_connect_timeout"] = seconds(guard.header_timeout).into();
+        }
+
+        let http = |parts: &HttpParts| ProxyView::Http {
+            options: Fragment::fields(&connection_manager::options(
+                listener,
+                guard,
+                trusted,
+                self.layout,
+            )),
+            http_filters: parts.http_filters.clone(),
+            router: self.router.clone(),
+            access_logs: parts.access_logs.clone(),
+        };
+        let no_filters: [Value; 0] = [];
+        let (filters, proxy) = match listener {
+            Listener::Http { options, .. } => {
+                let parts = if options.has_rules {
+                    &self.gateway
+                } else {
+                    &self.plain
+                };
+                let filters = [&connection_limit(guard), &self.peer_filter];
+                (Fragment::items(&filters), http(parts))
+            }
+            Listener::Tcp { service, .. } => {
+                let proxy = ProxyView::Tcp {
+                    options: Fragment::fields(&tcp_proxy_options(service, guard)),
+                    access_logs: self.tcp_access_logs.clone(),
+                };
+                (Fragment::items(&[connection_limit(guard)]), proxy)
+            }
+            Listener::Egress { .. } => (Fragment::items(&no_filters), http(&self.plain)),
+            Listener::Internal { .. } => (Fragment::items(&no_filters), http(&self.internal)),
+        };
+        FilterChainView {
+            options: Fragment::fields(&options),
+            filters,
+            proxy,
+        }
+    }
+}
+
+fn listener_options(listener: &Listener, layout: &Layout) -> Value {
+    let unix_socket = |path: PathBuf, mode: u32| json!({"address": {"pipe": {"path": path.to_string_lossy(), "mode": mode}}});
+    let address = match listener {
+        Listener::Http { address, .. } | Listener::Tcp { address, .. } => address,
+        // A container can run as any user.
+        Listener::Egress { service, version } => {
+            return unix_socket(layout.egress_socket(&egress_key(service, version)), 0o666);
+        }
+        Listener::Internal { table } => return unix_socket(layout.internal_socket(*table), 0o600),
+    };
+
+    let mut options = json!({
+        "address": {"socket_address": {"address": address.ip(), "port_value": address.port()}},
+        // With SO_REUSEPORT, two Envoys could share a port without any error, and a hot restart
+        // would lose the connections that are queued for the old process.
+        "enable_reuse_port": false,
+    });
+    if address.ip() == Ipv6Addr::UNSPECIFIED {
+        options["address"]["socket_address"]["ipv4_compat"] = json!(true);
+    }
+    if !listener.certificates().is_empty() {
+        let inspector = typed(
+            "envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector",
+            json!({}),
+        );
+        options["listener_filters"] = json!([extension("tls_inspector", inspector)]);
+    }
+    options
+}
+
+fn tls_transport_socket(listener: &Listener, layout: &Layout) -> Value {
+    let secret = |id: SecretId| {
+        let path = layout.envoy_file(FileId::Secret(id));
+        json!({
+            "name": id.to_string(),
+            "sds_config": {"path_config_source": {"path": path.to_string_lossy()}},
+        })
+    };
+    let certificates: Vec<_> = listener.certificates().into_iter().map(secret).collect();
+    let mut context = json!({"tls_certificate_sds_secret_configs": certificates});
+    if listener.tcp_service().is_none() {
+        context["alpn_protocols"] = json!(["h2", "http/1.1"]);
+    }
+    if let Some(client_ca) = listener.client_ca() {
+        context["validation_context_sds_secret_config"] = secret(client_ca);
+    }
+    let config = typed(
+        "envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext",
+        json!({
+            "require_client_certificate": listener.client_ca().is_some(),
+            "common_tls_context": context,
+        }),
+    );
+    extension("tls", config)
+}
+
+fn connection_limit(guard: &Guard) -> Value {
+    let config = typed(
+        "envoy.extensions.filters.network.connection_limit.v3.ConnectionLimit",
+        json!({"stat_prefix": "cutover", "max_connections": guard.max_connections}),
+    );
+    extension("envoy.filters.network.connection_limit", config)
+}
+
+fn tcp_proxy_options(service: &ServiceName, guard: &Guard) -> Value {
+    json!({
+        "stat_prefix": "tcp",
+        "cluster": tcp_split_name(service),
+        "max_connect_attempts": 6,
+        "idle_timeout": seconds(guard.idle_timeout),
+        // Only a sticky service's cluster uses the hash. Every listener computes it, so that turning
+        // `sticky` on or off does not change the listener.
+        "hash_policy": [{"source_ip": {}}],
+    })
+}

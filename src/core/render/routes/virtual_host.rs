@@ -1,0 +1,63 @@
+//! One of Envoy's virtual hosts, and the view for `virtual_host.json.j2`.
+
+use serde::Serialize;
+
+use super::route::Route;
+use crate::{render::json::Fragment, xds::ListenerKey};
+
+#[derive(PartialEq)]
+pub struct VirtualHost {
+    pub name: String,
+    domains: Vec<String>,
+    pub options: Options,
+    routes: Vec<Route>,
+}
+
+#[derive(Default, PartialEq, Serialize)]
+pub struct Options {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub include_request_attempt_count: bool,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub request_headers_to_remove: &'static [&'static str],
+}
+
+#[derive(Serialize)]
+pub struct View {
+    name: String,
+    domains: Vec<String>,
+    options: Fragment,
+    routes: Fragment,
+}
+
+impl VirtualHost {
+    pub fn new(name: String, domains: Vec<String>, routes: Vec<Route>) -> Self {
+        Self {
+            name,
+            domains,
+            options: Options::default(),
+            routes,
+        }
+    }
+
+    /// Takes the requests on one listener that no other virtual host takes.
+    pub fn catch_all(key: &ListenerKey, routes: Vec<Route>) -> Self {
+        let prefix = key.host_prefix();
+        let domain = format!("{prefix}|*");
+        Self::new(prefix, vec![domain], routes)
+    }
+
+    /// A virtual host that only Envoy's own filters and routes select, by its name.
+    pub fn private(name: String, routes: Vec<Route>) -> Self {
+        Self::new(name.clone(), vec![name], routes)
+    }
+
+    pub fn view(&self) -> View {
+        let routes: Vec<_> = self.routes.iter().map(Route::to_envoy).collect();
+        View {
+            name: self.name.clone(),
+            domains: self.domains.clone(),
+            options: Fragment::fields(&self.options),
+            routes: Fragment::value(&routes),
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The builder to which each pipeline step adds its filters and routes.
+//!
+//! The builder hands out the labels. A label is `CHAIN-STEP-FILTER`: the id of the filter chain, the
+//! index of the step, and the index of the filter within the step. So every step begins at
+//! `CHAIN-STEP-0`, and a jump can name a step that has not been compiled yet.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Filter, FilterChain, FilterChainId, Forward, InternalRoute, InternalRouteKey, Label,
+    LabeledFilter, NextLabel, Outcome, Predicate, RuleAction, TableId, TerminalRoute,
+};
+use crate::manifest::{Object, PipelineStep, Response, Results};
+
+/// Everything that one pipeline compiles to, for one gateway.
+pub struct CompiledPipeline {
+    pub id: FilterChainId,
+    pub name: String,
+    /// The label of the first step.
+    pub start: Label,
+    pub filter_chain: FilterChain,
+    pub terminal_routes: Vec<TerminalRoute>,
+    pub internal_routes: BTreeMap<InternalRouteKey, InternalRoute>,
+}
+
+pub struct ChainBuilder<'a> {
+    /// The Pipeline, which also has the contents of the files that its steps name.
+    pub object: &'a Object,
+    pub steps: &'a [PipelineStep],
+    /// The gateway's route table.
+    pub table: TableId,
+    compiled: CompiledPipeline,
+    step_index: usize,
+    /// How many filters the current step has added so far.
+    filter_index: usize,
+}
+
+impl<'a> ChainBuilder<'a> {
+    pub fn new(
+        id: FilterChainId,
+        object: &'a Object,
+        steps: &'a [PipelineStep],
+        table: TableId,
+        is_before: bool,
+    ) -> Self {
+        let compiled = CompiledPipeline {
+            name: object.name.short().to_owned(),
+            start: label(&id, 0, 0),
+            filter_chain: FilterChain {
+                is_before,
+                filters: Vec::new(),
+            },
+            terminal_routes: Vec::new(),
+            internal_routes: BTreeMap::new(),
+            id,
+        };
+        Self {
+            object,
+            steps,
+            table,
+            compiled,
+            step_index: 0,
+            filter_index: 0,
+        }
+    }
+
+    /// Moves on to the next step.
+    pub fn finish_step(&mut self) {
+        self.step_index += 1;
+        self.filter_index = 0;
+    }
+
+    pub fn finish(self) -> CompiledPipeline {
+        self.compiled
+    }
+
+    /// The step that is being compiled.
+    pub fn step(&self) -> &'a PipelineStep {
+        &self.steps[self.step_index]
+    }
+
+    /// A step's name as `PIPELINE/STEP`.
+    pub fn qualified_name(&self, step: &PipelineStep) -> String {
+        format!("{}/{}", self.compiled.name, step.name)
+    }
+
+    pub fn outcome(&self, step: &PipelineStep, result: &str) -> Outcome {
+        format!("{}:{result}", self.qualified_name(step))
+    }
+
+    /// The label of the filter or terminal route that is about to be added.
+    pub fn label(&self) -> Label {
+        label(&self.compiled.id, self.step_index, self.filter_index)
+    }
+
+    /// Leads from the filter that is about to be added to the one after it in the same step.
+    pub fn next_filter(&self) -> NextLabel {
+        NextLabel::To(label(
+            &self.compiled.id,
+            self.step_index,
+            self.filter_index + 1,
+        ))
+    }
+
+    /// Where a request goes if the current step produces no result.
+    pub fn next_step(&self) -> NextLabel {
+        let next = self.step_index + 1;
+        if next < self.steps.len() {
+            NextLabel::To(label(&self.compiled.id, next, 0))
+        } else if self.compiled.filter_chain.is_before {
+            NextLabel::Continue
+        } else {
+            NextLabel::Fail
+        }
+    }
+
+    /// Where a request goes if the filter that is about to be added produces `result`: to the step
+    /// that `jumpIf` names, or else to a new terminal route that sends `response`.
+    pub fn on_result(&mut self, result: &str, response: Response) -> NextLabel {
+        match self.step().jumps.get(result) {
+            Some(target) => NextLabel::To(label(&self.compiled.id, *target, 0)),
+            None => self.add_response(result, response),
+        }
+    }
+
+    /// One branch for each result that a script declares. `reported` makes the predicate that
+    /// recognizes a result.
+    pub fn on_declared_results(
+        &mut self,
+        results: &Results,
+        reported: impl Fn(&str) -> Predicate,
+    ) -> Vec<(Predicate, NextLabel)> {
+        let mut branches = Vec::new();
+        for (result, status) in results {
+            let next = self.on_result(result, rejection(*status, result));
+            branches.push((reported(result), next));
+        }
+        branches
+    }
+
+    /// Adds a terminal route that ends the pipeline with `result` and sends `response`. Returns the
+    /// label that leads there.
+    pub fn add_response(&mut self, result: &str, response: Response) -> NextLabel {
+        let label = format!("{}-{result}", self.label());
+        self.compiled.terminal_routes.push(TerminalRoute {
+            label: label.clone(),
+            outcome: Some(self.outcome(self.step(), result)),
+            action: RuleAction::DirectResponse(response),
+        });
+        NextLabel::To(label)
+    }
+
+    /// Adds a filter. Afterwards a request follows the first branch that matches, or `otherwise`.
+    pub fn add_filter(
+        &mut self,
+        filter: Option<Filter>,
+        branches: Vec<(Predicate, NextLabel)>,
+        otherwise: NextLabel,
+    ) {
+        self.compiled.filter_chain.filters.push(LabeledFilter {
+            label: self.label(),
+            filter,
+            branches,
+            otherwise,
+        });
+        self.filter_index += 1;
+    }
+
+    /// Adds a filter after which every request goes on to whatever the same step adds next.
+    pub fn add_setup_filter(&mut self, filter: Filter) {
+        self.add_filter(Some(filter), Vec::new(), self.next_filter());
+    }
+
+    /// Ends the pipeline with `action`, for every request that gets this far.
+    pub fn add_terminal_route(&mut self, outcome: Option<Outcome>, action: RuleAction) {
+        self.compiled.terminal_routes.push(TerminalRoute {
+            label: self.label(),
+            outcome,
+            action,
+        });
+    }
+
+    /// Adds the internal route of the filter or terminal route that is about to be added.
+    pub fn add_internal_route(&mut self, attempts: Vec<Forward>) -> InternalRouteKey {
+        self.insert_internal_route(self.label(), attempts)
+    }
+
+    /// Adds an internal route for mirrored requests. One step can need two of these, so the key is
+    /// numbered instead of being the label.
+    pub fn add_mirror_route(&mut self, forward: Forward) -> InternalRouteKey {
+        let number = self.compiled.internal_routes.len();
+        let key = format!("{}-mirror-{number}", self.compiled.id);
+        self.insert_internal_route(key, vec![forward])
+    }
+
+    fn insert_internal_route(
+        &mut self,
+        key: InternalRouteKey,
+        attempts: Vec<Forward>,
+    ) -> InternalRouteKey {
+        let route = InternalRoute {
+            attempts,
+            retired: None,
+        };
+        self.compiled.internal_routes.insert(key.clone(), route);
+        key
+    }
+}
+
+fn label(chain: &str, step: usize, filter: usize) -> Label {
+    format!("{chain}-{step}-{filter}")
+}
+
+/// The default response for a result. Its body is the result's name, if the status allows a body.
+pub fn rejection(status: u16, result: &str) -> Response {
+    let body = if [204, 304].contains(&status) {
+        String::new()
+    } else {
+        format!("{result}\n")
+    };
+    Response {
+        status,
+        headers: BTreeMap::new(),
+        body,
+    }
+}
