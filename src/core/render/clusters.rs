@@ -3,7 +3,7 @@
 //! The whole file is rendered again whenever any instance on the host comes or goes. So the parts
 //! that every cluster has are structs, which serialize faster than `json!` values.
 
-use std::{borrow::Cow, net::IpAddr};
+use std::{borrow::Cow, collections::BTreeMap, net::IpAddr};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -55,6 +55,7 @@ struct FailoverClusterView {
 pub fn view(file: &ClustersFile) -> View {
     let mut instance_clusters = Vec::new();
     let mut failover_clusters = Vec::new();
+    let mut options_cache = FailoverOptionsCache::new();
     for (service, part) in &file.parts {
         let clusters = &part.content;
         for (revision, cluster) in &clusters.revisions {
@@ -64,7 +65,12 @@ pub fn view(file: &ClustersFile) -> View {
             instance_clusters.push(tcp_cluster(service, split));
         }
         for cluster in &clusters.failovers {
-            failover_clusters.push(failover_cluster(service, cluster, clusters));
+            failover_clusters.push(failover_cluster(
+                service,
+                cluster,
+                clusters,
+                &mut options_cache,
+            ));
         }
     }
     View {
@@ -97,8 +103,8 @@ fn revision_cluster(
     InstanceClusterView {
         name: revision_cluster_name(service, revision),
         stat_name: endpoints_stat_name(revision.key(), cluster.endpoints.keys()),
-        options: Fragment::fields(&options),
-        endpoints: Fragment::value(&[endpoints]),
+        options: Fragment::fields(&options, 4),
+        endpoints: Fragment::value(&[endpoints], 4),
     }
 }
 
@@ -135,15 +141,19 @@ fn tcp_cluster(service: &ServiceName, split: &TcpSplit) -> InstanceClusterView {
     InstanceClusterView {
         name: tcp_split_name(service),
         stat_name: endpoints_stat_name("tcp", split.endpoints.keys()),
-        options: Fragment::fields(&options),
-        endpoints: Fragment::value(&priorities),
+        options: Fragment::fields(&options, 4),
+        endpoints: Fragment::value(&priorities, 4),
     }
 }
 
-fn failover_cluster(
+/// A failover cluster's options depend only on its version header, so nearly all have the same text.
+type FailoverOptionsCache<'a> = BTreeMap<Option<&'a String>, Fragment>;
+
+fn failover_cluster<'a>(
     service: &ServiceName,
     cluster: &FailoverCluster,
-    clusters: &ServiceClusters,
+    clusters: &'a ServiceClusters,
+    options_cache: &mut FailoverOptionsCache<'a>,
 ) -> FailoverClusterView {
     let primary = &cluster.failover.primary;
     let fallback = cluster
@@ -152,16 +162,9 @@ fn failover_cluster(
         .find(|revision| *revision != primary);
     let version_header =
         fallback.and_then(|revision| clusters.revisions.get(revision)?.version_header.as_ref());
-    let options = FailoverOptions {
-        // Envoy's default allows 3 retries at a time. When an instance dies, that would fail all of
-        // its other requests.
-        circuit_breakers: CircuitBreakers {
-            thresholds: [RetryLimit {
-                max_retries: NO_LIMIT,
-            }],
-        },
-        typed_extension_protocol_options: version_header.map(|name| version_per_attempt(name)),
-    };
+    let options = options_cache
+        .entry(version_header)
+        .or_insert_with(|| Fragment::fields(&failover_options(version_header), 4));
     let attempts: Vec<_> = cluster
         .attempts
         .iter()
@@ -174,8 +177,21 @@ fn failover_cluster(
         // The name omits the fallback, so that a revision keeps one set of counters when its
         // fallback changes.
         stat_name: format!("{FAILOVER_STAT_PREFIX}{}", primary.key()),
-        options: Fragment::fields(&options),
-        attempts: Fragment::value(&attempts),
+        options: options.clone(),
+        attempts: Fragment::value(&attempts, 6),
+    }
+}
+
+fn failover_options(version_header: Option<&String>) -> FailoverOptions {
+    FailoverOptions {
+        // Envoy's default allows 3 retries at a time. When an instance dies, that would fail all of
+        // its other requests.
+        circuit_breakers: CircuitBreakers {
+            thresholds: [RetryLimit {
+                max_retries: NO_LIMIT,
+            }],
+        },
+        typed_extension_protocol_options: version_header.map(|name| version_per_attempt(name)),
     }
 }
 

@@ -9,32 +9,36 @@ use serde::Serialize;
 use serde_json::{Serializer, ser::Formatter};
 
 /// JSON text that a template prints as it is. Cloning it is cheap.
+///
+/// `indent` is the number of spaces before the line on which the template places the fragment. It
+/// affects only how the file looks. The engine's `indent` filter would copy all of the text again.
 #[derive(Clone, Serialize)]
 #[serde(transparent)]
 pub struct Fragment(minijinja::Value);
 
 impl Fragment {
     /// A complete JSON value.
-    pub fn value(value: &impl Serialize) -> Self {
-        Self::from_text(to_text(value, 0))
+    pub fn value(value: &impl Serialize, indent: usize) -> Self {
+        Self::from_text(to_text(value, indent))
     }
 
     /// The fields of an object without its braces, to be placed among a template's own fields. Each
     /// begins on a new line and is followed by a comma, so the template needs no test for whether
     /// there are any.
-    pub fn fields(object: &impl Serialize) -> Self {
-        let text = to_text(object, 1);
+    pub fn fields(object: &impl Serialize, indent: usize) -> Self {
+        // Without the braces, the fields are one level less deep.
+        let text = to_text(object, indent.saturating_sub(LEVEL_WIDTH));
         match &text[1..text.len() - 1] {
             "" => Self::from_text(String::new()),
-            fields => Self::from_text(["\n", fields, ","].concat()),
+            fields => Self::from_text([&new_line(indent), fields, ","].concat()),
         }
     }
 
     /// The items of a list without its brackets, laid out like [`fields`](Self::fields).
-    pub fn items(items: &[impl Serialize]) -> Self {
+    pub fn items(items: &[impl Serialize], indent: usize) -> Self {
         let mut text = String::new();
         for item in items {
-            text.extend(["\n", &to_text(item, 0), ","]);
+            text.extend([&new_line(indent), &to_text(item, indent), ","]);
         }
         Self::from_text(text)
     }
@@ -44,11 +48,14 @@ impl Fragment {
     }
 }
 
-/// `outdent` is the number of levels by which every line is moved to the left.
-fn to_text(value: &impl Serialize, outdent: usize) -> String {
+fn new_line(indent: usize) -> String {
+    "\n".to_owned() + &" ".repeat(indent)
+}
+
+fn to_text(value: &impl Serialize, indent: usize) -> String {
     let mut bytes = Vec::with_capacity(512);
     let lines = LineBreaks {
-        outdent,
+        indent,
         ..LineBreaks::default()
     };
     value
@@ -57,6 +64,9 @@ fn to_text(value: &impl Serialize, outdent: usize) -> String {
     String::from_utf8(bytes).expect("serde_json writes UTF-8")
 }
 
+/// The number of spaces by which each level of nesting is indented.
+const LEVEL_WIDTH: usize = 2;
+
 /// How many levels of objects get a line for each field. Deeper objects are written on one line.
 const EXPANDED_LEVELS: usize = 2;
 
@@ -64,7 +74,7 @@ const EXPANDED_LEVELS: usize = 2;
 /// pretty-printing would make the files several times as long.
 #[derive(Default)]
 struct LineBreaks {
-    outdent: usize,
+    indent: usize,
     open_objects: usize,
     open_arrays: usize,
     is_at_array_item: bool,
@@ -73,10 +83,10 @@ struct LineBreaks {
 impl LineBreaks {
     fn new_line<W: Write + ?Sized>(&self, writer: &mut W) -> io::Result<()> {
         writer.write_all(b"\n")?;
-        for _ in self.outdent..self.open_arrays + self.open_objects.min(EXPANDED_LEVELS) {
-            writer.write_all(b"  ")?;
-        }
-        Ok(())
+        const SPACES: &[u8] = &[b' '; 64];
+        let level = self.open_arrays + self.open_objects.min(EXPANDED_LEVELS);
+        let width = self.indent + level * LEVEL_WIDTH;
+        writer.write_all(&SPACES[..width.min(SPACES.len())])
     }
 }
 

@@ -29,11 +29,6 @@ pub struct Options {
     client_certificate: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tracing: Option<Value>,
-    server_header_transformation: &'static str,
-    strip_trailing_host_dot: bool,
-    http_protocol_options: Value,
-    http2_protocol_options: Value,
-    upgrade_configs: Value,
     request_headers_timeout: String,
     stream_idle_timeout: String,
     common_http_protocol_options: Value,
@@ -96,17 +91,6 @@ pub fn options(
         public: matches!(key, ListenerKey::Public(_)).then(|| public_options(guard)),
         client_certificate: client_certificate(listener),
         tracing,
-        server_header_transformation: "PASS_THROUGH",
-        strip_trailing_host_dot: true,
-        http_protocol_options: json!({
-            "accept_http_10": true,
-            "default_host_for_http_10": "localhost",
-            // Some clients offer an upgrade to TLS with every plain request, which Envoy would
-            // otherwise reject with 403.
-            "ignore_http_11_upgrade": [{"prefix": "TLS/"}],
-        }),
-        http2_protocol_options: json!({"allow_connect": true}),
-        upgrade_configs: json!([{"upgrade_type": "websocket"}]),
         request_headers_timeout: seconds(guard.header_timeout),
         stream_idle_timeout: seconds(idle_timeout),
         common_http_protocol_options: json!({"idle_timeout": seconds(idle_timeout)}),
@@ -116,6 +100,23 @@ pub fn options(
                 mutations: incoming_header_mutations(listener, &key, trusted.is_some()),
             },
         }],
+    })
+}
+
+/// The settings that are the same for every HTTP listener.
+pub fn protocol_options() -> Value {
+    json!({
+        "server_header_transformation": "PASS_THROUGH",
+        "strip_trailing_host_dot": true,
+        "http_protocol_options": {
+            "accept_http_10": true,
+            "default_host_for_http_10": "localhost",
+            // Some clients offer an upgrade to TLS with every plain request, which Envoy would
+            // otherwise reject with 403.
+            "ignore_http_11_upgrade": [{"prefix": "TLS/"}],
+        },
+        "http2_protocol_options": {"allow_connect": true},
+        "upgrade_configs": [{"upgrade_type": "websocket"}],
     })
 }
 

@@ -60,6 +60,7 @@ enum ProxyView {
     },
     Http {
         options: Fragment,
+        protocol_options: Fragment,
         /// The HTTP filters that precede the router.
         http_filters: Fragment,
         router: Fragment,
@@ -85,6 +86,7 @@ struct Builder<'a> {
     plain: HttpParts,
     gateway: HttpParts,
     internal: HttpParts,
+    protocol_options: Fragment,
     router: Fragment,
     peer_filter: Value,
     tcp_access_logs: Fragment,
@@ -98,8 +100,8 @@ struct HttpParts {
 impl<'a> Builder<'a> {
     fn new(layout: &'a Layout) -> Self {
         let parts = |set| HttpParts {
-            http_filters: Fragment::items(&http_filters::before_router(set, layout)),
-            access_logs: Fragment::value(&access_logs::http(set, layout)),
+            http_filters: Fragment::items(&http_filters::before_router(set, layout), 14),
+            access_logs: Fragment::value(&access_logs::http(set, layout), 12),
         };
         let peer = http_filters::peer_state("%DOWNSTREAM_DIRECT_REMOTE_ADDRESS_WITHOUT_PORT%");
         let save_peer = typed(
@@ -111,9 +113,10 @@ impl<'a> Builder<'a> {
             plain: parts(FilterSet::Plain),
             gateway: parts(FilterSet::Gateway),
             internal: parts(FilterSet::Internal),
-            router: Fragment::value(&http_filters::router()),
+            protocol_options: Fragment::fields(&connection_manager::protocol_options(), 12),
+            router: Fragment::value(&http_filters::router(), 14),
             peer_filter: extension("envoy.filters.network.set_filter_state", save_peer),
-            tcp_access_logs: Fragment::value(&access_logs::tcp(layout)),
+            tcp_access_logs: Fragment::value(&access_logs::tcp(layout), 12),
         }
     }
 
@@ -132,7 +135,7 @@ impl<'a> Builder<'a> {
 
         ListenerView {
             name: listener.name(),
-            options: Fragment::fields(&listener_options(listener, self.layout)),
+            options: Fragment::fields(&listener_options(listener, self.layout), 4),
             filter_chains,
         }
     }
@@ -154,12 +157,11 @@ impl<'a> Builder<'a> {
         }
 
         let http = |parts: &HttpParts| ProxyView::Http {
-            options: Fragment::fields(&connection_manager::options(
-                listener,
-                guard,
-                trusted,
-                self.layout,
-            )),
+            options: Fragment::fields(
+                &connection_manager::options(listener, guard, trusted, self.layout),
+                12,
+            ),
+            protocol_options: self.protocol_options.clone(),
             http_filters: parts.http_filters.clone(),
             router: self.router.clone(),
             access_logs: parts.access_logs.clone(),
@@ -173,20 +175,20 @@ impl<'a> Builder<'a> {
                     &self.plain
                 };
                 let filters = [&connection_limit(guard), &self.peer_filter];
-                (Fragment::items(&filters), http(parts))
+                (Fragment::items(&filters, 10), http(parts))
             }
             Listener::Tcp { service, .. } => {
                 let proxy = ProxyView::Tcp {
-                    options: Fragment::fields(&tcp_proxy_options(service, guard)),
+                    options: Fragment::fields(&tcp_proxy_options(service, guard), 12),
                     access_logs: self.tcp_access_logs.clone(),
                 };
-                (Fragment::items(&[connection_limit(guard)]), proxy)
+                (Fragment::items(&[connection_limit(guard)], 10), proxy)
             }
-            Listener::Egress { .. } => (Fragment::items(&no_filters), http(&self.plain)),
-            Listener::Internal { .. } => (Fragment::items(&no_filters), http(&self.internal)),
+            Listener::Egress { .. } => (Fragment::items(&no_filters, 10), http(&self.plain)),
+            Listener::Internal { .. } => (Fragment::items(&no_filters, 10), http(&self.internal)),
         };
         FilterChainView {
-            options: Fragment::fields(&options),
+            options: Fragment::fields(&options, 8),
             filters,
             proxy,
         }

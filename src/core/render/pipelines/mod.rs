@@ -54,10 +54,10 @@ pub fn view(file: &PipelinesFile, secrets: Secrets) -> View {
     }
     View {
         serial: file.config_version.0.to_string(),
-        enter: Fragment::value(&enter(file.config_version)),
-        commit: Fragment::value(&commit()),
-        filters: Fragment::items(&filters),
-        leave: Fragment::value(&leave()),
+        enter: Fragment::value(&enter(file.config_version), 6),
+        commit: Fragment::value(&commit(), 6),
+        filters: Fragment::items(&filters, 6),
+        leave: Fragment::value(&leave(), 6),
     }
 }
 

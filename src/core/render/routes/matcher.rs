@@ -40,7 +40,9 @@ enum PathMatcher {
     #[serde(rename = "pathSeparatedPrefix")]
     PathSeparatedPrefix(String),
     Path(String),
-    SafeRegex { regex: String },
+    SafeRegex {
+        regex: String,
+    },
 }
 
 impl Default for PathMatcher {

@@ -77,7 +77,7 @@ pub fn view(table: TableId, file: &RoutesFile, virtual_hosts: String) -> View {
     View {
         serial: file.config_version.0.to_string(),
         name: table.to_string(),
-        options: Fragment::fields(&options),
+        options: Fragment::fields(&options, 2),
         largest_body: Maintenance::MAX_BODY_SIZE,
         virtual_hosts,
     }

@@ -56,8 +56,8 @@ impl VirtualHost {
         View {
             name: self.name.clone(),
             domains: self.domains.clone(),
-            options: Fragment::fields(&self.options),
-            routes: Fragment::value(&routes),
+            options: Fragment::fields(&self.options, 6),
+            routes: Fragment::value(&routes, 6),
         }
     }
 }
