@@ -161,7 +161,7 @@ impl Forecast {
 
     /// Updates `observed` from the model. By each observation, hooks have succeeded, workers are
     /// healthy, Envoy has loaded every file, and no request is in flight.
-    fn observe(&mut self) {
+    pub(crate) fn observe(&mut self) {
         for container in self
             .host
             .containers
@@ -192,7 +192,7 @@ impl Forecast {
 
     /// Commits the plan, and completes its lookups, certificate orders and probes. Returns whether
     /// anything changed.
-    fn execute(&mut self, plan: &Plan) -> bool {
+    pub(crate) fn execute(&mut self, plan: &Plan) -> bool {
         commit(plan, self);
         let known_lookups = self.observed.lookups.len();
         for source in &plan.lookups {

@@ -1,15 +1,15 @@
-//! Names the fields in which two definitions differ. It never gives a value that may be secret.
+//! Names the keys in which two definitions differ, for plans and events. No value that may be a secret
+//! is ever included.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     base::Weight,
-    manifest::{Container, ContainerSpec, Service, Version},
-    state::stored::Revision,
+    manifest::{Container, ContainerSpec, Gateway, Object, Service, Spec, Version},
 };
 
-/// The fields that no container, cluster or route shows.
-const QUIET: [&str; 8] = [
+/// The keys that change no container, cluster or route, but only what the controller does.
+const CONTROLLER_ONLY: [&str; 8] = [
     "backendApi",
     "health",
     "drain",
@@ -23,13 +23,14 @@ const QUIET: [&str; 8] = [
 /// Compares each named field of `$old` and `$new`. The pattern has no `..`, so a new field of the
 /// type does not compile until it is named here.
 macro_rules! differing {
-    ($type:ident, $old:expr, $new:expr, [$($apart:ident),*], {$($field:ident: $key:literal),* $(,)?}) => {{
-        let $type { $($apart: _,)* $($field,)* } = $old;
+    ($type:ident, $old:expr, $new:expr, [$($ignored:ident),*], {$($field:ident: $key:literal),* $(,)?}) => {{
+        let $type { $($ignored: _,)* $($field,)* } = $old;
         let fields = [$((*$field != $new.$field, $key)),*];
         fields.into_iter().filter(|(differs, _)| *differs).map(|(_, key)| key.to_owned()).collect::<Vec<_>>()
     }};
 }
 
+/// The keys in which two definitions of a service differ.
 pub fn changed_fields(old: &Service, new: &Service) -> Vec<String> {
     let mut changes = Vec::new();
     for name in keys(&old.versions, &new.versions) {
@@ -49,9 +50,13 @@ pub fn changed_fields(old: &Service, new: &Service) -> Vec<String> {
         changes.push(format!("default ({} -> {})", old.default, new.default));
     }
     for name in keys(&old.canary, &new.canary) {
-        let share = |service: &Service| service.canary.get(name).copied().unwrap_or(Weight::NONE);
-        if share(old) != share(new) {
-            changes.push(format!("canary.{name} ({} -> {})", share(old), share(new)));
+        let weight = |service: &Service| service.canary.get(name).copied().unwrap_or(Weight::NONE);
+        if weight(old) != weight(new) {
+            changes.push(format!(
+                "canary.{name} ({} -> {})",
+                weight(old),
+                weight(new)
+            ));
         }
     }
     changes.extend(differing!(Service, old, new, [name, origin, versions, default, canary], {
@@ -64,15 +69,17 @@ pub fn changed_fields(old: &Service, new: &Service) -> Vec<String> {
     changes
 }
 
-/// Those of `changed_fields` that only the controller acts on.
-pub fn quiet_fields(changes: &[String]) -> Vec<&str> {
-    let is_quiet = |field: &&str| {
-        QUIET.contains(field) || field.ends_with(".pull") || field.ends_with(".stopTimeout")
+/// Those of the [`changed_fields`] that only the controller acts on, and so no other step mentions.
+pub fn controller_only_fields(changes: &[String]) -> Vec<&str> {
+    let is_controller_only = |field: &&str| {
+        CONTROLLER_ONLY.contains(field)
+            || field.ends_with(".pull")
+            || field.ends_with(".stopTimeout")
     };
     changes
         .iter()
         .map(String::as_str)
-        .filter(is_quiet)
+        .filter(is_controller_only)
         .collect()
 }
 
@@ -97,22 +104,58 @@ fn version_changes(old: &Version, new: &Version) -> Vec<String> {
     }
 }
 
-/// Why `new` is another revision than `old`.
-pub fn replacement_causes(old: &Revision, new: &Revision) -> Vec<String> {
-    let specs = old.container().zip(new.container());
-    let mut causes = specs
-        .map(|(old, new)| spec_changes(&old.spec, &new.spec))
-        .unwrap_or_default();
-    causes.extend((old.protocol != new.protocol).then(|| "protocol".to_owned()));
-    causes.extend((old.egress.is_empty() != new.egress.is_empty()).then(|| "egress".to_owned()));
-    causes.extend(
-        (causes.is_empty() && old.image_id() != new.image_id())
-            .then(|| "the image's id".to_owned()),
-    );
-    causes
+/// The keys in which two definitions of a gateway or a pipeline differ.
+pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
+    let mut keys = Vec::new();
+    match (&old.spec, &new.spec) {
+        (Spec::Gateway(old), Spec::Gateway(new)) => {
+            let Gateway {
+                listen,
+                tcp_service,
+                tls,
+                guard,
+                before,
+                routes,
+                tracing,
+            } = &**old;
+            let differences = [
+                (*listen != new.listen, "listen"),
+                (*tls != new.tls, "tls"),
+                (*guard != new.guard, "limits or trustedProxies"),
+                (*before != new.before, "before"),
+                (
+                    (routes, tcp_service) != (&new.routes, &new.tcp_service),
+                    "routes",
+                ),
+                (*tracing != new.tracing, "tracing"),
+            ];
+            keys.extend(
+                differences
+                    .into_iter()
+                    .filter(|(differs, _)| *differs)
+                    .map(|(_, key)| key.to_owned()),
+            );
+        }
+        (Spec::Pipeline(old), Spec::Pipeline(new)) if old != new => {
+            let changed = new.steps.iter().filter(|step| !old.steps.contains(step));
+            keys.extend(changed.map(|step| format!("steps.{}", step.name)));
+            // Steps were only removed or reordered.
+            if keys.is_empty() {
+                keys.push("steps".to_owned());
+            }
+        }
+        _ => {}
+    }
+    let rewritten = new
+        .files
+        .iter()
+        .filter(|(path, content)| old.files.get(*path).is_some_and(|old| old != *content));
+    keys.extend(rewritten.map(|(path, _)| format!("content of {}", path.display())));
+    keys
 }
 
-fn spec_changes(old: &ContainerSpec, new: &ContainerSpec) -> Vec<String> {
+/// The keys in which the settings of two containers differ. Any such change replaces the containers.
+pub fn spec_changes(old: &ContainerSpec, new: &ContainerSpec) -> Vec<String> {
     let mut changes = Vec::new();
     if old.image != new.image {
         changes.push(format!("image ({} -> {})", old.image, new.image));

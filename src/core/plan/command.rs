@@ -1,9 +1,13 @@
-//! A person's commands. They change only what is remembered, and the planner does the rest.
+//! Operator commands: `promote`, `abort`, `retry`, `pause`, `resume` and `rollback`.
+//!
+//! A command changes only the stored state. The next pass then acts on that state, so a command needs
+//! no code of its own to survive a crash.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use super::service::{ReleaseState, abort_message};
 use crate::{
     base::{RevisionId, ServiceName, Timestamp},
     manifest::Service,
@@ -50,7 +54,7 @@ impl Command {
 
 #[derive(Debug, Default)]
 pub struct CommandOutcome {
-    /// None, if all was already as the command asks.
+    /// Empty if everything was already as the command asks.
     pub updates: Vec<Update>,
     pub notices: Vec<Notice>,
     pub message: String,
@@ -60,37 +64,37 @@ const RETRYING: &str = "trying what the manifest asks for again";
 
 /// Why a command cannot be carried out.
 type Refusal = String;
-type Asked = BTreeMap<ServiceName, Arc<Service>>;
+type DesiredServices = BTreeMap<ServiceName, Arc<Service>>;
 
-/// `asked` is what the source now says.
+/// `desired` has the services as the source now defines them.
 pub fn apply_command(
     command: &Command,
-    remembered: &StoredState,
-    asked: &Asked,
+    stored: &StoredState,
+    desired: &DesiredServices,
     now: Timestamp,
 ) -> Result<CommandOutcome, Refusal> {
-    let mut host = HostState::clone(&remembered.host);
-    let mut steered = match (command, command.service()) {
+    let mut host = HostState::clone(&stored.host);
+    let mut outcome = match (command, command.service()) {
         (Command::Retry(name), _) if host.overrides.remove(name).is_some() => {
-            let own = remembered
+            let own = stored
                 .services
                 .get(name)
-                .map(|memory| steer_service(command, name, memory, now));
+                .map(|state| apply_to_service(command, name, state, now));
             CommandOutcome {
                 message: format!("{name}: {RETRYING}"),
                 ..own.transpose()?.unwrap_or_default()
             }
         }
         (_, Some(name)) => {
-            let memory = remembered
+            let state = stored
                 .services
                 .get(name)
                 .ok_or_else(|| format!("there is no service named {name}"))?;
-            steer_service(command, name, memory, now)
+            apply_to_service(command, name, state, now)
                 .map_err(|refusal| format!("{name}: {refusal}"))?
         }
         (Command::RollbackAll, None) => CommandOutcome {
-            message: roll_back_all(&mut host, remembered, asked)?,
+            message: roll_back_all(&mut host, stored, desired)?,
             ..CommandOutcome::default()
         },
         (_, None) => {
@@ -100,34 +104,32 @@ pub fn apply_command(
                 message: "trying what the manifests ask for again".to_owned(),
                 ..CommandOutcome::default()
             };
-            for (name, memory) in &remembered.services {
-                let one = steer_service(&Command::Retry(name.clone()), name, memory, now)?;
+            for (name, state) in &stored.services {
+                let one = apply_to_service(&Command::Retry(name.clone()), name, state, now)?;
                 all.updates.extend(one.updates);
                 all.notices.extend(one.notices);
             }
             all
         }
     };
-    if host != *remembered.host {
-        steered.updates.push(Update::Host(Arc::new(host)));
+    if host != *stored.host {
+        outcome.updates.push(Update::Host(Arc::new(host)));
     }
-    Ok(steered)
+    Ok(outcome)
 }
 
-fn steer_service(
+fn apply_to_service(
     command: &Command,
     name: &ServiceName,
     before: &ServiceState,
     now: Timestamp,
 ) -> Result<CommandOutcome, Refusal> {
-    let mut memory = before.clone();
+    let mut state = before.clone();
     let (kind, message) = match command {
-        Command::Promote { full, .. } => {
-            (NoticeKind::OperatorCommand, promote(&mut memory, *full)?)
-        }
+        Command::Promote { full, .. } => (NoticeKind::OperatorCommand, promote(&mut state, *full)?),
         Command::Pause(_) => {
-            let steps = step_count(&memory);
-            let progress = under_way(&mut memory)?;
+            let steps = step_count(&state);
+            let progress = current_rollout(&mut state)?;
             if progress.step >= steps {
                 return Err(format!(
                     "{} has passed its last step; `cutover abort` turns it back",
@@ -144,7 +146,7 @@ fn steer_service(
             )
         }
         Command::Resume(_) => {
-            let progress = under_way(&mut memory)?;
+            let progress = current_rollout(&mut state)?;
             if let (Some(paused_at), Some(hold)) = (progress.paused_at.take(), &mut progress.hold) {
                 hold.since = hold.since + now.since(paused_at.max(hold.since));
             }
@@ -153,14 +155,14 @@ fn steer_service(
                 format!("resumed {}", progress.candidate),
             )
         }
-        Command::Abort(_) => (NoticeKind::RolloutFailed, abort(&mut memory)?),
+        Command::Abort(_) => (NoticeKind::RolloutFailed, abort(&mut state)?),
         Command::Retry(_) | Command::RetryAll => {
-            (NoticeKind::OperatorCommand, retry(&mut memory, now))
+            (NoticeKind::OperatorCommand, retry(&mut state, now))
         }
         Command::Rollback { to, .. } => {
-            let message = roll_back(&mut memory, to.as_deref())?;
-            // Otherwise the planner announces it, when the pinned revision has taken over.
-            let is_done = memory.pin.as_ref().map(|pin| &pin.to) == memory.stable();
+            let message = roll_back(&mut state, to.as_deref())?;
+            // If the pinned revision does not serve yet, the planner announces the rollback when it does.
+            let is_done = state.pin.as_ref().map(|pin| &pin.to) == state.stable();
             (
                 if is_done {
                     NoticeKind::RolledBack
@@ -172,31 +174,31 @@ fn steer_service(
         }
         Command::RollbackAll => return Err("that command is for the whole host".to_owned()),
     };
-    let mut steered = CommandOutcome {
+    let mut outcome = CommandOutcome {
         message: format!("{name}: {message}"),
         ..CommandOutcome::default()
     };
-    if memory != *before {
-        let revision = memory
+    if state != *before {
+        let revision = state
             .pin
             .as_ref()
             .map(|pin| pin.to.clone())
             .or_else(|| before.desired_default()?.revision.clone());
-        steered.notices.push(Notice {
+        outcome.notices.push(Notice {
             service: name.clone(),
             kind,
             revision,
             message,
         });
-        steered
+        outcome
             .updates
-            .push(Update::Service(name.clone(), Some(Arc::new(memory))));
+            .push(Update::Service(name.clone(), Some(Arc::new(state))));
     }
-    Ok(steered)
+    Ok(outcome)
 }
 
-fn under_way(memory: &mut ServiceState) -> Result<&mut RolloutProgress, Refusal> {
-    match (&mut memory.rollout, &memory.failure) {
+fn current_rollout(state: &mut ServiceState) -> Result<&mut RolloutProgress, Refusal> {
+    match (&mut state.rollout, &state.failure) {
         (Some(progress), _) => Ok(progress),
         (None, Some(_)) => {
             Err("the rollout has failed; `cutover retry` starts it again".to_owned())
@@ -205,19 +207,19 @@ fn under_way(memory: &mut ServiceState) -> Result<&mut RolloutProgress, Refusal>
     }
 }
 
-fn step_count(memory: &ServiceState) -> usize {
-    let rollout = memory
+fn step_count(state: &ServiceState) -> usize {
+    let rollout = state
         .definition
         .as_ref()
         .and_then(|service| service.rollout.as_ref());
     rollout.map_or(0, |rollout| rollout.steps.len())
 }
 
-fn promote(memory: &mut ServiceState, full: bool) -> Result<String, Refusal> {
-    let steps = step_count(memory);
-    let candidate = under_way(memory)?.candidate.clone();
+fn promote(state: &mut ServiceState, full: bool) -> Result<String, Refusal> {
+    let steps = step_count(state);
+    let candidate = current_rollout(state)?.candidate.clone();
     if !full
-        && memory
+        && state
             .revisions
             .get(&candidate)
             .is_none_or(|revision| revision.run.peak_ready == 0)
@@ -226,7 +228,7 @@ fn promote(memory: &mut ServiceState, full: bool) -> Result<String, Refusal> {
             "{candidate} has yet to get healthy, so there is no step to approve; --full skips them all"
         ));
     }
-    let progress = under_way(memory)?;
+    let progress = current_rollout(state)?;
     progress.paused_at = None;
     progress.advance();
     if full || progress.step >= steps {
@@ -240,45 +242,48 @@ fn promote(memory: &mut ServiceState, full: bool) -> Result<String, Refusal> {
     ))
 }
 
-fn abort(memory: &mut ServiceState) -> Result<String, Refusal> {
-    if let Some(failure) = &memory.failure {
+fn abort(state: &mut ServiceState) -> Result<String, Refusal> {
+    if let Some(failure) = &state.failure {
         return Ok(failure.message.clone());
     }
-    let is_releasing = |ask: &&DesiredRevision| {
-        memory.pin.is_none()
-            && memory
+    let is_releasing = |desired: &&DesiredRevision| {
+        state.pin.is_none()
+            && state
                 .stable()
-                .is_some_and(|stable| ask.revision.as_ref() != Some(stable))
+                .is_some_and(|stable| desired.revision.as_ref() != Some(stable))
     };
-    let (Some(ask), Some(service)) = (
-        memory.desired_default().filter(is_releasing).cloned(),
-        &memory.definition,
+    let (Some(desired), Some(service)) = (
+        state.desired_default().filter(is_releasing).cloned(),
+        &state.definition,
     ) else {
         return Err(
             "no rollout is under way; `cutover rollback` returns to the previous revision"
                 .to_owned(),
         );
     };
-    let what = ask
+    let what = desired
         .revision
         .as_ref()
         .map_or(service.default.as_str(), RevisionId::as_str);
-    let message = format!("{what} was turned back: aborted by command");
-    memory.failure = Some(Failure {
-        desired: ask,
+    let message = abort_message(what, "aborted by command");
+    let failure = Failure {
+        desired,
         message: message.clone(),
-    });
-    memory.rollout = None;
+    };
+    ReleaseState::Aborted(failure).store(state);
     Ok(message)
 }
 
-fn retry(memory: &mut ServiceState, now: Timestamp) -> String {
-    let mut is_retried = memory.pin.take().is_some() | memory.failure.take().is_some();
-    for ask in memory.desired.values_mut() {
-        if let Some(revision) = ask
+fn retry(state: &mut ServiceState, now: Timestamp) -> String {
+    let mut is_retried = state.pin.is_some() || state.failure.is_some();
+    if is_retried {
+        ReleaseState::Following.store(state);
+    }
+    for desired in state.desired.values_mut() {
+        if let Some(revision) = desired
             .revision
             .as_ref()
-            .and_then(|id| memory.revisions.get_mut(id))
+            .and_then(|id| state.revisions.get_mut(id))
         {
             if revision.run.peak_ready > 0 {
                 continue;
@@ -289,7 +294,9 @@ fn retry(memory: &mut ServiceState, now: Timestamp) -> String {
             revision.run = RunState::default();
         }
         // The tag is looked up again, in case the image has been built anew.
-        (ask.revision, ask.since, is_retried) = (None, now, true);
+        desired.revision = None;
+        desired.since = now;
+        is_retried = true;
     }
     if is_retried {
         RETRYING
@@ -299,19 +306,20 @@ fn retry(memory: &mut ServiceState, now: Timestamp) -> String {
     .to_owned()
 }
 
-fn roll_back(memory: &mut ServiceState, to: Option<&str>) -> Result<String, Refusal> {
-    let ask = memory
+fn roll_back(state: &mut ServiceState, to: Option<&str>) -> Result<String, Refusal> {
+    let desired = state
         .desired_default()
         .cloned()
         .ok_or("it has not been deployed yet")?;
-    let target = match (to, &memory.pin, memory.stable()) {
-        (Some(to), ..) => find_revision(memory, to)?,
+    let target = match (to, &state.pin, state.stable()) {
+        (Some(to), ..) => find_revision(state, to)?,
         (None, Some(pin), _) => pin.to.clone(),
-        // The release has not finished, so what it replaces is the previous revision.
-        (None, None, Some(stable)) if ask.revision.as_ref() != Some(stable) => stable.clone(),
-        // Two people may be answering the same incident.
-        (None, None, Some(stable)) if memory.was_reverted => {
-            let left = memory
+        // During a release, the revision to return to is the stable one that it is replacing.
+        (None, None, Some(stable)) if desired.revision.as_ref() != Some(stable) => stable.clone(),
+        // Someone has already undone the release by editing the manifest. Going back one more
+        // step would return to the very revision that they left.
+        (None, None, Some(stable)) if state.was_reverted => {
+            let left = state
                 .history
                 .last()
                 .map(|left| format!(" from {left}"))
@@ -320,13 +328,13 @@ fn roll_back(memory: &mut ServiceState, to: Option<&str>) -> Result<String, Refu
                 "the manifest has already gone back{left} to {stable}; name a revision with --to"
             ));
         }
-        (None, None, _) => memory
+        (None, None, _) => state
             .history
             .last()
             .cloned()
             .ok_or("there is no previous revision to return to")?,
     };
-    if ask.revision.as_ref() == Some(&target) {
+    if desired.revision.as_ref() == Some(&target) {
         return Err(format!(
             "{target} is what the manifest asks for; `cutover retry` releases a pin"
         ));
@@ -334,25 +342,25 @@ fn roll_back(memory: &mut ServiceState, to: Option<&str>) -> Result<String, Refu
     let message = format!(
         "pinned to {target}, until the manifest asks for another revision or `cutover retry`"
     );
-    memory.pin = Some(Pin {
+    ReleaseState::Pinned(Pin {
         to: target,
-        instead_of: ask,
-    });
-    (memory.rollout, memory.failure) = (None, None);
+        instead_of: desired,
+    })
+    .store(state);
     Ok(message)
 }
 
-fn find_revision(memory: &ServiceState, name: &str) -> Result<RevisionId, Refusal> {
-    let earlier = memory.history.iter().rev();
+fn find_revision(state: &ServiceState, name: &str) -> Result<RevisionId, Refusal> {
+    let earlier = state.history.iter().rev();
     let known: Vec<_> = earlier
         .chain(
-            memory
+            state
                 .active_revisions()
-                .filter(|id| !memory.history.contains(id)),
+                .filter(|id| !state.history.contains(id)),
         )
         .collect();
     let has_version = |id: &&&RevisionId| {
-        memory
+        state
             .revisions
             .get(id)
             .is_some_and(|revision| revision.version.as_str() == name)
@@ -372,23 +380,23 @@ fn find_revision(memory: &ServiceState, name: &str) -> Result<RevisionId, Refusa
 
 fn roll_back_all(
     host: &mut HostState,
-    remembered: &StoredState,
-    asked: &Asked,
+    stored: &StoredState,
+    desired: &DesiredServices,
 ) -> Result<String, Refusal> {
     if !host.has_settled_before {
         return Err("there is no previous desired state to return to".to_owned());
     }
-    let in_force = |name| {
-        remembered
+    let last_good = |name| {
+        stored
             .services
             .get(name)
-            .and_then(|memory| memory.definition.clone())
+            .and_then(|state| state.definition.clone())
     };
-    // A change that still waits for a dependency is part of the same release.
-    let waiting = asked
+    // An edit that is still waiting for a dependency belongs to the same change, and is undone too.
+    let waiting = desired
         .keys()
         .filter(|name| !host.before.contains_key(name))
-        .map(|name| (name, in_force(name)));
+        .map(|name| (name, last_good(name)));
     let mut overrides = host.overrides.clone();
     for (name, restored) in host
         .before
@@ -396,17 +404,17 @@ fn roll_back_all(
         .map(|(name, before)| (name, before.clone()))
         .chain(waiting)
     {
-        let is_gone = remembered
+        let is_gone = stored
             .services
             .get(name)
-            .is_none_or(|memory| memory.absent_since.is_some());
-        let refused = asked
+            .is_none_or(|state| state.absent_since.is_some());
+        let rolled_back = desired
             .get(name)
             .cloned()
-            .or_else(|| in_force(name).filter(|_| !is_gone));
-        if refused != restored {
+            .or_else(|| last_good(name).filter(|_| !is_gone));
+        if rolled_back != restored {
             overrides.entry(name.clone()).or_insert(Override {
-                rolled_back: refused,
+                rolled_back,
                 restored,
             });
         }
@@ -414,10 +422,10 @@ fn roll_back_all(
     host.overrides = overrides;
     let describe = |(name, pin): (&ServiceName, &Override)| match (&pin.rolled_back, &pin.restored)
     {
-        (Some(refused), Some(restored)) => {
+        (Some(rolled_back), Some(restored)) => {
             format!(
                 "\n  {name}: {}",
-                changed_fields(refused, restored).join(", ")
+                changed_fields(rolled_back, restored).join(", ")
             )
         }
         (None, _) => format!("\n  {name}: brought back"),

@@ -1,4 +1,5 @@
-//! What the planner can ask to have done.
+//! The slow work that a plan can ask for. Each job runs in the background, and a later pass observes
+//! its result.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -11,54 +12,65 @@ use crate::{
     },
 };
 
-/// Each is safe to repeat.
+/// Every job is safe to run twice, since a controller that crashed cannot know whether it ran.
 #[derive(Clone, Debug)]
 pub enum Job {
     StartEnvoy,
-    /// By hot restart.
+    /// Replaces Envoy by hot restart.
     ReplaceEnvoy,
+    /// Stops the Envoy that a hot restart has replaced.
     StopPredecessor,
     /// Fails if the address cannot be bound.
     CheckPort(SocketAddr),
+    /// Looks up the id of the local image with this reference.
     InspectImage(String),
     Pull(String),
     RemoveImage(PulledImage),
+    /// Creates a container unless it exists, and starts it.
     Start(Box<Start>),
     Unpause(InstanceId),
+    /// Stops a container and removes it.
     Remove {
         instance: InstanceId,
         stop_timeout: Duration,
     },
     ReadLog(InstanceId),
-    /// Probes a revision's pool through Envoy.
+    /// Sends a health probe to a revision's cluster through Envoy.
     ProbeViaEnvoy {
         service: ServiceName,
         revision: RevisionId,
         protocol: Protocol,
         health: Arc<Health>,
     },
+    /// Reads Envoy's counts of the requests, errors and latencies of these revisions.
     ReadStats {
         service: ServiceName,
         revisions: Vec<RevisionId>,
     },
+    /// Runs one of the `checks` of a rollout's analysis.
     Check(Box<Check>, Box<CheckSubject>),
 }
 
+/// The container to start.
 #[derive(Clone, Debug)]
 pub struct Start {
     pub identity: Identity,
     pub container: Arc<Container>,
     pub image_id: ImageId,
+    /// Set for a hook, whose command replaces that of the container.
     pub hook: Option<Hook>,
     pub has_egress: bool,
 }
 
+/// The step of a rollout that a check is asked about.
 #[derive(Clone, Debug)]
 pub struct CheckSubject {
     pub service: ServiceName,
     pub version: VersionName,
     pub revision: RevisionId,
+    /// The stable revision, with which `revision` is compared.
     pub serving: RevisionId,
+    /// Counted from 1.
     pub step: usize,
     pub weight: Weight,
 }
@@ -106,7 +118,8 @@ impl Job {
         )
     }
 
-    /// It may begin only once the memory that led to it is on disk.
+    /// Whether the job may begin only once the stored state is on disk. After a crash, the next
+    /// controller must know why a container or an image came or went.
     pub fn needs_saved_state(&self) -> bool {
         matches!(
             self,
@@ -122,7 +135,8 @@ pub struct Probe {
     pub target: ProbeTarget,
     pub protocol: Protocol,
     pub health: Arc<Health>,
-    /// Where Envoy already sends it traffic. The prober reads it only when it first sees the instance.
+    /// The address at which Envoy already sends the instance traffic. The prober reads this only when
+    /// it first sees the instance.
     pub serving: Option<Address>,
 }
 

@@ -1,173 +1,107 @@
-//! The planner: from what is desired, observed and remembered, the actions that are safe now.
+//! The planner: one pure function, [`plan`], from the desired, observed and stored state of a host
+//! to the actions that are safe now.
 //!
-//! It is one pure function, [`plan`]. Each call takes the next small step for every service, and
-//! names what it is waiting for. The controller and `cutover plan` both call it until nothing is left.
+//! One call is a *pass*. A pass takes the next small step for every service, and reports a
+//! [`Condition`] for everything that it is waiting for. The controller carries the plan out with
+//! [`commit`], and plans again.
+//!
+//! A pass is a list of stages, and each stage is a function. They follow these rules:
+//!
+//! - A stage reads the results of earlier stages by `&`, and gets `&mut` only to its own part of
+//!   the stored state.
+//! - Jobs, wake-ups, events and conditions go to `Effects`, which a stage cannot read. Whatever a
+//!   later stage needs to know is a field of a result.
+//! - A function named `is_…` or `has_…` has no effect.
+//!
+//! `service/mod.rs` lists the stages of one service.
 
 mod changes;
 mod command;
 mod commit;
-mod definitions;
+mod condition;
+mod config;
+mod containers;
+mod effects;
 mod envoy;
-mod gates;
-mod gateways;
+mod input;
 mod job;
-mod last_words;
-mod objects;
-mod pass;
-mod publish;
+mod listeners;
+mod model;
+mod report;
 mod retention;
-mod route_steps;
-mod ruling;
 mod service;
+mod specs;
 mod step;
 mod switch;
-mod wait;
+#[cfg(test)]
+mod testing;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::BTreeMap;
 
-pub use changes::changed_fields;
-pub use command::{Command, apply_command};
+pub use changes::{changed_fields, changed_keys};
+pub use command::{Command, CommandOutcome, apply_command};
 pub use commit::{Committed, Executor, commit, commit_switch};
-pub use job::*;
-pub use objects::changed_keys;
-pub use ruling::{Ruling, rule};
-pub use step::*;
+pub use condition::Condition;
+pub use job::{CheckSubject, Job, Probe, ProbeTarget, Start};
+pub use model::{Desired, Plan};
+pub use step::{Action, GAP, Notice, NoticeKind, Step};
 pub use switch::plan_switch;
-pub use wait::*;
 
-use self::{definitions::Definitions, pass::Pass};
+use self::{
+    effects::Effects,
+    input::Input,
+    service::{Decided, ImagesInUse},
+};
 use crate::{
-    base::{ServiceName, Timestamp},
-    manifest::{Discover, Object, ObjectName, Service, Version},
+    base::Timestamp,
     state::{
-        observed::{CertificateOrder, FleetHook, JobKey, Observed},
-        status::{ObjectStatus, Phase, ServiceStatus},
-        stored::{StoredState, Update},
+        observed::Observed,
+        stored::{HostState, StoredState},
     },
-    xds::File,
 };
 
-/// What the source says.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Desired {
-    pub services: BTreeMap<ServiceName, Arc<Service>>,
-    pub objects: BTreeMap<ObjectName, Arc<Object>>,
-    /// Every file was read and accepted, so a service that is not here is really gone.
-    pub is_complete: bool,
-    pub remove_after: Duration,
-}
+/// Plans one pass over the whole host.
+pub fn plan(desired: &Desired, observed: &Observed, stored: &StoredState, now: Timestamp) -> Plan {
+    let input = &Input::new(desired, observed, stored, now);
+    let mut effects = Effects::new(input);
+    let mut host = specs::load_host_state(input);
 
-impl Desired {
-    /// The references of the images that its versions name.
-    pub fn images(&self) -> BTreeSet<&String> {
-        let versions = self
-            .services
-            .values()
-            .flat_map(|service| service.versions.values());
-        let images = versions.filter_map(|version| match version {
-            Version::Container(container) => Some(&container.spec.image),
-            Version::Endpoints(_) | Version::Discovered(_) => None,
-        });
-        images.collect()
+    let objects = specs::select_objects(input, &mut host, &mut effects);
+    let envoy = envoy::supervise(input, &objects, &mut effects);
+
+    // First, each service decides what should run and how its traffic is split. Then the listeners,
+    // which services and gateways share, are assigned. Only when a service knows its routes can it
+    // tell which clusters it needs, and which instances it may stop.
+    let services = decide_services(input, &mut host, &mut effects);
+    let (listeners, routings) =
+        listeners::assign_listeners(input, &services, &objects, &mut effects);
+    let images = ImagesInUse::default();
+    let mut finished = Vec::new();
+    for (service, routing) in services.into_iter().zip(routings) {
+        finished.push(service::finish(service, routing, &images, &mut effects));
     }
 
-    pub fn needs_envoy(&self) -> bool {
-        self.services.values().any(|service| service.needs_envoy())
-            || self
-                .objects
-                .values()
-                .any(|object| object.gateway().is_some())
-    }
+    let files = config::diff_config(input, envoy, &finished, &listeners, &mut effects);
+    listeners
+        .gateways
+        .report_unconfirmed(input, &files, &mut effects);
+    report::build_plan(input, effects, files, finished, &objects, host)
 }
 
-#[derive(Debug, Default)]
-pub struct Plan {
-    /// To be written in this order, before any job starts.
-    pub files: Vec<File>,
-    pub updates: Vec<Update>,
-    pub jobs: Vec<Job>,
-    /// The jobs whose records are still of use.
-    pub jobs_in_use: BTreeSet<JobKey>,
-    pub probes: Vec<Probe>,
-    pub lookups: BTreeSet<Discover>,
-    /// The certificates to get and keep renewed.
-    pub orders: Vec<CertificateOrder>,
-    /// The above in words.
-    pub steps: Vec<Step>,
-    pub notices: Vec<Notice>,
-    pub fleet_hooks: Vec<FleetHook>,
-    pub services: Vec<ServiceStatus>,
-    pub gateways: Vec<ObjectStatus>,
-    pub pipelines: Vec<ObjectStatus>,
-    /// What the host awaits, apart from its services.
-    pub conditions: Vec<Condition>,
-    /// When the passing of time alone will change the plan.
-    pub wake_at: Option<Timestamp>,
-    /// Something waits for Envoy to confirm a file.
-    pub awaits_envoy: bool,
-    /// Something waits for requests to end.
-    pub awaits_drain: bool,
-}
-
-impl Plan {
-    pub fn is_converged(&self) -> bool {
-        self.conditions.is_empty()
-            && self.files.is_empty()
-            && self
-                .services
-                .iter()
-                .all(|service| service.phase == Phase::Converged)
-            && self
-                .gateways
-                .iter()
-                .chain(&self.pipelines)
-                .all(|object| object.phase == Phase::Converged)
-    }
-}
-
-pub fn plan(
-    desired: &Desired,
-    observed: &Observed,
-    remembered: &StoredState,
-    now: Timestamp,
-) -> Plan {
-    let mut pass = Pass::new(observed, remembered, now);
-    let mut definitions = Definitions::new(desired, remembered);
-    let mut objects = definitions.choose_objects(&mut pass);
-    envoy::supervise(&mut pass, &definitions);
-
-    // First each service decides what should run and who should get its traffic. The gates that
-    // they share are settled next, and only then does each know what it may take away.
+/// Decides each service after the services that it depends on, since it may have to wait for them.
+fn decide_services<'a>(
+    input: &'a Input<'a>,
+    host: &mut HostState,
+    effects: &mut Effects<'a>,
+) -> Vec<Decided<'a>> {
+    let mut readiness = BTreeMap::new();
     let mut services = Vec::new();
-    for name in definitions.in_dependency_order(&pass) {
-        let choice = definitions.choose(&name, &mut pass);
-        let service = service::ServicePass::decide(name, choice, &mut pass);
-        definitions.note_progress(&service.name, service.readiness(&pass));
+    for name in specs::dependency_order(input, host) {
+        let spec = specs::select_service(input, host, &name, &readiness, effects);
+        specs::record_change(input, &spec, host);
+        let service = service::decide(input, spec, effects);
+        readiness.insert(name, service.readiness());
         services.push(service);
     }
-    let (listeners, fronts) =
-        gates::assign(&mut pass, &mut services, &mut objects, desired.is_complete);
-    for service in &mut services {
-        service.follow_through(&mut pass);
-    }
-    publish::publish(
-        &mut pass,
-        &services,
-        listeners,
-        &fronts,
-        desired.is_complete,
-    );
-    fronts.note_progress(&mut objects, &pass);
-    objects::report(objects, &mut pass);
-
-    for service in services {
-        service.conclude(&mut pass);
-    }
-    pass.plan.services.sort_by(|a, b| a.name.cmp(&b.name));
-    definitions.conclude(&mut pass);
-    pass.plan
+    services
 }

@@ -1,21 +1,35 @@
-//! How long a name that no route uses is kept for the requests that had already chosen it.
+//! How long Envoy keeps a failover cluster or an internal route after the last route to it is gone.
+//!
+//! A request that chose the name before the routes changed may still be uploading its body, or
+//! waiting for a retry. It would fail if the name disappeared at once.
 
 use std::{cmp::Reverse, time::Duration};
 
 use crate::base::Timestamp;
 
-const RETIRED_NAMES_LAST: Duration = Duration::from_secs(60);
+const RETENTION: Duration = Duration::from_secs(60);
 
-/// Says of a name, by when it was retired, whether it is kept. Of the names retired before this
-/// pass, at most the `most` latest are.
-pub fn keeps(
-    mut retired: Vec<Timestamp>,
-    most: usize,
+/// Decides which of a set of retired names to keep.
+pub struct Retention {
     now: Timestamp,
-) -> impl Fn(Option<Timestamp>) -> bool {
-    retired.sort_by_key(|moment| Reverse(*moment));
-    let too_old = retired.get(most).copied().unwrap_or_default();
-    move |retired| {
-        retired.is_none_or(|at| at == now || (at > too_old && now.since(at) < RETIRED_NAMES_LAST))
+    /// Names that were retired at or before this time are over the limit on their number.
+    cutoff: Timestamp,
+}
+
+impl Retention {
+    /// `retired` has the time at which each name was retired. Only the latest `limit` are kept, and
+    /// any that were retired in this pass.
+    pub fn new(mut retired: Vec<Timestamp>, limit: usize, now: Timestamp) -> Self {
+        retired.sort_by_key(|time| Reverse(*time));
+        Self {
+            now,
+            cutoff: retired.get(limit).copied().unwrap_or_default(),
+        }
+    }
+
+    /// `retired` is `None` for a name that is still in use.
+    pub fn keeps(&self, retired: Option<Timestamp>) -> bool {
+        retired
+            .is_none_or(|at| at == self.now || (at > self.cutoff && self.now.since(at) < RETENTION))
     }
 }

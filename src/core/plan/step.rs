@@ -1,5 +1,4 @@
-//! What a plan does, in words. A step names no container or revision id, so that a preview and
-//! the real run can say the same.
+//! What a plan does and what has happened, described for people.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +7,8 @@ use crate::{
     xds::FileId,
 };
 
+/// One action of a plan. Its text names no container id or revision id, so that `cutover plan` and
+/// the real run print the same words.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
     pub service: Option<ServiceName>,
@@ -16,6 +17,25 @@ pub struct Step {
     /// The step is taken only if this file is written.
     #[serde(skip)]
     pub file: Option<FileId>,
+}
+
+impl Step {
+    /// A step of the host as a whole.
+    pub(super) fn new(action: Action, text: String) -> Self {
+        Self {
+            service: None,
+            action,
+            text,
+            file: None,
+        }
+    }
+
+    pub(super) fn in_file(self, file: FileId) -> Self {
+        Self {
+            file: Some(file),
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +60,7 @@ pub enum Action {
     Close,
 }
 
-/// Something that happened to a service, and why.
+/// An event in the life of a service. It goes to the event log, and some kinds go to `notify`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
     pub service: ServiceName,
@@ -66,6 +86,7 @@ pub enum NoticeKind {
 }
 
 impl NoticeKind {
+    /// The name in the event log and in webhooks. These names are public, and must not change.
     pub fn name(self) -> &'static str {
         match self {
             Self::Changed => "changed",
@@ -83,7 +104,7 @@ impl NoticeKind {
         }
     }
 
-    /// Whether `notify` posts it.
+    /// Whether it is sent to the service's `notify` webhooks.
     pub fn is_announced(self) -> bool {
         matches!(
             self,

@@ -1,13 +1,17 @@
-//! A shift of one service's traffic, planned without a look at any other service.
+//! The fast path for an edit that only shifts one service's traffic.
 //!
-//! On a large host most of a pass goes on services that have not changed. This gives the part of the
-//! next pass that a person is waiting for, so that Envoy can be reading it while the whole pass runs.
+//! On a large host, most of a pass is spent on services that have not changed. This plans the edited
+//! service alone, with the same stages, so that Envoy can load its routes while the full pass runs.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    Desired, Plan, definitions::Definitions, pass::Pass, route_steps::describe_routes,
-    service::ServicePass,
+    Desired, Plan, config,
+    effects::Effects,
+    input::Input,
+    report,
+    service::{self, Decided, Finished, ImagesInUse, Routing},
+    specs::{self, Objects},
 };
 use crate::{
     base::Timestamp,
@@ -16,93 +20,124 @@ use crate::{
     xds::{File, ServiceRoute},
 };
 
-/// `None` unless one service was edited, and all that it needs now is other answers at the doors it has.
+/// Returns a plan only if exactly one service changed, and only the actions of its existing routes
+/// differ.
 ///
-/// Only the plan's files, updates, steps and notices hold. [`plan`](super::plan) must follow.
+/// Only the files, updates, steps and notices of that plan are valid. Carry it out with
+/// [`commit_switch`](super::commit_switch), and then run a full [`plan`](super::plan).
 pub fn plan_switch(
     desired: &Desired,
     observed: &Observed,
-    remembered: &StoredState,
+    stored: &StoredState,
     now: Timestamp,
 ) -> Option<Plan> {
-    let (old, new) = sole_edit(desired, remembered)?;
-    if !stands_alone(old, new) || observed.published.listeners.is_none() {
+    let (old, new) = only_edit(desired, stored)?;
+    if !is_independent(old, new) || observed.published.listeners.is_none() {
         return None;
     }
-    let mut pass = Pass::new(observed, remembered, now);
-    let mut definitions = Definitions::new(desired, remembered);
-    let choice = definitions.choose(&new.name, &mut pass);
-    let mut service = ServicePass::decide(new.name.clone(), choice, &mut pass);
-    let definition = service
-        .in_force()
-        .filter(|definition| definition == new && !service.is_frozen)?;
-    let answered = |door: &&ServiceRoute| {
-        let answer = service.answer(&definition, door.is_egress(), &pass);
-        // A door with no instance behind it may be lost to another service.
-        answer.proxy().is_some().then(|| ServiceRoute {
-            listener_keys: door.listener_keys.clone(),
-            hosts: door.hosts.clone(),
-            action: answer,
-        })
+    let input = &Input::new(desired, observed, stored, now);
+    let mut effects = Effects::new(input);
+    let mut host = specs::load_host_state(input);
+    let spec = specs::select_service(input, &host, &new.name, &BTreeMap::new(), &mut effects);
+    specs::record_change(input, &spec, &mut host);
+    let service = service::decide(input, spec, &mut effects);
+    if service.input.active() != Some(new) {
+        return None;
+    }
+    let routing = Routing {
+        routes: routes_with_new_actions(&service)?,
+        ..Routing::default()
     };
-    service.doors = service
-        .published_doors
-        .iter()
-        .map(answered)
-        .collect::<Option<_>>()?;
-    service.follow_through(&mut pass);
+    let service = service::finish(service, routing, &ImagesInUse::default(), &mut effects);
 
-    for (table, file) in &observed.published.tables {
-        let doors: Vec<_> = service
-            .doors
-            .iter()
-            .filter(|door| door.table() == Some(*table))
-            .cloned()
-            .collect();
-        if file
-            .part(&new.name)
-            .is_some_and(|published| **published != doors)
-        {
-            let file = file.with_part(new.name.clone(), doors, pass.serial);
-            pass.plan.files.push(File::Routes(*table, Arc::new(file)));
-        }
-    }
-    let keeps_clusters = observed.published.clusters_of(&new.name) == Some(&service.clusters);
-    if pass.plan.files.is_empty() || !keeps_clusters || !pass.plan.jobs.is_empty() {
+    let files = changed_route_tables(input, &service);
+    let keeps_clusters = input.published.clusters_of(&new.name) == Some(&service.clusters);
+    if files.is_empty() || !keeps_clusters {
         return None;
     }
-    describe_routes(&service, &mut pass);
-    service.conclude(&mut pass);
-    definitions.conclude(&mut pass);
-    Some(pass.plan)
+    config::describe_routes(&service, &mut effects);
+    let plan = report::build_plan(
+        input,
+        effects,
+        files,
+        vec![service],
+        &Objects::default(),
+        host,
+    );
+    plan.jobs.is_empty().then_some(plan)
 }
 
-/// One service's definition in force and the source's, if nothing else differs. What was saved
-/// together, such as a new default and the rule that guards it, must be written together.
-fn sole_edit<'a>(
+/// The stored and the desired definition of the only service that differs, if no gateway or pipeline
+/// differs. Edits that were saved together, such as a new default and the gateway rule that guards
+/// it, must reach Envoy together.
+fn only_edit<'a>(
     desired: &'a Desired,
-    remembered: &'a StoredState,
+    stored: &'a StoredState,
 ) -> Option<(&'a Service, &'a Arc<Service>)> {
-    let in_force = |name| remembered.services.get(name)?.definition.as_ref();
+    let last_good = |name| stored.services.get(name)?.definition.as_ref();
     let mut edits = desired
         .services
         .values()
-        .filter(|new| in_force(&new.name) != Some(new));
-    let new = edits.next().filter(|_| edits.next().is_none())?;
-    let objects = remembered
+        .filter(|new| last_good(&new.name) != Some(new));
+    let (Some(new), None) = (edits.next(), edits.next()) else {
+        return None;
+    };
+    let objects = stored
         .host
         .objects
         .kept
         .values()
         .map(|kept| &kept.definition);
-    objects
-        .eq(desired.objects.values())
-        .then_some((in_force(&new.name)?, new))
+    if !objects.eq(desired.objects.values()) {
+        return None;
+    }
+    Some((last_good(&new.name)?, new))
 }
 
-/// The edit claims nothing that another service may hold, and waits for none.
-fn stands_alone(old: &Service, new: &Service) -> bool {
+/// Whether the edit claims no port or host that another service may have, and waits for no service.
+fn is_independent(old: &Service, new: &Service) -> bool {
     (old.listen, &old.hosts, old.protocol) == (new.listen, &new.hosts, new.protocol)
         && new.protocol.takes_requests()
         && new.depends_on.is_empty()
+}
+
+/// The published routes, each with the action that it should have now. Returns `None` if one would
+/// no longer lead to an instance, because another service may then take its hosts.
+fn routes_with_new_actions(service: &Decided<'_>) -> Option<Vec<ServiceRoute>> {
+    let mut routes = Vec::new();
+    for route in &service.input.published.routes {
+        let action = if route.is_egress() {
+            service.egress_action()
+        } else {
+            service.public_action()
+        };
+        action.proxy()?;
+        routes.push(ServiceRoute {
+            listener_keys: route.listener_keys.clone(),
+            hosts: route.hosts.clone(),
+            action,
+        });
+    }
+    Some(routes)
+}
+
+fn changed_route_tables(input: &Input<'_>, service: &Finished<'_>) -> Vec<File> {
+    let name = service.decided.name();
+    let mut files = Vec::new();
+    for (table, file) in &input.published.tables {
+        let in_table = service
+            .routing
+            .routes
+            .iter()
+            .filter(|route| route.table() == Some(*table));
+        let routes: Vec<_> = in_table.cloned().collect();
+        if file
+            .part(name)
+            .is_some_and(|published| **published != routes)
+        {
+            let file = file.with_part(name.clone(), routes, input.config_version);
+            files.push(File::Routes(*table, Arc::new(file)));
+        }
+    }
+    files
 }

@@ -1,322 +1,232 @@
-//! Which revision each version stands for, and which revisions are worth remembering.
+//! The revisions that a service has, and how they are recovered after the stored state was lost.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use super::{Instance, ServicePass};
+use super::input::ServiceInput;
 use crate::{
-    base::{ImageId, RevisionId, VersionName},
-    manifest::{Protocol, Pull, Service, Version},
-    plan::pass::Pass,
+    base::{ImageId, RevisionId, ServiceName, VersionName, Weight},
+    manifest::{Container, Health, Protocol, Service},
     state::{
         observed::ContainerRole,
-        stored::{Backing, DesiredRevision, PreStart, Revision, RunState, Servers, Settings},
+        stored::{Backing, DesiredRevision, PreStart, PulledImage, RunState, Servers},
     },
 };
 
-impl<'a> ServicePass<'a> {
-    /// Makes a record for each running revision that has none, as after the state was lost.
-    pub(super) fn adopt_containers(&mut self, pass: &Pass<'a>) {
-        let definition = self.choice.definition.as_deref();
-        for seen in pass.containers.get(&self.name).into_iter().flatten() {
-            let identity = &seen.identity;
-            let revision = self
-                .memory
-                .revisions
-                .entry(identity.revision.clone())
-                .or_insert_with(|| {
-                    let backing = Backing::Adopted {
-                        image_id: seen.image_id.clone(),
-                    };
-                    adopted(&identity.version, identity.protocol, backing, definition)
-                });
-            if identity.role != ContainerRole::PreStart {
-                revision.pre_start = PreStart::Done;
-            }
-        }
-    }
+/// What a revision is. How it has fared is in its [`Run`].
+pub struct RevisionSpec {
+    pub version: VersionName,
+    pub protocol: Protocol,
+    pub backing: Backing,
+    pub health: Arc<Health>,
+    pub egress: BTreeSet<ServiceName>,
+}
 
-    /// The same for endpoints, of which only the published pool tells.
-    pub(super) fn adopt_endpoints(&mut self) {
-        for (id, pool) in self
-            .published
-            .revisions
-            .iter()
-            .filter(|(_, pool)| !pool.external_servers.is_empty())
-        {
-            self.memory.revisions.entry(id.clone()).or_insert_with(|| {
-                let backing = Backing::Endpoints(pool.external_servers.clone());
-                let revision = adopted(
-                    &pool.version,
-                    pool.protocol,
-                    backing,
-                    self.choice.definition.as_deref(),
-                );
-                Revision {
-                    pre_start: PreStart::Done,
-                    ..revision
-                }
-            });
-        }
-    }
-
-    pub(super) fn resolve_versions(&mut self, service: &Arc<Service>, pass: &mut Pass<'a>) {
-        let is_unchanged = self
-            .memory
-            .resolved
-            .as_ref()
-            .is_some_and(|resolved| Arc::ptr_eq(resolved, service));
-        self.memory.resolved = Some(service.clone());
-        let mut earlier = std::mem::take(&mut self.memory.desired);
-        for (name, version) in &service.versions {
-            let settings = || Settings::of(service, name, version);
-            let kept = earlier
-                .remove(name)
-                .filter(|ask| is_unchanged || ask.settings == settings());
-            let mut ask = kept.unwrap_or_else(|| DesiredRevision {
-                settings: settings(),
-                since: pass.now,
-                revision: None,
-            });
-            let before = ask.revision.clone();
-            self.resolve(service, (name, version), &mut ask, pass);
-            if let Some(id) = ask
-                .revision
-                .as_ref()
-                .filter(|_| !is_unchanged || ask.revision != before)
-            {
-                self.refresh(id, service, version);
-            }
-            self.memory.desired.insert(name.clone(), ask);
-        }
-    }
-
-    fn resolve(
-        &mut self,
-        service: &Service,
-        (name, version): (&VersionName, &Version),
-        ask: &mut DesiredRevision,
-        pass: &mut Pass<'a>,
-    ) {
-        let known = ask
-            .revision
-            .take()
-            .filter(|id| self.memory.revisions.contains_key(id));
-        ask.revision = known.or_else(|| self.running_with(name, &ask.settings));
-        let (image_id, backing) = match version {
-            Version::Endpoints(_) | Version::Discovered(_) if ask.revision.is_some() => return,
-            Version::Endpoints(endpoints) => (None, Backing::Endpoints(endpoints.clone())),
-            Version::Discovered(source) => (
-                None,
-                Backing::Discovered(Servers::new(source.clone(), BTreeSet::new())),
+impl RevisionSpec {
+    /// A revision of `version`, with the health check and the egress that `service` gives it.
+    pub fn new(
+        version: &VersionName,
+        protocol: Protocol,
+        backing: Backing,
+        service: Option<&Service>,
+    ) -> Self {
+        Self {
+            version: version.clone(),
+            protocol,
+            backing,
+            health: Arc::new(
+                service
+                    .map(|service| service.health_of(version))
+                    .unwrap_or_default(),
             ),
-            Version::Container(container) => {
-                let may_move = self.choice.held_by.is_none() && !self.choice.is_restored;
-                let image = match (&ask.revision, container.pull) {
-                    (None, _) => self.fetch_image(container, ask.since, &service.health, pass),
-                    (Some(_), Pull::Always(interval)) if may_move => {
-                        self.follow_tag(container, interval, pass)
-                    }
-                    (Some(_), _) => None,
-                };
-                let Some(image_id) = image else { return };
-                (
-                    Some(image_id.clone()),
-                    Backing::Container {
-                        container: Arc::from(container.clone()),
-                        image_id,
-                    },
-                )
-            }
-        };
-        let id = ask.settings.revision(name, image_id.as_ref());
-        let has_hook = service.pre_start.is_some() && image_id.is_some();
-        self.memory
-            .revisions
-            .entry(id.clone())
-            .or_insert_with(|| Revision {
-                version: name.clone(),
-                protocol: service.protocol,
-                backing,
-                health: Arc::new(service.health_of(name)),
-                egress: service.egress.clone(),
-                pre_start: if has_hook {
-                    PreStart::Due
-                } else {
-                    PreStart::Done
-                },
-                run: RunState::default(),
-            });
-        ask.revision = Some(id);
-    }
-
-    /// A revision with these settings, which keeps its image even if the tag has moved.
-    fn running_with(&self, name: &VersionName, settings: &Settings) -> Option<RevisionId> {
-        let memory = &self.memory;
-        let past = memory
-            .history
-            .iter()
-            .rev()
-            .filter(|_| self.choice.is_restored);
-        let adopted = memory
-            .revisions
-            .iter()
-            .filter(|(_, revision)| revision.is_adopted())
-            .map(|(id, _)| id);
-        let has_settings = |id: &&RevisionId| {
-            memory
-                .revisions
-                .get(*id)
-                .is_some_and(|revision| settings.revision(name, revision.image_id()) == **id)
-        };
-        past.chain(memory.active_revisions())
-            .chain(adopted)
-            .find(has_settings)
-            .cloned()
-    }
-
-    /// Takes over the settings that can change without replacing an instance.
-    fn refresh(&mut self, id: &RevisionId, service: &Service, version: &Version) {
-        let Some(revision) = self.memory.revisions.get_mut(id) else {
-            return;
-        };
-        revision.health = Arc::new(service.health_of(&revision.version));
-        revision.egress.clone_from(&service.egress);
-        if let (Version::Container(container), Some(image_id)) =
-            (version, revision.image_id().cloned())
-        {
-            revision.backing = Backing::Container {
-                container: Arc::from(container.clone()),
-                image_id,
-            };
-        }
-        // It was adopted from its pool, which does not tell where the list came from.
-        if let (Version::Discovered(source), Backing::Endpoints(listed)) =
-            (version, &revision.backing)
-        {
-            revision.backing = Backing::Discovered(Servers::new(source.clone(), listed.clone()));
-        }
-        if service.pre_start.is_none() {
-            revision.pre_start = PreStart::Done;
-        }
-    }
-
-    /// Whether the revision serves, stands by or is asked for.
-    pub(super) fn is_in_play(&self, id: &RevisionId) -> bool {
-        let asked = self
-            .memory
-            .desired
-            .values()
-            .filter_map(|ask| ask.revision.as_ref());
-        let mut all = self
-            .memory
-            .active_revisions()
-            .chain(asked)
-            .chain(self.memory.pin.iter().map(|pin| &pin.to));
-        !self.choice.is_leaving && all.any(|other| other == id)
-    }
-
-    /// Whether anything of the revision is left on the host or in Envoy.
-    pub(super) fn has_remains(&self, id: &RevisionId, pass: &Pass<'a>) -> bool {
-        let lingers = |instance: &Instance<'a>| {
-            instance.container().is_some() || self.memory.draining.contains_key(&instance.id)
-        };
-        self.instances_of(id).iter().any(lingers)
-            || self.published.revisions.contains_key(id)
-            || self.clusters.revisions.contains_key(id)
-            || self.hooks.iter().any(|hook| hook.identity.revision == *id)
-            || pass
-                .starts_of(&self.name)
-                .iter()
-                .any(|(revision, _, record)| *revision == id && record.running)
-    }
-
-    pub(super) fn forget_revisions(&mut self, pass: &Pass<'a>) {
-        // While its tag is looked up again, a revision must not lose the result of its hook.
-        let may_be_asked_for = |id: &RevisionId| {
-            let mut unresolved = self
-                .memory
-                .desired
-                .iter()
-                .filter(|(_, ask)| ask.revision.is_none());
-            unresolved.any(|(name, ask)| ask.settings.revision(name, self.image_of(id)) == *id)
-        };
-        let may_be_routed = |id: &RevisionId| {
-            pass.routes_are_unknown()
-                && self
-                    .memory
-                    .revisions
-                    .get(id)
-                    .is_some_and(|revision| revision.protocol != Protocol::None)
-        };
-        let is_needed = |id: &&RevisionId| {
-            self.wanted.contains_key(id)
-                || may_be_asked_for(id)
-                || may_be_routed(id)
-                || self.is_in_play(id)
-                || self.memory.history.contains(id)
-                || self.has_remains(id, pass)
-        };
-        let needed: BTreeSet<_> = self
-            .memory
-            .revisions
-            .keys()
-            .filter(is_needed)
-            .cloned()
-            .collect();
-        self.memory.revisions.retain(|id, _| needed.contains(id));
-        for (id, revision) in &mut self.memory.revisions {
-            if !self.wanted.contains_key(id) {
-                revision.run = RunState {
-                    reached: revision.run.reached,
-                    ..RunState::default()
-                };
-            }
-            revision.run.reached &= self.clusters.revisions.contains_key(id);
-        }
-    }
-
-    pub(super) fn image_of(&self, id: &RevisionId) -> Option<&ImageId> {
-        self.memory.revisions.get(id)?.image_id()
-    }
-
-    /// How many instances the revision has in full. An adopted one has what is left of it.
-    pub(super) fn replicas(&self, id: &RevisionId) -> u32 {
-        match self
-            .memory
-            .revisions
-            .get(id)
-            .map(|revision| &revision.backing)
-        {
-            Some(Backing::Container { container, .. }) => container.replicas,
-            Some(Backing::Endpoints(_) | Backing::Adopted { .. }) => {
-                self.count(id, Instance::is_live)
-            }
-            // With none it would seem to be complete, and take over.
-            Some(Backing::Discovered(_)) => self.count(id, Instance::is_live).max(1),
-            None => 0,
+            egress: service
+                .map(|service| service.egress.clone())
+                .unwrap_or_default(),
         }
     }
 }
 
-fn adopted(
-    version: &VersionName,
-    protocol: Protocol,
-    backing: Backing,
-    definition: Option<&Service>,
-) -> Revision {
-    Revision {
-        version: version.clone(),
-        protocol,
-        backing,
-        health: Arc::new(
-            definition
-                .map(|service| service.health_of(version))
-                .unwrap_or_default(),
-        ),
-        egress: definition
-            .map(|service| service.egress.clone())
-            .unwrap_or_default(),
-        pre_start: PreStart::Due,
-        run: RunState::default(),
+pub struct Revisions {
+    pub specs: BTreeMap<RevisionId, RevisionSpec>,
+    /// The revision that each version of the manifest resolves to.
+    pub desired: BTreeMap<VersionName, DesiredRevision>,
+    /// The definition from which `desired` was derived.
+    pub resolved_from: Option<Arc<Service>>,
+    /// The images that this controller pulled for the service, the latest last.
+    pub pulled_images: Vec<PulledImage>,
+}
+
+impl Revisions {
+    pub fn get(&self, id: &RevisionId) -> Option<&RevisionSpec> {
+        self.specs.get(id)
+    }
+
+    pub fn contains(&self, id: &RevisionId) -> bool {
+        self.specs.contains_key(id)
+    }
+
+    /// The settings from which instances are started. Only a revision that cutover can start has them.
+    pub fn container(&self, id: &RevisionId) -> Option<&Container> {
+        self.get(id)?.backing.container().map(Arc::as_ref)
+    }
+
+    pub fn image_id(&self, id: &RevisionId) -> Option<&ImageId> {
+        self.get(id)?.backing.image_id()
+    }
+
+    pub fn is_adopted(&self, id: &RevisionId) -> bool {
+        self.get(id)
+            .is_some_and(|spec| matches!(spec.backing, Backing::Adopted { .. }))
+    }
+
+    pub fn is_worker(&self, id: &RevisionId) -> bool {
+        self.get(id)
+            .is_some_and(|spec| spec.protocol == Protocol::None)
+    }
+
+    /// The revisions whose servers come from discovery.
+    pub fn discovered(&self) -> impl Iterator<Item = (&RevisionId, &Servers)> {
+        self.specs
+            .iter()
+            .filter_map(|(id, spec)| match &spec.backing {
+                Backing::Discovered(servers) => Some((id, servers)),
+                Backing::Container { .. } | Backing::Endpoints(_) | Backing::Adopted { .. } => None,
+            })
+    }
+
+    pub fn backing_mut(&mut self, id: &RevisionId) -> Option<&mut Backing> {
+        self.specs.get_mut(id).map(|spec| &mut spec.backing)
+    }
+
+    /// The revision that `version` resolves to, once its image id is known.
+    pub fn desired_id(&self, version: &VersionName) -> Option<&RevisionId> {
+        self.desired.get(version)?.revision.as_ref()
+    }
+
+    pub fn desired_ids(&self) -> impl Iterator<Item = &RevisionId> {
+        self.desired
+            .values()
+            .filter_map(|desired| desired.revision.as_ref())
+    }
+
+    /// Whether any version of the manifest resolves to this revision.
+    pub fn is_desired(&self, id: &RevisionId) -> bool {
+        self.desired_ids().any(|desired| desired == id)
+    }
+
+    pub fn desired_default(&self, input: &ServiceInput<'_>) -> Option<&DesiredRevision> {
+        self.desired.get(&input.definition()?.default)
+    }
+
+    /// How messages name a revision: `v1`, or `v1 (old)` if the manifest's `v1` is now another one.
+    pub fn label(&self, id: &RevisionId) -> String {
+        let Some(spec) = self.get(id) else {
+            return id.to_string();
+        };
+        match self.desired.get(&spec.version) {
+            Some(desired) if desired.revision.as_ref() != Some(id) => {
+                format!("{} (old)", spec.version)
+            }
+            _ => spec.version.to_string(),
+        }
+    }
+
+    /// A split in the words of a step, with the default first.
+    pub fn describe_split(&self, split: &[(RevisionId, Weight)]) -> String {
+        let parts = split
+            .iter()
+            .rev()
+            .map(|(id, weight)| format!("{weight} to {}", self.label(id)));
+        format!("route {}", parts.collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// How a revision has fared: the result of its hook, and the record of its instances.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Run {
+    pub pre_start: PreStart,
+    pub state: RunState,
+}
+
+/// The run of a revision that has not been started.
+static NOT_STARTED: Run = Run {
+    pre_start: PreStart::Due,
+    state: RunState {
+        reached: false,
+        peak_ready: 0,
+        starting_since: None,
+        crash: None,
+    },
+};
+
+/// The [`Run`] of each revision.
+#[derive(Default)]
+pub struct Runs(BTreeMap<RevisionId, Run>);
+
+impl Runs {
+    pub fn get(&self, id: &RevisionId) -> &Run {
+        self.0.get(id).unwrap_or(&NOT_STARTED)
+    }
+
+    pub fn get_mut(&mut self, id: &RevisionId) -> &mut Run {
+        self.0
+            .entry(id.clone())
+            .or_insert_with(|| NOT_STARTED.clone())
+    }
+
+    pub fn take(&mut self, id: &RevisionId) -> Run {
+        self.0.remove(id).unwrap_or_else(|| NOT_STARTED.clone())
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&RevisionId, &mut Run)> {
+        self.0.iter_mut()
+    }
+
+    /// Records that a request through Envoy has reached these revisions.
+    pub fn mark_reached(&mut self, ids: &[RevisionId]) {
+        for id in ids {
+            self.get_mut(id).state.reached = true;
+        }
+    }
+}
+
+/// Stage: adds a record for each revision that serves or runs but has none, as after the stored
+/// state was lost. A container is known by its labels, and an external server by its cluster.
+pub fn adopt_running(input: &ServiceInput<'_>, revisions: &mut Revisions, runs: &mut Runs) {
+    for container in input.containers() {
+        let identity = &container.identity;
+        revisions
+            .specs
+            .entry(identity.revision.clone())
+            .or_insert_with(|| {
+                let backing = Backing::Adopted {
+                    image_id: container.image_id.clone(),
+                };
+                RevisionSpec::new(
+                    &identity.version,
+                    identity.protocol,
+                    backing,
+                    input.definition(),
+                )
+            });
+        // An instance is only ever started after the hook has succeeded.
+        if identity.role != ContainerRole::PreStart {
+            runs.get_mut(&identity.revision).pre_start = PreStart::Done;
+        }
+    }
+    for (id, cluster) in &input.published.clusters.revisions {
+        if !cluster.external_servers.is_empty() && !revisions.contains(id) {
+            let backing = Backing::Endpoints(cluster.external_servers.clone());
+            let spec = RevisionSpec::new(
+                &cluster.version,
+                cluster.protocol,
+                backing,
+                input.definition(),
+            );
+            revisions.specs.insert(id.clone(), spec);
+            runs.get_mut(id).pre_start = PreStart::Done;
+        }
     }
 }

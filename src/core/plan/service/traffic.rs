@@ -1,323 +1,232 @@
-//! The weights in force. The manifest is one input; health, a rollout and a pin are others.
+//! Stage: splits the service's traffic among its revisions.
+//!
+//! The manifest's `canary` and `mirror` weights are one input. The others are the health of each
+//! revision, the step of a rollout, and a pin.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{ServicePass, lanes::Division, release::Shares};
+use super::{
+    input::{ServiceInput, Split},
+    inventory::{Instance, Inventory},
+    release::Release,
+    revisions::Revisions,
+};
 use crate::{
-    base::{RevisionId, VersionName, Weight},
-    manifest::{Maintenance, Protocol, Service},
-    plan::pass::Pass,
+    base::{InstanceId, RevisionId, VersionName, Weight},
+    manifest::{Protocol, Service},
     state::status::Role,
-    xds::{Failover, FileId, HeaderRoute, Proxy, RouteAction, ServiceRoute, WeightedTarget},
+    xds::Failover,
 };
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Traffic {
-    /// With the default last. Empty if nothing can serve.
-    pub split: Division,
-    /// The default's share alone, as callers inside the host get it.
-    default: Division,
-    /// Who answers for each version's name.
-    picks: BTreeMap<VersionName, RevisionId>,
-    pub mirrors: Division,
-    /// The revisions that may stand in for another, best first.
-    pub stand_ins: Vec<RevisionId>,
+    /// For requests from outside. It sums to 100%, with the default last, or is empty if nothing can
+    /// serve.
+    pub split: Split,
+    /// For calls through `egress`, which canary weights do not apply to.
+    pub egress_split: Split,
+    /// The revision that gets the requests which ask for a version by name.
+    pub by_version: BTreeMap<VersionName, RevisionId>,
+    /// The revisions that get a copy of some requests.
+    pub mirrors: Split,
+    /// The revisions at which a failed request may be retried, the best first.
+    pub fallbacks: Vec<RevisionId>,
 }
 
 impl Traffic {
-    pub fn path(&self, first: &RevisionId) -> Failover {
+    /// `primary` with its best fallback, which is itself if there is no other.
+    pub fn failover(&self, primary: &RevisionId) -> Failover {
         let fallback = self
-            .stand_ins
+            .fallbacks
             .iter()
-            .find(|other| *other != first)
-            .unwrap_or(first);
+            .find(|other| *other != primary)
+            .unwrap_or(primary);
         Failover {
-            primary: first.clone(),
+            primary: primary.clone(),
             fallback: fallback.clone(),
         }
     }
 }
 
-impl<'a> ServicePass<'a> {
-    pub(super) fn share_traffic(
-        &self,
-        service: &Service,
-        shares: Shares,
-        pass: &Pass<'a>,
-    ) -> Traffic {
-        if service.protocol == Protocol::None {
-            return Traffic::default();
-        }
-        let is_open = |id: &RevisionId| {
-            self.size(id) > 0 && self.published.revisions.contains_key(id) && self.is_able(id, pass)
-        };
-        let open = |division: Division| -> Division {
-            division.into_iter().filter(|(id, _)| is_open(id)).collect()
-        };
-        let others: BTreeMap<_, _> = shares
-            .others
-            .into_iter()
-            .map(|(name, division)| (name, open(division)))
-            .collect();
-        let scaled = |weights: &BTreeMap<VersionName, Weight>| -> Division {
-            let lanes = weights
-                .iter()
-                .filter_map(|(name, weight)| Some((others.get(name)?, *weight)));
-            let parts = lanes.flat_map(|(division, weight)| {
-                division
-                    .iter()
-                    .map(move |(id, part)| (id.clone(), part.of(weight)))
-            });
-            parts.filter(|(_, share)| *share > Weight::NONE).collect()
-        };
-        let canaries = if self.memory.pin.is_some() {
-            Vec::new()
-        } else {
-            scaled(&service.canary)
-        };
-        let lane = open(shares.default);
+pub fn split_traffic(
+    input: &ServiceInput<'_>,
+    revisions: &Revisions,
+    inventory: &Inventory<'_>,
+    release: &Release,
+    kept: &BTreeSet<InstanceId>,
+) -> Traffic {
+    let Some(service) = input
+        .active()
+        .filter(|service| service.protocol != Protocol::None)
+    else {
+        return Traffic::default();
+    };
+    let available: BTreeSet<&RevisionId> = release
+        .targets
+        .ids()
+        .filter(|id| release.targets.replicas(id) > 0 && inventory.can_serve(id))
+        .filter(|id| input.published.clusters.revisions.contains_key(id))
+        .collect();
 
-        // A revision that is about to take over is better than nothing, so it comes last.
-        let is_meant = |(id, share): &&(RevisionId, Weight)| {
-            *share > Weight::NONE || self.memory.default_slot.contains(id)
-        };
-        let standby = self
-            .memory
-            .standby
-            .iter()
-            .map(|standby| &standby.revision)
-            .filter(|id| is_open(id));
-        let meant = lane
-            .iter()
-            .rev()
-            .filter(is_meant)
-            .chain(&canaries)
-            .map(|(id, _)| id);
-        let mut stand_ins: Vec<_> = meant.chain(standby).cloned().collect();
-        if stand_ins.is_empty() {
-            stand_ins.extend(
-                lane.first()
-                    .map(|(id, _)| id.clone())
-                    .or_else(|| self.last_resort()),
-            );
-        }
-        let Some(default) = stand_ins.first().cloned() else {
-            return Traffic::default();
-        };
+    // A pin takes the traffic away from the canaries.
+    let canaries = match release.record.state.pin() {
+        Some(_) => Split::new(),
+        None => by_revision(&service.canary, release, &available),
+    };
+    let default_slot = scale(&release.default_split, Weight::ALL, &available);
 
-        // A version that cannot answer hands its requests to the default.
-        let mut picks: BTreeMap<_, _> = service
-            .versions
-            .keys()
-            .map(|name| (name.clone(), default.clone()))
-            .collect();
-        let mut open_revisions: Vec<_> = self.wanted.iter().filter(|(id, _)| is_open(id)).collect();
-        open_revisions
-            .sort_by_key(|(_, want)| (want.role != Role::Standby, want.role == Role::Candidate));
-        for (id, _) in open_revisions {
-            let Some(version) = self
-                .memory
-                .revisions
-                .get(id)
-                .map(|revision| &revision.version)
-            else {
-                continue;
-            };
-            let asked = self
-                .memory
-                .desired
-                .get(version)
-                .and_then(|ask| ask.revision.as_ref());
-            picks.insert(
-                version.clone(),
-                asked.filter(|asked| is_open(asked)).unwrap_or(id).clone(),
-            );
-        }
-
-        let left = canaries
-            .iter()
-            .fold(Weight::ALL, |left, (_, share)| left.minus(*share));
-        let in_lane = |whole: Weight| {
-            lane.iter()
-                .map(move |(id, part)| (id.clone(), part.of(whole)))
-        };
-        Traffic {
-            split: complete(canaries.iter().cloned().chain(in_lane(left)), &default),
-            default: complete(in_lane(Weight::ALL), &default),
-            picks,
-            mirrors: scaled(&service.mirror),
-            stand_ins,
-        }
+    let mut fallbacks = choose_fallbacks(release, &default_slot, &canaries, &available);
+    if fallbacks.is_empty() {
+        // A candidate that has no weight yet is better than nothing.
+        let candidate = default_slot.first().map(|(id, _)| id.clone());
+        fallbacks.extend(candidate.or_else(|| unhealthy_default(input, inventory, release, kept)));
     }
+    let Some(default) = fallbacks.first() else {
+        return Traffic::default();
+    };
 
-    /// With nothing healthy, the default keeps its route: a probe can be wrong, and 503 cannot help.
-    fn last_resort(&self) -> Option<RevisionId> {
-        let is_held = |id: &&RevisionId| {
-            let Some(pool) = self.published.revisions.get(*id) else {
-                return false;
-            };
-            let mut members = self
-                .instances_of(id)
-                .iter()
-                .filter(|instance| pool.endpoints.contains_key(&instance.id));
-            // An instance that must stop before its successor can start has to lose its route.
-            let is_in_the_way = self.count(id, |instance| self.kept.contains(&instance.id)) == 0
-                && members.any(super::Instance::is_live);
-            self.routed.contains(*id) && self.size(id) > 0 && !is_in_the_way
-        };
-        self.memory.default_slot.iter().find(is_held).cloned()
-    }
-
-    /// What a door of the service answers. `is_egress` is for callers inside the host.
-    pub fn answer(&self, service: &Service, is_egress: bool, pass: &Pass<'a>) -> RouteAction {
-        if let Some(maintenance) = &service.maintenance {
-            return RouteAction::Maintenance(maintenance.clone());
-        }
-        let traffic = &self.traffic;
-        let target = |path: Failover, share: Weight| {
-            let version = self.memory.revisions.get(&path.primary)?.version.clone();
-            self.is_warm(&path, pass).then_some(WeightedTarget {
-                failover: path,
-                version,
-                weight: share,
-            })
-        };
-        // Until Envoy has warmed the pair, a revision goes without a stand-in.
-        let guarded = |id: &RevisionId, share| {
-            target(traffic.path(id), share).or_else(|| target(Failover::only(id), share))
-        };
-        let division = if is_egress {
-            &traffic.default
-        } else {
-            &traffic.split
-        };
-        let split: Vec<_> = division
-            .iter()
-            .filter_map(|(id, share)| guarded(id, *share))
-            .collect();
-        if split.is_empty() && service.versions.is_empty() {
-            // Unlike `Unavailable`, this is as desired, so the port opens for it.
-            return RouteAction::Maintenance(Maintenance {
-                status: 503,
-                body: "no version has been added\n".into(),
-            });
-        }
-        if split.is_empty() {
-            return RouteAction::Unavailable;
-        }
-        let is_moot = |name: &VersionName, id: &RevisionId| match split.as_slice() {
-            _ if !is_egress && service.version_header.is_none() => true,
-            [only] => only.failover.primary == *id && traffic.mirrors.is_empty(),
-            // Two revisions of one name share its callers as they share the rest.
-            several => is_egress && several.iter().all(|target| target.version == *name),
-        };
-        let picks = traffic.picks.iter().filter(|(name, id)| !is_moot(name, id));
-        RouteAction::Proxy(Box::new(Proxy {
-            header_routes: picks
-                .filter_map(|(name, id)| {
-                    Some(HeaderRoute {
-                        requested_version: name.clone(),
-                        target: guarded(id, Weight::ALL)?,
-                    })
-                })
-                .collect(),
-            mirrors: traffic
-                .mirrors
-                .iter()
-                .filter_map(|(id, share)| target(Failover::only(id), *share))
-                .collect(),
-            split,
-            version_header: service.version_header.clone(),
-            sticky: service.sticky.clone(),
-            timeout: service.timeout,
-            retry: service.retry.clone(),
-        }))
-    }
-
-    /// Whether a route may name `path`. What the published routes name was confirmed before them,
-    /// and with it all that was written no later, even if Envoy cannot be asked now.
-    fn is_warm(&self, path: &Failover, pass: &Pass<'a>) -> bool {
-        let Some(entry) = self
-            .published
-            .failover_cluster(path)
-            .filter(|entry| entry.retired.is_none())
-        else {
-            return false;
-        };
-        let proxies = self
-            .published_doors
-            .iter()
-            .filter_map(|door| door.action.proxy());
-        let mut named = proxies
-            .flat_map(Proxy::failovers)
-            .filter_map(|named| self.published.failover_cluster(named));
-        pass.is_confirmed(FileId::Clusters, entry.since)
-            || named.any(|named| named.since >= entry.since)
-    }
-
-    /// The split as it was last written.
-    pub(super) fn published_split(&self) -> Division {
-        match &self.published.tcp {
-            Some(tcp) => tcp
-                .weights
-                .iter()
-                .map(|(id, share)| (id.clone(), *share))
-                .collect(),
-            None => ServiceRoute::split(ServiceRoute::main(self.published_doors.iter().copied())),
-        }
-    }
-
-    pub(super) fn split_is_published(&self) -> bool {
-        let has_port = self.published.tcp.is_some()
-            || self
-                .published_doors
-                .iter()
-                .any(|door| door.address().is_some());
-        let has_split = self.in_force().is_some_and(|service| {
-            (service.listen.is_some() || has_port) && service.maintenance.is_none()
-        });
-        let published = self.published_split();
-        !has_split
-            || (published.len() == self.traffic.split.len()
-                && published
-                    .iter()
-                    .all(|part| self.traffic.split.contains(part)))
-    }
-
-    pub fn describe_split(&self, split: &[(RevisionId, Weight)]) -> String {
-        let parts: Vec<_> = split
-            .iter()
-            .rev()
-            .map(|(id, share)| format!("{share} to {}", self.label(id)))
-            .collect();
-        format!("route {}", parts.join(", "))
-    }
-
-    pub fn describe_pick(&self, service: &Service, pick: &HeaderRoute) -> String {
-        let by = service
-            .version_header
-            .as_ref()
-            .map_or("the caller's version", |header| header.name.as_str());
-        format!(
-            "route `{by}: {}` to {}",
-            pick.requested_version,
-            self.label(&pick.target.failover.primary)
-        )
+    // The default's slot gets whatever the canaries leave.
+    let remainder = canaries
+        .iter()
+        .fold(Weight::ALL, |left, (_, weight)| left.minus(*weight));
+    let mut split = canaries;
+    split.extend(scale(&default_slot, remainder, &available));
+    Traffic {
+        split: fill_up(split, default),
+        egress_split: fill_up(default_slot, default),
+        by_version: route_by_version(service, revisions, release, &available, default),
+        mirrors: by_revision(&service.mirror, release, &available),
+        fallbacks,
     }
 }
 
-/// Merges the parts of each revision, and gives what is left of 100% to `default`, which goes last.
-fn complete(parts: impl Iterator<Item = (RevisionId, Weight)>, default: &RevisionId) -> Division {
-    let mut division: Division = Vec::new();
-    for (id, share) in parts.filter(|(id, share)| id != default && *share > Weight::NONE) {
-        match division.iter_mut().find(|(other, _)| *other == id) {
-            Some((_, sum)) => *sum = sum.plus(share),
-            None => division.push((id, share)),
+/// The available revisions of `split`, with their weights as parts of `total`.
+fn scale(split: &Split, total: Weight, available: &BTreeSet<&RevisionId>) -> Split {
+    let parts = split.iter().filter(|(id, _)| available.contains(id));
+    parts
+        .map(|(id, part)| (id.clone(), part.of(total)))
+        .collect()
+}
+
+/// Turns the manifest's weights, which are by version, into weights by revision. The weight of a
+/// revision that cannot serve is left out, and so goes to the default.
+fn by_revision(
+    weights: &BTreeMap<VersionName, Weight>,
+    release: &Release,
+    available: &BTreeSet<&RevisionId>,
+) -> Split {
+    let mut split = Split::new();
+    for (version, weight) in weights {
+        if let Some(slot) = release.version_splits.get(version) {
+            split.extend(scale(slot, *weight, available));
         }
     }
-    let rest = division
+    split.retain(|(_, weight)| *weight > Weight::NONE);
+    split
+}
+
+/// Only a revision that is meant to get users' traffic can be a fallback: the default's own revisions
+/// first, then the canaries, then the standby.
+fn choose_fallbacks(
+    release: &Release,
+    default_slot: &Split,
+    canaries: &Split,
+    available: &BTreeSet<&RevisionId>,
+) -> Vec<RevisionId> {
+    let gets_traffic = |(id, weight): &&(RevisionId, Weight)| {
+        *weight > Weight::NONE || release.record.default_slot.contains(id)
+    };
+    let serving = default_slot
         .iter()
-        .fold(Weight::ALL, |rest, (_, share)| rest.minus(*share));
-    division.extend((rest > Weight::NONE).then(|| (default.clone(), rest)));
-    division
+        .rev()
+        .filter(gets_traffic)
+        .chain(canaries)
+        .map(|(id, _)| id);
+    let standby = release
+        .record
+        .standby_revision()
+        .filter(|id| available.contains(id));
+    serving.chain(standby).cloned().collect()
+}
+
+/// When nothing is healthy, the default keeps its route. The probe may be what is wrong, and a 503
+/// from Envoy would help nobody.
+fn unhealthy_default(
+    input: &ServiceInput<'_>,
+    inventory: &Inventory<'_>,
+    release: &Release,
+    kept: &BTreeSet<InstanceId>,
+) -> Option<RevisionId> {
+    let keeps_route = |id: &&RevisionId| {
+        let Some(cluster) = input.published.clusters.revisions.get(*id) else {
+            return false;
+        };
+        // Under `recreate`, an instance has to lose its route and stop before its replacement can start.
+        let instances = inventory.of(id);
+        let is_live_endpoint = |instance: &Instance<'_>| {
+            instance.is_live() && cluster.endpoints.contains_key(&instance.id)
+        };
+        let must_stop_first = !instances.iter().any(|instance| kept.contains(&instance.id))
+            && instances.iter().any(is_live_endpoint);
+        input.published.routed.contains(*id) && release.targets.replicas(id) > 0 && !must_stop_first
+    };
+    release
+        .record
+        .default_slot
+        .iter()
+        .find(keeps_route)
+        .cloned()
+}
+
+/// A version name leads to the revision that the manifest now means by it. If that cannot serve, it
+/// leads to another revision of that version, and failing that to the default.
+fn route_by_version(
+    service: &Service,
+    revisions: &Revisions,
+    release: &Release,
+    available: &BTreeSet<&RevisionId>,
+    default: &RevisionId,
+) -> BTreeMap<VersionName, RevisionId> {
+    let mut routes: BTreeMap<_, _> = service
+        .versions
+        .keys()
+        .map(|name| (name.clone(), default.clone()))
+        .collect();
+    // Among the revisions of one version the last wins, so a standby is least preferred.
+    let mut ids: Vec<_> = available.iter().copied().collect();
+    ids.sort_by_key(|id| match release.targets.role(id) {
+        Role::Standby => 0,
+        Role::Candidate => 2,
+        _ => 1,
+    });
+    for id in ids {
+        if let Some(spec) = revisions.get(id) {
+            let desired = revisions
+                .desired_id(&spec.version)
+                .filter(|desired| available.contains(desired));
+            routes.insert(spec.version.clone(), desired.unwrap_or(id).clone());
+        }
+    }
+    routes
+}
+
+/// Merges the weights of each revision, and gives the rest of 100% to `default`, which goes last.
+fn fill_up(parts: Split, default: &RevisionId) -> Split {
+    let mut split = Split::new();
+    for (id, weight) in parts
+        .into_iter()
+        .filter(|(id, weight)| id != default && *weight > Weight::NONE)
+    {
+        match split.iter_mut().find(|(other, _)| *other == id) {
+            Some((_, sum)) => *sum = sum.plus(weight),
+            None => split.push((id, weight)),
+        }
+    }
+    let rest = split
+        .iter()
+        .fold(Weight::ALL, |rest, (_, weight)| rest.minus(*weight));
+    if rest > Weight::NONE {
+        split.push((default.clone(), rest));
+    }
+    split
 }

@@ -1,83 +1,120 @@
-//! `warmup`: a new instance's weight rises in steps.
+//! Stage: with `warmup`, raises the weight of a new instance in steps from 1 to [`FULL_WEIGHT`].
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Instance, ServicePass};
+use super::{
+    input::ServiceInput, inventory::Inventory, release::ReleaseRecord, revisions::Revisions,
+};
 use crate::{
     base::{InstanceId, RevisionId, Timestamp, Weight},
-    manifest::Service,
-    plan::{Condition, pass::Pass},
+    plan::{Condition, effects::ServiceEffects},
 };
 
-/// The weight of an instance that has warmed up. A new one begins at 1.
-pub const WARM: u32 = 10;
+/// The endpoint weight of an instance that is not warming up.
+pub const FULL_WEIGHT: u32 = 10;
 
-impl<'a> ServicePass<'a> {
-    /// Starts the clock of each instance that joins others that already serve.
-    pub(super) fn track_warming(&mut self, service: &Service, pass: &mut Pass<'a>) {
-        let Some(warmup) = service.warmup.filter(|_| !self.is_pinned()) else {
-            return self.memory.warming.clear();
-        };
-        let has_company = self.routed.iter().any(|id| self.is_able(id, pass));
-        let mut warming = BTreeMap::new();
-        let mut waits = Vec::new();
-        for (id, instances) in self.instances.iter().filter(|(id, _)| self.is_in_play(id)) {
-            for instance in instances.iter().filter(|instance| instance.is_ready()) {
-                let is_member = self.member_address(&instance.id).is_some();
-                let known = self.memory.warming.get(&instance.id).copied();
-                let Some(since) = known.or((has_company && !is_member).then_some(pass.now)) else {
-                    continue;
-                };
-                let warmth = warmth(since, warmup, pass.now);
-                if warmth < WARM || !is_member {
-                    pass.has_come(since + warmup * warmth / (WARM - 1) + Duration::from_millis(1));
-                    warming.insert(instance.id.clone(), since);
-                    waits.push(Condition::Warming {
-                        what: self.label(id),
-                    });
-                }
-            }
+pub struct Warming {
+    /// When each instance that is warming up began to.
+    pub since: BTreeMap<InstanceId, Timestamp>,
+    warmup: Option<Duration>,
+    now: Timestamp,
+}
+
+impl Warming {
+    /// The instance's weight among the endpoints of its cluster.
+    pub fn endpoint_weight(&self, instance: &InstanceId) -> u32 {
+        match (self.since.get(instance), self.warmup) {
+            (Some(since), Some(warmup)) => weight_after(self.now.since(*since), warmup),
+            _ => FULL_WEIGHT,
         }
-        self.memory.warming = warming;
-        waits.into_iter().for_each(|wait| self.wait(wait));
     }
 
-    pub(super) fn warmth(&self, id: &InstanceId, now: Timestamp) -> u32 {
-        let warmup = self
-            .choice
-            .definition
-            .as_ref()
-            .and_then(|service| service.warmup);
-        self.memory
-            .warming
-            .get(id)
-            .zip(warmup)
-            .map_or(WARM, |(since, warmup)| warmth(*since, warmup, now))
-    }
-
-    /// The summed warmth of the instances that serve.
-    pub(super) fn capacity(&self, id: &RevisionId, pass: &Pass<'a>) -> u32 {
-        self.serving(id, pass)
+    /// How much traffic a revision can take: the sum of the weights of its instances that can serve.
+    pub fn capacity(&self, inventory: &Inventory<'_>, id: &RevisionId) -> u32 {
+        let serving = inventory
+            .of(id)
             .iter()
-            .map(|instance| self.warmth(&instance.id, pass.now))
+            .filter(|instance| instance.can_serve);
+        serving
+            .map(|instance| self.endpoint_weight(&instance.id))
             .sum()
     }
 
-    /// How much of its share a revision can take: all of it, once any of its instances is warm.
-    pub(super) fn warmed_share(&self, id: &RevisionId, now: Timestamp) -> Weight {
-        let ready = self
-            .instances_of(id)
+    /// The part of its version's weight that a revision can take. It is 100% as soon as any of its
+    /// instances has warmed up.
+    pub fn warmed_fraction(&self, inventory: &Inventory<'_>, id: &RevisionId) -> Weight {
+        let ready = inventory
+            .of(id)
             .iter()
-            .filter(|instance| Instance::is_ready(instance));
+            .filter(|instance| instance.is_ready());
         let warmest = ready
-            .map(|instance| self.warmth(&instance.id, now))
-            .max()
-            .unwrap_or(WARM);
-        Weight::ratio(warmest, WARM)
+            .map(|instance| self.endpoint_weight(&instance.id))
+            .max();
+        Weight::ratio(warmest.unwrap_or(FULL_WEIGHT), FULL_WEIGHT)
     }
 }
 
-fn warmth(since: Timestamp, warmup: Duration, now: Timestamp) -> u32 {
-    let steps = now.since(since).as_millis() * u128::from(WARM - 1) / warmup.as_millis().max(1);
-    u32::try_from(steps + 1).map_or(WARM, |steps| steps.min(WARM))
+/// Starts the warm-up of each instance that joins others which already serve. A first deploy has
+/// nothing else to send traffic to, and a rollback must be quick, so neither warms up.
+pub fn track_warming(
+    input: &ServiceInput<'_>,
+    revisions: &Revisions,
+    release: &ReleaseRecord,
+    inventory: &Inventory<'_>,
+    stored: BTreeMap<InstanceId, Timestamp>,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Warming {
+    let now = input.host.now;
+    let warmup = input.definition().and_then(|service| service.warmup);
+    if input.active().is_none() {
+        return Warming {
+            since: stored,
+            warmup,
+            now,
+        };
+    }
+    let mut warming = Warming {
+        since: BTreeMap::new(),
+        warmup,
+        now,
+    };
+    let Some(warmup) = warmup.filter(|_| !release.is_rolled_back(input)) else {
+        return warming;
+    };
+    let others_serve = input
+        .published
+        .routed
+        .iter()
+        .any(|id| inventory.can_serve(id));
+    for id in &release.revisions_in_use(input, revisions) {
+        for instance in inventory
+            .of(id)
+            .iter()
+            .filter(|instance| instance.is_ready())
+        {
+            let is_in_envoy = input.published.has_endpoint(&instance.id);
+            let since = match stored.get(&instance.id) {
+                Some(since) => *since,
+                None if others_serve && !is_in_envoy => now,
+                None => continue,
+            };
+            let weight = weight_after(now.since(since), warmup);
+            if weight < FULL_WEIGHT || !is_in_envoy {
+                // The extra millisecond makes up for the rounding in the division.
+                let next_step =
+                    since + warmup * weight / (FULL_WEIGHT - 1) + Duration::from_millis(1);
+                effects.wait_until(next_step);
+                warming.since.insert(instance.id.clone(), since);
+                effects.report(Condition::Warming {
+                    subject: revisions.label(id),
+                });
+            }
+        }
+    }
+    warming
+}
+
+fn weight_after(elapsed: Duration, warmup: Duration) -> u32 {
+    let steps = elapsed.as_millis() * u128::from(FULL_WEIGHT - 1) / warmup.as_millis().max(1);
+    u32::try_from(steps + 1).map_or(FULL_WEIGHT, |weight| weight.min(FULL_WEIGHT))
 }

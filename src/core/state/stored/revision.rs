@@ -132,21 +132,33 @@ pub struct Crash {
     pub description: String,
 }
 
-impl Revision {
+impl Backing {
     /// The settings of its containers, if the controller can create them.
     pub fn container(&self) -> Option<&Arc<Container>> {
-        match &self.backing {
-            Backing::Container { container, .. } => Some(container),
-            Backing::Endpoints(_) | Backing::Discovered(_) | Backing::Adopted { .. } => None,
+        match self {
+            Self::Container { container, .. } => Some(container),
+            Self::Endpoints(_) | Self::Discovered(_) | Self::Adopted { .. } => None,
         }
     }
 
     /// The image of its containers, or `None` if its servers are external.
     pub fn image_id(&self) -> Option<&ImageId> {
-        match &self.backing {
-            Backing::Container { image_id, .. } | Backing::Adopted { image_id } => Some(image_id),
-            Backing::Endpoints(_) | Backing::Discovered(_) => None,
+        match self {
+            Self::Container { image_id, .. } | Self::Adopted { image_id } => Some(image_id),
+            Self::Endpoints(_) | Self::Discovered(_) => None,
         }
+    }
+}
+
+impl Revision {
+    /// See [`Backing::container`].
+    pub fn container(&self) -> Option<&Arc<Container>> {
+        self.backing.container()
+    }
+
+    /// See [`Backing::image_id`].
+    pub fn image_id(&self) -> Option<&ImageId> {
+        self.backing.image_id()
     }
 
     /// Whether it is [`Backing::Adopted`].

@@ -1,0 +1,388 @@
+//! The reasons why the host, a service, a gateway or a pipeline has not converged.
+
+use std::{fmt, time::Duration};
+
+use humantime::format_duration;
+
+use crate::{
+    base::ServiceName,
+    manifest::{Discover, ObjectName},
+    state::status::Phase,
+};
+
+/// A condition is shown to people in `status`. No stage reads one to make a decision.
+///
+/// `subject` names a revision by its version, such as `v2`, or the hook of a revision.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Condition {
+    DockerDown(String),
+    /// The controller has just started, and has not yet seen all containers, probes or Envoy.
+    Observing,
+    EnvoyStarting,
+    EnvoyDown(String),
+    EnvoyUpgrade {
+        error: Option<String>,
+    },
+    /// The Envoy that a hot restart replaced still has connections.
+    EnvoyPredecessor,
+    /// A file is written, or about to be, and Envoy has not loaded it yet.
+    Confirmation,
+    /// Envoy does not listen on this address yet.
+    Listener(String),
+    PortTaken(String),
+    Dependency(ServiceName),
+    /// A deleted service still runs on this service's volume.
+    VolumeInUse(ServiceName),
+    /// A gateway names a pipeline that has no usable definition.
+    MissingPipeline(ObjectName),
+    Certificate {
+        hosts: String,
+        error: Option<String>,
+    },
+    /// It was deleted from the source, and `--remove-after` has not passed.
+    Removal {
+        left: Duration,
+    },
+    /// It was deleted from the source, but something still depends on it or routes to it.
+    StillNeeded,
+    /// The source has no acceptable definition, and the last good one stays in effect.
+    SourceUnusable,
+    /// The state was lost, and the source has no acceptable definition.
+    DefinitionLost,
+    Image {
+        reference: String,
+        is_pulling: bool,
+        progress: Option<String>,
+    },
+    CannotPull {
+        reference: String,
+        error: String,
+        timed_out: bool,
+    },
+    Lookup {
+        subject: String,
+        source: Discover,
+    },
+    /// `kept` is the number of servers from an earlier lookup that stay in use.
+    LookupFailed {
+        subject: String,
+        source: Discover,
+        error: String,
+        kept: u32,
+    },
+    NoServers {
+        subject: String,
+        source: Discover,
+    },
+    Hook {
+        subject: String,
+    },
+    /// Another host runs the hook. `host` is `None` until the fleet has decided which.
+    FleetHook {
+        subject: String,
+        host: Option<String>,
+    },
+    HookFailed {
+        subject: String,
+        cause: String,
+    },
+    Starting {
+        subject: String,
+        ready: u32,
+        wanted: u32,
+        detail: Option<String>,
+    },
+    NeverHealthy {
+        subject: String,
+        within: Duration,
+        detail: String,
+    },
+    /// The revision has fewer ready instances than it once had.
+    Repairing {
+        subject: String,
+        ready: u32,
+        wanted: u32,
+        detail: Option<String>,
+    },
+    /// A probe through Envoy has not reached the revision yet.
+    Verifying {
+        subject: String,
+        error: Option<String>,
+        timed_out: bool,
+    },
+    Warming {
+        subject: String,
+    },
+    /// The revision is ready, and the traffic is moving to it.
+    TakingOver {
+        subject: String,
+    },
+    RolloutStep {
+        subject: String,
+        step: usize,
+        steps: usize,
+        detail: String,
+    },
+    Approval {
+        subject: String,
+        step: usize,
+        steps: usize,
+    },
+    Paused {
+        subject: String,
+        step: usize,
+        steps: usize,
+    },
+    /// The release failed, and the stable revision serves in its place.
+    Aborted(String),
+    Draining {
+        subject: String,
+        in_flight: Option<u64>,
+    },
+    Stopping {
+        subject: String,
+        error: Option<String>,
+    },
+}
+
+impl Condition {
+    /// The phase of a service or an object is the worst phase among its conditions.
+    pub fn phase(&self) -> Phase {
+        match self {
+            Self::CannotPull {
+                timed_out: true, ..
+            }
+            | Self::Verifying {
+                timed_out: true, ..
+            }
+            | Self::HookFailed { .. }
+            | Self::NeverHealthy { .. }
+            | Self::Aborted(_) => Phase::Failed,
+            Self::DockerDown(_)
+            | Self::EnvoyDown(_)
+            | Self::EnvoyUpgrade { error: Some(_) }
+            | Self::PortTaken(_)
+            | Self::DefinitionLost
+            | Self::LookupFailed { .. }
+            | Self::MissingPipeline(_)
+            | Self::Certificate { error: Some(_), .. }
+            | Self::Repairing { .. }
+            | Self::Stopping { error: Some(_), .. } => Phase::Degraded,
+            Self::Dependency(_)
+            | Self::VolumeInUse(_)
+            | Self::Removal { .. }
+            | Self::StillNeeded
+            | Self::SourceUnusable
+            | Self::NoServers { .. }
+            | Self::Approval { .. }
+            | Self::Paused { .. } => Phase::Waiting,
+            Self::Observing
+            | Self::EnvoyStarting
+            | Self::EnvoyUpgrade { error: None }
+            | Self::EnvoyPredecessor
+            | Self::Confirmation
+            | Self::Listener(_)
+            | Self::Certificate { error: None, .. }
+            | Self::Image { .. }
+            | Self::CannotPull {
+                timed_out: false, ..
+            }
+            | Self::Lookup { .. }
+            | Self::Hook { .. }
+            | Self::FleetHook { .. }
+            | Self::Starting { .. }
+            | Self::Verifying {
+                timed_out: false, ..
+            }
+            | Self::Warming { .. }
+            | Self::TakingOver { .. }
+            | Self::RolloutStep { .. }
+            | Self::Draining { .. }
+            | Self::Stopping { error: None, .. } => Phase::Progressing,
+        }
+    }
+}
+
+/// Writes `: detail`, if there is one.
+struct Detail<'a>(&'a Option<String>);
+
+impl fmt::Display for Detail<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0
+            .as_ref()
+            .map_or(Ok(()), |detail| write!(f, ": {detail}"))
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DockerDown(error) => write!(f, "Docker does not answer: {error}"),
+            Self::Observing => write!(f, "looking at what is running"),
+            Self::EnvoyStarting => write!(f, "waiting for Envoy to start"),
+            Self::EnvoyDown(error) => write!(f, "Envoy is not available: {error}"),
+            Self::EnvoyUpgrade { error } => {
+                write!(f, "replacing Envoy by hot restart{}", Detail(error))
+            }
+            Self::EnvoyPredecessor => {
+                write!(f, "waiting for the previous Envoy's connections to end")
+            }
+            Self::Confirmation => write!(f, "waiting for Envoy to confirm its configuration"),
+            Self::Listener(address) => write!(f, "waiting for Envoy to listen on {address}"),
+            Self::PortTaken(error) => f.write_str(error),
+            Self::Dependency(service) => write!(f, "waiting for {service} to converge"),
+            Self::VolumeInUse(service) => {
+                write!(
+                    f,
+                    "waiting for {service} to be removed, as it writes the same volume"
+                )
+            }
+            Self::MissingPipeline(name) => write!(f, "there is no usable definition of {name}"),
+            Self::Certificate { hosts, error } => {
+                write!(f, "getting a certificate for {hosts}{}", Detail(error))
+            }
+            Self::Removal { left } => {
+                let left = Duration::from_secs(left.as_secs() + 1);
+                write!(
+                    f,
+                    "no longer in the source; removing it in {}",
+                    format_duration(left)
+                )
+            }
+            Self::StillNeeded => write!(
+                f,
+                "no longer in the source; kept until others can do without it"
+            ),
+            Self::SourceUnusable => write!(
+                f,
+                "the source cannot be used; the last good definition is in force"
+            ),
+            Self::DefinitionLost => write!(
+                f,
+                "running, but its definition is lost and the source gives none"
+            ),
+            Self::Image {
+                reference,
+                is_pulling: false,
+                ..
+            } => {
+                write!(f, "looking for the image {reference}")
+            }
+            Self::Image {
+                reference,
+                progress,
+                ..
+            } => write!(f, "pulling {reference}{}", Detail(progress)),
+            Self::CannotPull {
+                reference, error, ..
+            } => {
+                write!(f, "cannot get the image {reference}: {error}")
+            }
+            Self::Lookup { subject, source } => write!(f, "looking up {subject} in {source}"),
+            Self::LookupFailed {
+                subject,
+                source,
+                error,
+                kept,
+            } => {
+                write!(f, "the lookup of {subject} in {source} fails: {error}")?;
+                if *kept > 0 {
+                    write!(f, "; keeping the last list, of {kept}")
+                } else {
+                    Ok(())
+                }
+            }
+            Self::NoServers { subject, source } => {
+                write!(f, "waiting for a server of {subject} in {source}")
+            }
+            Self::Hook { subject } => write!(f, "running the preStart hook of {subject}"),
+            Self::FleetHook { subject, host } => {
+                write!(
+                    f,
+                    "waiting for {} to run the preStart hook of {subject}",
+                    host.as_deref().unwrap_or("a host")
+                )
+            }
+            Self::HookFailed { subject, cause } => {
+                write!(f, "the preStart hook of {subject} {cause}")
+            }
+            Self::Starting {
+                subject,
+                ready,
+                wanted,
+                detail,
+            } => {
+                write!(
+                    f,
+                    "starting {subject}, {ready} of {wanted} ready{}",
+                    Detail(detail)
+                )
+            }
+            Self::NeverHealthy {
+                subject,
+                within,
+                detail,
+            } => {
+                write!(
+                    f,
+                    "{subject} did not become healthy within {}: {detail}",
+                    format_duration(*within)
+                )
+            }
+            Self::Repairing {
+                subject,
+                ready,
+                wanted,
+                detail,
+            } => {
+                write!(
+                    f,
+                    "{subject} has {ready} of {wanted} ready{}",
+                    Detail(detail)
+                )
+            }
+            Self::Verifying { subject, error, .. } => {
+                write!(f, "trying {subject} through Envoy{}", Detail(error))
+            }
+            Self::Warming { subject } => write!(f, "warming up {subject}"),
+            Self::TakingOver { subject } => write!(f, "handing over to {subject}"),
+            Self::RolloutStep {
+                subject,
+                step,
+                steps,
+                detail,
+            } => {
+                write!(f, "{subject} is at step {step} of {steps}: {detail}")
+            }
+            Self::Approval {
+                subject,
+                step,
+                steps,
+            } => {
+                write!(
+                    f,
+                    "{subject} has passed step {step} of {steps}, and awaits approval: `cutover promote`"
+                )
+            }
+            Self::Paused {
+                subject,
+                step,
+                steps,
+            } => {
+                write!(f, "{subject} is paused at step {step} of {steps}")
+            }
+            Self::Aborted(message) => f.write_str(message),
+            Self::Draining {
+                subject,
+                in_flight: Some(count),
+            } => {
+                write!(f, "draining {subject}: {count} in flight")
+            }
+            Self::Draining {
+                subject,
+                in_flight: None,
+            } => write!(f, "draining {subject}"),
+            Self::Stopping { subject, error } => write!(f, "stopping {subject}{}", Detail(error)),
+        }
+    }
+}

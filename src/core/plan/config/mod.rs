@@ -1,0 +1,238 @@
+//! Stage: gathers the clusters, routes and listeners into Envoy's files, and returns the files that
+//! differ from the published ones.
+
+mod route_steps;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use self::route_steps::describe_routes;
+use super::{
+    Action, Condition, Step, effects::Effects, envoy::EnvoyPlan, input::Input,
+    listeners::Listeners, service::Finished,
+};
+use crate::{
+    base::ServiceName,
+    state::observed::EnvoyProcess,
+    xds::{
+        File, FileId, GatewayListeners, Listener, ListenerKey, ListenersFile, PartitionedFile,
+        ServiceRoute, TableId,
+    },
+};
+
+/// A file that Envoy has not confirmed after this long is written again. Envoy may have missed the
+/// write, or the cause for which it rejected the file may have gone.
+const REWRITE_AFTER: Duration = Duration::from_secs(2);
+
+/// Returns the files in the order in which they must be written.
+pub fn diff_config(
+    input: &Input<'_>,
+    envoy: EnvoyPlan,
+    services: &[Finished<'_>],
+    listeners: &Listeners,
+    effects: &mut Effects<'_>,
+) -> Vec<File> {
+    if input.published.listeners.is_none() && !has_reader(input, envoy, services) {
+        return Vec::new();
+    }
+    let mut files = changed_files(input, services, listeners, effects);
+    let changed: BTreeSet<_> = files.iter().map(File::id).collect();
+    effects.keep_steps_of(&changed);
+    if !changed.is_empty() {
+        effects.await_envoy();
+    }
+    for file in input.published.files() {
+        if changed.contains(&file.id()) || input.is_confirmed(file.id(), file.config_version()) {
+            continue;
+        }
+        effects.await_envoy();
+        let rewrite_at = file.config_version().timestamp() + REWRITE_AFTER;
+        if input.is_envoy_available() && effects.wait_until(rewrite_at).is_elapsed() {
+            files.push(file.reissued(input.config_version));
+        }
+    }
+    files.sort_by_key(File::id);
+    files
+}
+
+/// Whether any Envoy would read the files. A host that has only workers never gets any.
+fn has_reader(input: &Input<'_>, envoy: EnvoyPlan, services: &[Finished<'_>]) -> bool {
+    let observed = &input.observed.envoy;
+    if observed.process == EnvoyProcess::Absent {
+        return envoy.is_about_to_start;
+    }
+    observed.loaded.is_some() || services.iter().any(|service| service.decided.needs_envoy())
+}
+
+/// If the record of Envoy's files is lost, Envoy may still be serving from them. They are then
+/// replaced only by files that lead to everything that is healthy: first the clusters, when all has
+/// been observed, and then the rest, when every revision can be routed to.
+fn changed_files(
+    input: &Input<'_>,
+    services: &[Finished<'_>],
+    listeners: &Listeners,
+    effects: &mut Effects<'_>,
+) -> Vec<File> {
+    let is_lost = input.routes_are_unknown();
+    if is_lost && !is_fully_observed(input, services) {
+        effects.report_host(Condition::Observing);
+        return Vec::new();
+    }
+    let with_clusters = services
+        .iter()
+        .filter(|service| !service.clusters.is_empty());
+    let parts = with_clusters
+        .map(|service| (service.decided.name().clone(), service.clusters.clone()))
+        .collect();
+    let clusters = rewrite(
+        input,
+        input.published.clusters.as_deref(),
+        parts,
+        GatewayListeners::new(),
+    );
+    let mut files = Vec::from_iter(clusters.map(File::Clusters));
+
+    let is_routable = |service: &Finished<'_>| {
+        !service.awaits_revision && service.decided.input.published.clusters_confirmed
+    };
+    if is_lost && !(files.is_empty() && services.iter().all(is_routable)) {
+        effects.report_host(Condition::Confirmation);
+        return files;
+    }
+    files.extend(
+        listeners
+            .gateways
+            .changed_files(input, &listeners.open, effects),
+    );
+    files.extend(changed_route_tables(input, services, listeners, effects));
+    if input
+        .published
+        .listeners
+        .as_ref()
+        .is_none_or(|file| file.listeners != listeners.open)
+    {
+        files.push(File::Listeners(Arc::new(ListenersFile {
+            config_version: input.config_version,
+            listeners: listeners.open.clone(),
+        })));
+    }
+    files
+}
+
+fn is_fully_observed(input: &Input<'_>, services: &[Finished<'_>]) -> bool {
+    input.observed.envoy.loaded.is_some()
+        && input.desired.is_complete
+        && services
+            .iter()
+            .all(|service| service.decided.is_fully_probed())
+}
+
+/// The file with these parts, or `None` if the published one already has exactly them.
+fn rewrite<T: PartialEq>(
+    input: &Input<'_>,
+    published: Option<&PartitionedFile<T>>,
+    parts: BTreeMap<ServiceName, Arc<T>>,
+    gateways: GatewayListeners,
+) -> Option<Arc<PartitionedFile<T>>> {
+    let version = input.config_version;
+    match published {
+        Some(file) if file.holds(&parts, &gateways) => None,
+        Some(file) => Some(Arc::new(file.rewritten(parts, gateways, version))),
+        // An earlier file may have had any content, so this write may remove any service's part.
+        None => Some(Arc::new(PartitionedFile {
+            last_removal: version,
+            ..PartitionedFile::default().rewritten(parts, gateways, version)
+        })),
+    }
+}
+
+fn changed_route_tables(
+    input: &Input<'_>,
+    services: &[Finished<'_>],
+    listeners: &Listeners,
+    effects: &mut Effects<'_>,
+) -> Vec<File> {
+    let mut tables: BTreeMap<TableId, BTreeMap<ServiceName, Vec<ServiceRoute>>> =
+        required_tables(input, listeners)
+            .map(|table| (table, BTreeMap::new()))
+            .collect();
+    for service in services {
+        describe_routes(service, effects);
+        for route in &service.routing.routes {
+            if let Some(table) = route.table() {
+                let part = tables
+                    .entry(table)
+                    .or_default()
+                    .entry(service.decided.name().clone());
+                part.or_default().push(route.clone());
+            }
+        }
+    }
+
+    let mut files = Vec::new();
+    for (table, parts) in tables {
+        let mut gateways = listeners.gateways.listeners.clone();
+        gateways.retain(|address, _| ListenerKey::Public(*address).table() == table);
+        for (address, wanted) in gateways
+            .iter()
+            .filter(|(_, wanted)| !wanted.rules.is_empty())
+        {
+            if input
+                .published
+                .gateway_listener(*address)
+                .is_none_or(|old| old.content.rules != wanted.rules)
+            {
+                let text = format!("{}: route the requests on {address}", wanted.gateway);
+                effects.add_step(Step::new(Action::Route, text).in_file(FileId::Routes(table)));
+            }
+        }
+        let parts = parts
+            .into_iter()
+            .map(|(name, routes)| (name, Arc::new(routes)))
+            .collect();
+        if let Some(file) = rewrite(
+            input,
+            input.published.tables.get(&table).map(Arc::as_ref),
+            parts,
+            gateways,
+        ) {
+            files.push(File::Routes(table, file));
+        }
+    }
+    files
+}
+
+/// The route tables that must exist even if they are empty: those that were written before, those
+/// that Envoy has loaded, and those that a listener will name.
+fn required_tables(input: &Input<'_>, listeners: &Listeners) -> impl Iterator<Item = TableId> {
+    let loaded = input
+        .observed
+        .envoy
+        .loaded
+        .iter()
+        .flat_map(|loaded| loaded.files.keys());
+    let loaded = loaded.filter_map(|file| match file {
+        FileId::Routes(table) => Some(*table),
+        _ => None,
+    });
+    let of_gateways = listeners
+        .gateways
+        .listeners
+        .keys()
+        .map(|address| ListenerKey::Public(*address));
+    let keys = listeners
+        .open
+        .iter()
+        .filter_map(Listener::key)
+        .chain(of_gateways);
+    input
+        .published
+        .tables
+        .keys()
+        .copied()
+        .chain(loaded)
+        .chain(keys.map(|key| key.table()))
+}

@@ -1,0 +1,116 @@
+//! Describes a change of a service's routes by what its users would notice.
+
+use crate::{
+    manifest::Service,
+    plan::{Action, GAP, effects::Effects, service::Finished},
+    xds::{FileId, Proxy, RouteAction, ServiceRoute},
+};
+
+pub fn describe_routes(service: &Finished<'_>, effects: &mut Effects<'_>) {
+    let old = &service.decided.input.published.routes;
+    let new = &service.routing.routes;
+    let added = new.iter().find(|route| !old.contains(route));
+    let changed = added.or_else(|| old.iter().copied().find(|route| !new.contains(route)));
+    let Some(table) = changed.and_then(ServiceRoute::table) else {
+        return;
+    };
+    let effects = &mut effects.for_service(service.decided.name());
+    for text in describe_change(service) {
+        effects.file_step(FileId::Routes(table), Action::Route, text);
+    }
+}
+
+fn describe_change(service: &Finished<'_>) -> Vec<String> {
+    let input = &service.decided.input;
+    let old = ServiceRoute::main(input.published.routes.iter().copied()).map(|route| &route.action);
+    let new = ServiceRoute::main(service.routing.routes.iter()).map(|route| &route.action);
+    let text = match (old, new, input.spec.effective()) {
+        (None | Some(RouteAction::Unavailable), None | Some(RouteAction::Unavailable), _) => {
+            return Vec::new();
+        }
+        (_, None, _) | (_, _, None) => "remove the routes".to_owned(),
+        (_, Some(RouteAction::Unavailable), _) => format!("answer 503: {GAP}"),
+        (_, Some(RouteAction::Maintenance(_)), Some(definition))
+            if definition.maintenance.is_none() =>
+        {
+            "answer 503: no version has been added".to_owned()
+        }
+        (_, Some(RouteAction::Maintenance(maintenance)), _) => {
+            format!("answer {} for maintenance", maintenance.status)
+        }
+        (_, Some(RouteAction::Proxy(proxy)), Some(definition)) => {
+            return describe_proxy(service, definition, old.and_then(RouteAction::proxy), proxy);
+        }
+    };
+    vec![text]
+}
+
+fn describe_proxy(
+    service: &Finished<'_>,
+    definition: &Service,
+    old: Option<&Proxy>,
+    new: &Proxy,
+) -> Vec<String> {
+    let revisions = &service.decided.revisions;
+    let old_routes = &service.decided.input.published.routes;
+    let new_routes = &service.routing.routes;
+    let mut texts = Vec::new();
+
+    let split = ServiceRoute::split(ServiceRoute::main(new_routes.iter()));
+    if ServiceRoute::split(ServiceRoute::main(old_routes.iter().copied())) != split {
+        texts.push(revisions.describe_split(&split));
+    }
+
+    // A header route is mentioned if it is the only way to a revision that nothing led to before.
+    let known = old
+        .into_iter()
+        .flat_map(Proxy::failovers)
+        .chain(new.split.iter().map(|target| &target.failover));
+    let known: Vec<_> = known.map(|failover| &failover.primary).collect();
+    let header = definition
+        .version_header
+        .as_ref()
+        .map_or("the caller's version", |header| header.name.as_str());
+    for route in &new.header_routes {
+        let id = &route.target.failover.primary;
+        if !known.contains(&id) {
+            texts.push(format!(
+                "route `{header}: {}` to {}",
+                route.requested_version,
+                revisions.label(id)
+            ));
+        }
+    }
+
+    let old_matches = old_routes
+        .iter()
+        .map(|route| (&route.listener_keys, &route.hosts));
+    let has_moved = !old_matches.eq(new_routes
+        .iter()
+        .map(|route| (&route.listener_keys, &route.hosts)));
+    if old.is_some_and(|old| has_moved || has_other_settings(old, new)) {
+        texts.push("update the routes".to_owned());
+    }
+    texts
+}
+
+fn has_other_settings(old: &Proxy, new: &Proxy) -> bool {
+    // The pattern has no `..`, so a new field does not compile until it is considered here.
+    let Proxy {
+        split: _,
+        header_routes: _,
+        mirrors,
+        version_header,
+        sticky,
+        timeout,
+        retry,
+    } = old;
+    (mirrors, version_header, sticky, timeout, retry)
+        != (
+            &new.mirrors,
+            &new.version_header,
+            &new.sticky,
+            &new.timeout,
+            &new.retry,
+        )
+}

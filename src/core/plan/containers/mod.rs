@@ -1,0 +1,17 @@
+//! Running containers, whatever they are for: pulling an image, judging health, reading logs,
+//! backing off after a crash, and stopping.
+//!
+//! Nothing here knows about services, releases or traffic. The instances of a service and its
+//! `preStart` hook both use these functions.
+
+mod health;
+mod images;
+mod lifecycle;
+mod logs;
+
+pub use health::{HealthState, container_health, probe_health};
+pub use images::{Image, fetch_image, refresh_tag};
+pub use lifecycle::{
+    Completion, await_completion, describe_exit, next_crash, removal, restart_time,
+};
+pub use logs::read_log_excerpt;

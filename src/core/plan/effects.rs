@@ -1,0 +1,326 @@
+//! Collects what the stages of a pass want done or reported: jobs, wake-ups, events and conditions.
+//!
+//! [`Effects`] is write-only. What its methods return comes from the observed state, never from what
+//! another stage has added, and its content can be read only by consuming it at the end of the pass.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
+
+use super::{Action, Condition, Job, Notice, NoticeKind, Plan, Probe, Step, input::Input};
+use crate::{
+    base::{RevisionId, ServiceName, Timestamp},
+    manifest::{Discover, ObjectName},
+    state::{
+        observed::{CertificateOrder, FleetHook, JobError, JobKey, JobOutput, JobResult},
+        status::Phase,
+    },
+    xds::FileId,
+};
+
+/// How long the result of a successful job may take to be observed. If the planner still asks for
+/// the job after that, the job did not have its effect and is run again.
+const OBSERVATION_DELAY: Duration = Duration::from_millis(250);
+
+pub struct Effects<'a> {
+    input: &'a Input<'a>,
+    started_jobs: BTreeSet<JobKey>,
+    collected: Collected,
+}
+
+/// Everything that the stages have added, in the order in which they added it.
+#[derive(Default)]
+pub struct Collected {
+    /// Still without its files, updates and statuses.
+    pub plan: Plan,
+    pub service_conditions: BTreeMap<ServiceName, Vec<Condition>>,
+    pub object_conditions: BTreeMap<ObjectName, Vec<Condition>>,
+}
+
+/// A job that a stage needs, and when to run it. A job that has failed is retried with a backoff for
+/// as long as each pass requests it.
+pub struct JobRequest {
+    job: Job,
+    not_before: Timestamp,
+    repeat_after: Option<Duration>,
+    step: Option<Step>,
+}
+
+impl JobRequest {
+    /// Runs the job until it has succeeded once.
+    pub fn once(job: Job) -> Self {
+        Self {
+            job,
+            not_before: Timestamp::default(),
+            repeat_after: None,
+            step: None,
+        }
+    }
+
+    /// Runs the job again at `interval` after each success.
+    pub fn every(interval: Duration, job: Job) -> Self {
+        Self {
+            repeat_after: Some(interval),
+            ..Self::once(job)
+        }
+    }
+
+    /// For a job that changes the host. The stage stops requesting it once it observes the change.
+    pub fn until_observed(job: Job) -> Self {
+        Self::every(OBSERVATION_DELAY, job)
+    }
+
+    /// Ignores the output of a run that began before `time`.
+    pub fn not_before(self, time: Timestamp) -> Self {
+        Self {
+            not_before: time,
+            ..self
+        }
+    }
+
+    /// Adds `step` to the plan when the job is first started, and not when it is repeated.
+    pub fn with_step(self, step: Step) -> Self {
+        Self {
+            step: Some(step),
+            ..self
+        }
+    }
+}
+
+/// What has been observed of a requested job.
+#[derive(Clone, Copy, Default)]
+pub struct JobStatus<'a> {
+    /// This pass starts the job.
+    pub starts_now: bool,
+    /// Set if the last run succeeded.
+    pub output: Option<&'a JobOutput>,
+    /// Set if the last run failed.
+    pub error: Option<&'a JobError>,
+    pub progress: Option<&'a str>,
+}
+
+impl JobStatus<'_> {
+    pub fn error_message(&self) -> Option<String> {
+        self.error.map(JobError::to_string)
+    }
+}
+
+/// Whether the time that a stage waits for has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Timer {
+    Pending,
+    Elapsed,
+}
+
+impl Timer {
+    pub fn is_elapsed(self) -> bool {
+        self == Self::Elapsed
+    }
+}
+
+impl<'a> Effects<'a> {
+    pub fn new(input: &'a Input<'a>) -> Self {
+        Self {
+            input,
+            started_jobs: BTreeSet::new(),
+            collected: Collected::default(),
+        }
+    }
+
+    /// A handle whose steps, notices and conditions belong to one service.
+    pub fn for_service<'e>(&'e mut self, name: &ServiceName) -> ServiceEffects<'e, 'a> {
+        ServiceEffects {
+            name: name.clone(),
+            phase: Phase::Converged,
+            effects: self,
+        }
+    }
+
+    pub fn finish(self) -> Collected {
+        self.collected
+    }
+
+    /// Asks for another pass at `deadline`, unless that time has already come.
+    pub fn wait_until(&mut self, deadline: Timestamp) -> Timer {
+        if self.input.now >= deadline {
+            return Timer::Elapsed;
+        }
+        let wake_at = &mut self.collected.plan.wake_at;
+        *wake_at = Some(wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
+        Timer::Pending
+    }
+
+    /// Starts the job if it is due, and keeps its record for the next pass.
+    pub fn run_job(&mut self, request: JobRequest) -> JobStatus<'a> {
+        let input = self.input;
+        let key = request.job.key();
+        let record = input.observed.jobs.get(&key);
+        let mut status = JobStatus {
+            progress: record.and_then(|record| record.progress.as_deref()),
+            ..JobStatus::default()
+        };
+        let is_due = match record.and_then(|record| record.last.as_ref()) {
+            None => true,
+            Some(JobResult::Done { began, .. }) if *began < request.not_before.min(input.now) => {
+                true
+            }
+            Some(JobResult::Done { output, at, .. }) => {
+                status.output = Some(output);
+                let next_run = request.repeat_after.map(|interval| *at + interval);
+                next_run.is_some_and(|time| self.wait_until(time).is_elapsed())
+            }
+            Some(JobResult::Failed {
+                error, retry_at, ..
+            }) => {
+                status.error = Some(error);
+                self.wait_until(*retry_at).is_elapsed()
+            }
+        };
+        let is_possible = !request.job.needs_docker() || input.is_docker_available();
+        let is_running = record.is_some_and(|record| record.running);
+        status.starts_now = is_due && is_possible && !is_running;
+
+        // Several stages can request the same job, as when two services use one image.
+        let plan = &mut self.collected.plan;
+        if status.starts_now && self.started_jobs.insert(key.clone()) {
+            plan.jobs.push(request.job);
+            if record.is_none() {
+                plan.steps.extend(request.step);
+            }
+        }
+        plan.jobs_in_use.insert(key);
+        status
+    }
+
+    pub fn add_step(&mut self, step: Step) {
+        self.collected.plan.steps.push(step);
+    }
+
+    /// Drops the steps that describe a file which this pass does not write, and puts the steps of the
+    /// listeners last, because a listener is written after the routes that it uses.
+    pub fn keep_steps_of(&mut self, written: &BTreeSet<FileId>) {
+        let steps = &mut self.collected.plan.steps;
+        steps.retain(|step| step.file.is_none_or(|file| written.contains(&file)));
+        steps.sort_by_key(|step| step.file == Some(FileId::Listeners));
+    }
+
+    pub fn report_host(&mut self, condition: Condition) {
+        self.collected.plan.conditions.push(condition);
+    }
+
+    /// Reports that Envoy has yet to confirm a file, unless the host already reports why.
+    pub fn await_envoy(&mut self) {
+        let plan = &mut self.collected.plan;
+        plan.awaits_envoy = true;
+        if plan.conditions.is_empty() {
+            plan.conditions.push(Condition::Confirmation);
+        }
+    }
+
+    pub fn await_drain(&mut self) {
+        self.collected.plan.awaits_drain = true;
+    }
+
+    /// Reports a condition of a gateway or a pipeline.
+    pub fn report_object(&mut self, name: &ObjectName, condition: Condition) {
+        let conditions = self.collected.object_conditions.entry(name.clone());
+        conditions.or_default().push(condition);
+    }
+
+    pub fn probe(&mut self, probe: Probe) {
+        self.collected.plan.probes.push(probe);
+    }
+
+    pub fn look_up(&mut self, source: Discover) {
+        self.collected.plan.lookups.insert(source);
+    }
+
+    pub fn order_certificate(&mut self, order: CertificateOrder) {
+        self.collected.plan.orders.push(order);
+    }
+
+    pub fn share_hook_with_fleet(&mut self, hook: FleetHook) {
+        self.collected.plan.fleet_hooks.push(hook);
+    }
+}
+
+/// [`Effects`] for the stages of one service.
+pub struct ServiceEffects<'e, 'a> {
+    name: ServiceName,
+    phase: Phase,
+    effects: &'e mut Effects<'a>,
+}
+
+impl ServiceEffects<'_, '_> {
+    /// A step of this service, for [`JobRequest::with_step`].
+    pub fn new_step(&self, action: Action, text: String) -> Step {
+        Step {
+            service: Some(self.name.clone()),
+            ..Step::new(action, text)
+        }
+    }
+
+    pub fn step(&mut self, action: Action, text: String) {
+        let step = self.new_step(action, text);
+        self.add_step(step);
+    }
+
+    /// A step that is taken only if `file` is written.
+    pub fn file_step(&mut self, file: FileId, action: Action, text: String) {
+        let step = self.new_step(action, text).in_file(file);
+        self.add_step(step);
+    }
+
+    pub fn notice(&mut self, kind: NoticeKind, revision: Option<&RevisionId>, message: String) {
+        let notice = Notice {
+            service: self.name.clone(),
+            kind,
+            revision: revision.cloned(),
+            message,
+        };
+        self.effects.collected.plan.notices.push(notice);
+    }
+
+    /// Says why the service has not converged.
+    pub fn report(&mut self, condition: Condition) {
+        self.phase = self.phase.max(condition.phase());
+        let all = &mut self.effects.collected.service_conditions;
+        let conditions = all.entry(self.name.clone()).or_default();
+        if !conditions.contains(&condition) {
+            conditions.push(condition);
+        }
+    }
+
+    /// Reports `condition` only if the service has reported nothing in this pass so far.
+    pub fn report_if_first(&mut self, condition: Condition) {
+        if !self
+            .effects
+            .collected
+            .service_conditions
+            .contains_key(&self.name)
+        {
+            self.report(condition);
+        }
+    }
+
+    /// Ends the use of this handle, and returns the worst phase among the conditions it has reported.
+    pub fn into_phase(self) -> Phase {
+        self.phase
+    }
+}
+
+impl<'a> Deref for ServiceEffects<'_, 'a> {
+    type Target = Effects<'a>;
+
+    fn deref(&self) -> &Self::Target {
+        self.effects
+    }
+}
+
+impl DerefMut for ServiceEffects<'_, '_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.effects
+    }
+}

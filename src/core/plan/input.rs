@@ -1,0 +1,179 @@
+//! The read-only input of a pass, and the questions that several stages ask of it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::{Condition, Desired};
+use crate::{
+    base::{InstanceId, RevisionId, ServiceName, Timestamp},
+    manifest::Service,
+    state::{
+        observed::{ContainerRole, EnvoyProcess, JobKey, JobResult, Observed, ObservedContainer},
+        stored::StoredState,
+    },
+    xds::{ConfigVersion, FileId, Listener, Published},
+};
+
+pub struct Input<'a> {
+    pub desired: &'a Desired,
+    pub observed: &'a Observed,
+    pub stored: &'a StoredState,
+    /// The files that were last written for Envoy. Envoy may not have loaded them yet.
+    pub published: &'a Published,
+    pub now: Timestamp,
+    /// The config version of every file that this pass writes.
+    pub config_version: ConfigVersion,
+    /// The observed containers of each service that has any.
+    pub containers: BTreeMap<&'a ServiceName, Vec<&'a ObservedContainer>>,
+    /// The files that the published listeners refer to.
+    files_in_use: BTreeSet<FileId>,
+}
+
+/// A job that starts a container, and is still running or has failed.
+pub struct PendingStart<'a> {
+    pub revision: &'a RevisionId,
+    pub role: ContainerRole,
+    pub is_running: bool,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(
+        desired: &'a Desired,
+        observed: &'a Observed,
+        stored: &'a StoredState,
+        now: Timestamp,
+    ) -> Self {
+        let mut containers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for container in observed.containers.iter().flat_map(|all| all.iter()) {
+            containers
+                .entry(&container.identity.service)
+                .or_default()
+                .push(container);
+        }
+        let published = &observed.published;
+        Self {
+            desired,
+            observed,
+            stored,
+            published,
+            now,
+            config_version: published.next_config_version(now),
+            containers,
+            files_in_use: published
+                .all_listeners()
+                .flat_map(Listener::files)
+                .collect(),
+        }
+    }
+
+    /// The definition that the service had after the previous pass.
+    pub fn last_good(&self, name: &ServiceName) -> Option<&'a Arc<Service>> {
+        self.stored.services.get(name)?.definition.as_ref()
+    }
+
+    /// The last good definition of every stored service.
+    pub fn stored_definitions(&self) -> impl Iterator<Item = &'a Arc<Service>> {
+        self.stored
+            .services
+            .values()
+            .filter_map(|state| state.definition.as_ref())
+    }
+
+    pub fn pending_starts(&self, service: &ServiceName) -> Vec<PendingStart<'a>> {
+        // Job keys sort by service, so this service's starts are next to each other.
+        let first_role = ContainerRole::Instance { slot: 0 };
+        let first = JobKey::Start(service.clone(), RevisionId::from(""), first_role);
+        let mut starts = Vec::new();
+        for (key, record) in self.observed.jobs.range(first..) {
+            match key {
+                JobKey::Start(owner, revision, role) if owner == service => {
+                    if record.running || matches!(record.last, Some(JobResult::Failed { .. })) {
+                        starts.push(PendingStart {
+                            revision,
+                            role: *role,
+                            is_running: record.running,
+                        });
+                    }
+                }
+                _ => break,
+            }
+        }
+        starts
+    }
+
+    /// Whether Envoy has loaded `file` at `version`, or at a later config version.
+    pub fn is_confirmed(&self, file: FileId, version: ConfigVersion) -> bool {
+        // The default version stands for content that was never written, so there is nothing to load.
+        if version == ConfigVersion::default() {
+            return true;
+        }
+        let Some(loaded) = &self.observed.envoy.loaded else {
+            return false;
+        };
+        match (loaded.files.get(&file), file) {
+            (Some(loaded_version), _) => *loaded_version >= version,
+            // Envoy reads these files only when a listener first needs them, and then gets the latest.
+            (None, FileId::Routes(_) | FileId::Pipelines | FileId::Secret(_)) => {
+                !self.files_in_use.contains(&file) && self.are_listeners_confirmed()
+            }
+            (None, _) => false,
+        }
+    }
+
+    pub fn are_listeners_confirmed(&self) -> bool {
+        let listeners = self.published.listeners.as_ref();
+        listeners.is_some_and(|file| self.is_confirmed(FileId::Listeners, file.config_version))
+    }
+
+    /// Whether the listener is published, and Envoy accepts connections on it.
+    pub fn is_listening(&self, listener: &Listener) -> bool {
+        let loaded = self.observed.envoy.loaded.as_ref();
+        self.published.has_listener(listener)
+            && loaded.is_some_and(|loaded| loaded.listening.contains(&listener.name()))
+    }
+
+    /// Whether an Envoy may be serving from files of which the controller has lost its record. Its
+    /// routes may then lead to any instance, so none can be assumed to be without traffic.
+    pub fn routes_are_unknown(&self) -> bool {
+        let envoy = &self.observed.envoy;
+        self.published.listeners.is_none()
+            && match envoy.process {
+                EnvoyProcess::Absent => false,
+                EnvoyProcess::External => envoy.loaded.is_some() || envoy.admin_error.is_none(),
+                EnvoyProcess::Unknown | EnvoyProcess::Running { .. } => true,
+            }
+    }
+
+    /// How many requests Envoy has open to the instance, or `None` if they have not been counted.
+    pub fn in_flight(&self, instance: &InstanceId) -> Option<u64> {
+        let counts = self.observed.envoy.in_flight.as_ref()?;
+        Some(counts.get(instance).copied().unwrap_or(0))
+    }
+
+    pub fn is_docker_available(&self) -> bool {
+        self.observed.docker_error.is_none()
+    }
+
+    /// Whether Envoy runs, and tells which files it has loaded.
+    pub fn is_envoy_available(&self) -> bool {
+        self.envoy_condition().is_none()
+    }
+
+    /// Why Envoy is not available, or `None` if it is.
+    pub fn envoy_condition(&self) -> Option<Condition> {
+        let envoy = &self.observed.envoy;
+        let start = self.observed.jobs.get(&JobKey::StartEnvoy);
+        let start = start.and_then(|record| record.last.as_ref());
+        match (envoy.process, start, &envoy.admin_error) {
+            (EnvoyProcess::Absent, Some(JobResult::Failed { error, .. }), _) => {
+                Some(Condition::EnvoyDown(error.to_string()))
+            }
+            (EnvoyProcess::Absent, ..) => Some(Condition::EnvoyStarting),
+            (_, _, Some(error)) => Some(Condition::EnvoyDown(error.clone())),
+            (EnvoyProcess::Unknown, ..) => Some(Condition::Observing),
+            _ => envoy.loaded.is_none().then_some(Condition::EnvoyStarting),
+        }
+    }
+}

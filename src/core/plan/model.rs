@@ -1,0 +1,101 @@
+//! What the planner is asked for, and what it returns.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{Condition, Job, Notice, Probe, Step};
+use crate::{
+    base::{ServiceName, Timestamp},
+    manifest::{Discover, Object, ObjectName, Service, Version},
+    state::{
+        observed::{CertificateOrder, FleetHook, JobKey},
+        status::{ObjectStatus, Phase, ServiceStatus},
+        stored::Update,
+    },
+    xds::File,
+};
+
+/// The accepted manifests of the source.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Desired {
+    pub services: BTreeMap<ServiceName, Arc<Service>>,
+    /// Gateways and pipelines.
+    pub objects: BTreeMap<ObjectName, Arc<Object>>,
+    /// Every file was read and accepted, so a service that is missing here was really deleted.
+    pub is_complete: bool,
+    /// How long a deleted service or object stays before it is removed.
+    pub remove_after: Duration,
+}
+
+impl Desired {
+    /// The references of all images that the services' versions name.
+    pub fn images(&self) -> BTreeSet<&String> {
+        let versions = self
+            .services
+            .values()
+            .flat_map(|service| service.versions.values());
+        let images = versions.filter_map(|version| match version {
+            Version::Container(container) => Some(&container.spec.image),
+            Version::Endpoints(_) | Version::Discovered(_) => None,
+        });
+        images.collect()
+    }
+
+    pub fn needs_envoy(&self) -> bool {
+        self.services.values().any(|service| service.needs_envoy())
+            || self
+                .objects
+                .values()
+                .any(|object| object.gateway().is_some())
+    }
+}
+
+/// The result of one pass: what to do now, and what to report.
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// Envoy's files, to be written in this order and before any job starts.
+    pub files: Vec<File>,
+    /// Changes to the stored state.
+    pub updates: Vec<Update>,
+    /// The jobs to start.
+    pub jobs: Vec<Job>,
+    /// The jobs whose results this pass asked for. The records of all other ended jobs are dropped.
+    pub jobs_in_use: BTreeSet<JobKey>,
+    /// The instances to keep probing.
+    pub probes: Vec<Probe>,
+    /// The discovery sources to keep looking up.
+    pub lookups: BTreeSet<Discover>,
+    /// The certificates to get and keep renewed.
+    pub orders: Vec<CertificateOrder>,
+    /// The actions above, described for people.
+    pub steps: Vec<Step>,
+    pub notices: Vec<Notice>,
+    pub fleet_hooks: Vec<FleetHook>,
+    pub services: Vec<ServiceStatus>,
+    pub gateways: Vec<ObjectStatus>,
+    pub pipelines: Vec<ObjectStatus>,
+    /// What the host as a whole is waiting for. A service's conditions are in its status.
+    pub conditions: Vec<Condition>,
+    /// When to plan again even if nothing else happens, because a deadline passes then.
+    pub wake_at: Option<Timestamp>,
+    /// Envoy has yet to confirm a file, so its config versions should be polled.
+    pub awaits_envoy: bool,
+    /// An instance is draining, so Envoy's counts of active requests should be polled.
+    pub awaits_drain: bool,
+}
+
+impl Plan {
+    pub fn is_converged(&self) -> bool {
+        let mut objects = self.gateways.iter().chain(&self.pipelines);
+        self.conditions.is_empty()
+            && self.files.is_empty()
+            && self
+                .services
+                .iter()
+                .all(|service| service.phase == Phase::Converged)
+            && objects.all(|object| object.phase == Phase::Converged)
+    }
+}

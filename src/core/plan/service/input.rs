@@ -1,0 +1,149 @@
+//! The read-only input of one service's stages.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use crate::{
+    base::{Address, InstanceId, RevisionId, ServiceName, Weight},
+    manifest::Service,
+    plan::{
+        input::{Input, PendingStart},
+        specs::ServiceSpec,
+    },
+    state::{observed::ObservedContainer, stored::ServiceState},
+    xds::{FileId, Proxy, ServiceClusters, ServiceRoute},
+};
+
+/// Weights by revision. They sum to at most 100%.
+pub type Split = Vec<(RevisionId, Weight)>;
+
+pub struct ServiceInput<'a> {
+    pub host: &'a Input<'a>,
+    pub spec: ServiceSpec,
+    /// The service's state as the previous pass left it.
+    pub stored: Option<&'a ServiceState>,
+    pub published: PublishedService<'a>,
+    /// Too little is known to change anything safely, so everything stays as it was published.
+    pub is_frozen: bool,
+}
+
+/// The service's part of the files that were last written for Envoy.
+pub struct PublishedService<'a> {
+    pub clusters: Arc<ServiceClusters>,
+    pub routes: Vec<&'a ServiceRoute>,
+    /// The revisions that these routes, or the cluster of a TCP service, send traffic to.
+    pub routed: BTreeSet<RevisionId>,
+    /// Envoy has loaded these routes.
+    pub routes_confirmed: bool,
+    /// Envoy has loaded these clusters.
+    pub clusters_confirmed: bool,
+}
+
+impl<'a> ServiceInput<'a> {
+    pub fn new(host: &'a Input<'a>, spec: ServiceSpec) -> Self {
+        Self {
+            host,
+            stored: host.stored.services.get(&spec.name).map(Arc::as_ref),
+            published: PublishedService::new(host, &spec.name),
+            spec,
+            is_frozen: false,
+        }
+    }
+
+    /// Freezes the service if it has not been fully observed, or if it has no definition to act on.
+    pub fn frozen_unless(self, is_observed: bool) -> Self {
+        let is_undefined = self.spec.definition.is_none() && !self.spec.is_leaving();
+        Self {
+            is_frozen: is_undefined || !is_observed,
+            ..self
+        }
+    }
+
+    /// The definition to act on. It is `None` while the service is frozen or leaving.
+    pub fn active(&self) -> Option<&Arc<Service>> {
+        self.spec.effective().filter(|_| !self.is_frozen)
+    }
+
+    /// The definition, also while the service is frozen or leaving.
+    pub fn definition(&self) -> Option<&Service> {
+        self.spec.definition.as_deref()
+    }
+
+    pub fn containers(&self) -> &'a [&'a ObservedContainer] {
+        self.host
+            .containers
+            .get(&self.spec.name)
+            .map_or(&[], Vec::as_slice)
+    }
+
+    pub fn pending_starts(&self) -> Vec<PendingStart<'a>> {
+        self.host.pending_starts(&self.spec.name)
+    }
+
+    pub fn drain_timeout(&self) -> Duration {
+        self.definition()
+            .map_or(Service::DRAIN_TIMEOUT, |service| service.drain_timeout)
+    }
+
+    /// Whether Envoy has loaded the cluster that a TCP listener of this service would name.
+    pub fn is_tcp_cluster_confirmed(&self) -> bool {
+        let tcp = self.published.clusters.tcp.as_ref();
+        tcp.is_some_and(|tcp| self.host.is_confirmed(FileId::Clusters, tcp.since))
+    }
+}
+
+impl<'a> PublishedService<'a> {
+    fn new(host: &'a Input<'a>, name: &ServiceName) -> Self {
+        let published = host.published;
+        let clusters = published.clusters_of(name).cloned().unwrap_or_default();
+        let routes: Vec<_> = published.routes_of(name).collect();
+        let mut routed = BTreeSet::new();
+        let proxies = routes.iter().filter_map(|route| route.action.proxy());
+        for failover in proxies.flat_map(Proxy::failovers) {
+            routed.extend([failover.primary.clone(), failover.fallback.clone()]);
+        }
+        routed.extend(clusters.tcp.iter().flat_map(|tcp| tcp.revisions()).cloned());
+
+        let mut tables = published.tables.iter();
+        let routes_confirmed = !host.routes_are_unknown()
+            && tables.all(|(table, file)| {
+                host.is_confirmed(FileId::Routes(*table), file.last_change(name))
+            });
+        let file = published.clusters.as_ref();
+        let clusters_confirmed =
+            file.is_none_or(|file| host.is_confirmed(FileId::Clusters, file.last_change(name)));
+        Self {
+            clusters,
+            routes,
+            routed,
+            routes_confirmed,
+            clusters_confirmed,
+        }
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.routes_confirmed && self.clusters_confirmed
+    }
+
+    /// The instance's address in the published clusters, if it is in any.
+    pub fn address_of(&self, instance: &InstanceId) -> Option<&Address> {
+        self.clusters
+            .endpoint(instance)
+            .map(|endpoint| &endpoint.address)
+    }
+
+    pub fn has_endpoint(&self, instance: &InstanceId) -> bool {
+        self.address_of(instance).is_some()
+    }
+
+    /// The traffic split as it was last written.
+    pub fn split(&self) -> Split {
+        match &self.clusters.tcp {
+            Some(tcp) => tcp
+                .weights
+                .iter()
+                .map(|(id, weight)| (id.clone(), *weight))
+                .collect(),
+            None => ServiceRoute::split(ServiceRoute::main(self.routes.iter().copied())),
+        }
+    }
+}

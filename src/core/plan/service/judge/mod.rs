@@ -1,0 +1,356 @@
+//! Stage: judges the current step of a rollout, and holds it, advances it or aborts the rollout.
+
+mod decision;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use humantime::format_duration;
+
+use self::decision::{StepDecision, decide_step};
+use super::{
+    Decided,
+    release::{Capacity, FailureCause, ReleaseState, fail_revision},
+};
+use crate::{
+    analysis::{Counts, Evidence, Reading, Verdict, crashes, judge},
+    base::{RevisionId, Timestamp, Weight},
+    manifest::{Analysis, Rollout, Service, Step},
+    plan::{
+        Action, CheckSubject, Condition, Job, NoticeKind,
+        effects::{JobRequest, ServiceEffects},
+    },
+    state::{
+        observed::JobOutput,
+        status::{RolloutState, RolloutStatus},
+        stored::{Hold, RolloutProgress},
+    },
+};
+
+/// How often Envoy's statistics are read during a step that has an analysis.
+const ANALYSIS_INTERVAL: Duration = Duration::from_millis(250);
+/// How often they are read only to show a mirror's counts in `status`.
+const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
+/// At a step above this weight, the stable revision has too little traffic to compare with. Its
+/// counts from the earlier steps are then added.
+const HIGH_WEIGHT: Weight = Weight::from_hundredths(9_000);
+
+type Readings = BTreeMap<RevisionId, Reading>;
+
+#[derive(Default)]
+pub struct Judgement {
+    /// The state of the release after this stage, if it had a step to judge.
+    pub next_state: Option<ReleaseState>,
+    pub status: Option<RolloutStatus>,
+    /// The requests that each mirrored revision has had.
+    pub mirror_counts: BTreeMap<RevisionId, Counts>,
+}
+
+/// The step of a rollout that is being judged.
+struct CurrentStep<'a> {
+    service: &'a Decided<'a>,
+    definition: &'a Service,
+    rollout: &'a Rollout,
+    step: &'a Step,
+    /// Counted from 1.
+    number: usize,
+}
+
+pub fn judge_rollout(
+    service: &Decided<'_>,
+    routes_are_live: bool,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Judgement {
+    let mut judgement = Judgement::default();
+    let Some(definition) = service.input.active() else {
+        return judgement;
+    };
+    let mut readings = read_stats(service, definition, effects);
+
+    if let Some(rollout) = &definition.rollout
+        && let Some(progress) = service.release.record.state.rollout()
+        && let Some(step) = rollout.steps.get(progress.step)
+    {
+        let current = CurrentStep {
+            service,
+            definition,
+            rollout,
+            step,
+            number: progress.step + 1,
+        };
+        let mut progress = progress.clone();
+        // The hold is timed from when Envoy has confirmed the step's weight.
+        if progress.hold.is_none() && routes_are_live && has_full_weight(&current, &progress) {
+            progress.hold = Some(Hold::new(service.input.host.now));
+            // What was read before the hold began is no baseline for it.
+            readings = None;
+            effects.step(Action::Hold, describe_hold(&current, &progress));
+        }
+        let verdict = find_verdict(&current, &mut progress, readings, effects);
+        judgement = apply_verdict(&current, progress, verdict, effects);
+    }
+
+    for (id, _) in &service.traffic.mirrors {
+        if let Some(reading) = readings.and_then(|readings| readings.get(id)) {
+            judgement.mirror_counts.insert(id.clone(), reading.total());
+        }
+    }
+    judgement
+}
+
+fn read_stats<'a>(
+    service: &Decided<'_>,
+    definition: &Service,
+    effects: &mut ServiceEffects<'_, 'a>,
+) -> Option<&'a Readings> {
+    let has_analysis = definition
+        .rollout
+        .as_ref()
+        .is_some_and(|rollout| rollout.analysis.is_some());
+    let hold = service
+        .release
+        .record
+        .state
+        .rollout()
+        .and_then(|progress| progress.hold.as_ref());
+    let (since, interval) = match hold {
+        Some(hold) if has_analysis => (hold.since, ANALYSIS_INTERVAL),
+        _ if !service.traffic.mirrors.is_empty() => (Timestamp::default(), MIRROR_INTERVAL),
+        _ => return None,
+    };
+    let job = Job::ReadStats {
+        service: service.name().clone(),
+        revisions: service.release.targets.ids().cloned().collect(),
+    };
+    match effects
+        .run_job(JobRequest::every(interval, job).not_before(since))
+        .output
+    {
+        Some(JobOutput::Counts(readings)) => Some(readings),
+        _ => None,
+    }
+}
+
+fn has_full_weight(current: &CurrentStep<'_>, progress: &RolloutProgress) -> bool {
+    let Decided {
+        revisions,
+        inventory,
+        warming,
+        ..
+    } = current.service;
+    let capacity = Capacity {
+        service: current.definition,
+        revisions,
+        inventory,
+        warming,
+    };
+    let weight = current.step.weight;
+    inventory.can_serve(&progress.candidate) && capacity.weight_at_step(progress, weight) == weight
+}
+
+/// `None` means that the rollout has no analysis, and that the candidate is up and has not crashed.
+fn find_verdict(
+    current: &CurrentStep<'_>,
+    progress: &mut RolloutProgress,
+    readings: Option<&Readings>,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Option<Verdict> {
+    let verdict = match &current.rollout.analysis {
+        Some(analysis) => Some(analyse(current, analysis, progress, readings, effects)),
+        None => crashes(progress.restarts),
+    };
+    let is_down =
+        progress.hold.is_some() && !current.service.inventory.can_serve(&progress.candidate);
+    match verdict {
+        None | Some(Verdict::Pass(_)) if is_down => Some(Verdict::TooLittleData(
+            "it has no ready instance".to_owned(),
+        )),
+        verdict => verdict,
+    }
+}
+
+/// Adds the latest readings to the hold's counts, runs the checks, and judges all of that.
+fn analyse(
+    current: &CurrentStep<'_>,
+    analysis: &Analysis,
+    progress: &mut RolloutProgress,
+    readings: Option<&Readings>,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Verdict {
+    let mut checks = BTreeMap::new();
+    let mut candidate = Counts::default();
+    let mut serving = Counts::default();
+    if let (Some(hold), Some(stable)) =
+        (&mut progress.hold, current.service.release.record.stable())
+    {
+        for (counter, id) in [
+            (&mut hold.candidate, &progress.candidate),
+            (&mut hold.serving, stable),
+        ] {
+            if let Some(reading) = readings.and_then(|readings| readings.get(id)) {
+                counter.take(reading);
+            }
+        }
+        candidate = hold.candidate.sum.clone();
+        serving = hold.serving.sum.clone();
+        if current.step.weight > HIGH_WEIGHT {
+            serving = serving.plus(&progress.serving_before);
+        }
+        let subject = CheckSubject {
+            service: current.definition.name.clone(),
+            version: current.definition.default.clone(),
+            revision: progress.candidate.clone(),
+            serving: stable.clone(),
+            step: current.number,
+            weight: current.step.weight,
+        };
+        for check in &analysis.checks {
+            let job = Job::Check(Box::new(check.clone()), Box::new(subject.clone()));
+            let request = JobRequest::every(check.interval, job).not_before(hold.since);
+            if let Some(JobOutput::Check(result)) = effects.run_job(request).output {
+                checks.insert(check.name.clone(), result.clone());
+            }
+        }
+    }
+    let evidence = Evidence {
+        candidate,
+        serving,
+        restarts: progress.restarts,
+        checks: &checks,
+    };
+    match judge(analysis, &evidence) {
+        Verdict::Pass(_) if readings.is_none() => {
+            Verdict::TooLittleData("Envoy's counters have not been read".to_owned())
+        }
+        verdict => verdict,
+    }
+}
+
+fn apply_verdict(
+    current: &CurrentStep<'_>,
+    mut progress: RolloutProgress,
+    verdict: Option<Verdict>,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Judgement {
+    let Decided {
+        input,
+        revisions,
+        release,
+        ..
+    } = current.service;
+    let id = progress.candidate.clone();
+    let subject = revisions.label(&id);
+    let step = current.number;
+    let steps = current.rollout.steps.len();
+    let decision = decide_step(
+        &progress,
+        current.step,
+        current.rollout.deadline,
+        verdict.as_ref(),
+        input.host.now,
+    );
+    let (state, condition) = match decision {
+        StepDecision::Abort(verdict) => {
+            let cause = FailureCause::RolloutStep {
+                step,
+                steps,
+                verdict,
+            };
+            let failure = fail_revision(input, revisions, release, &id, cause, effects);
+            return Judgement {
+                next_state: failure.map(ReleaseState::Aborted),
+                ..Judgement::default()
+            };
+        }
+        StepDecision::Advance(figures) => {
+            let message = format!("{id} passed step {step} of {steps}{figures}");
+            effects.notice(NoticeKind::StepPassed, Some(&id), message);
+            progress.advance();
+            (RolloutState::Holding, Condition::TakingOver { subject })
+        }
+        StepDecision::AwaitApproval => {
+            let condition = Condition::Approval {
+                subject,
+                step,
+                steps,
+            };
+            if let Some(hold) = progress.hold.as_mut().filter(|hold| !hold.awaits_approval) {
+                hold.awaits_approval = true;
+                effects.notice(
+                    NoticeKind::ApprovalAwaited,
+                    Some(&id),
+                    condition.to_string(),
+                );
+            }
+            (RolloutState::AwaitingApproval, condition)
+        }
+        StepDecision::Paused => (
+            RolloutState::Paused,
+            Condition::Paused {
+                subject,
+                step,
+                steps,
+            },
+        ),
+        StepDecision::Hold { detail, until } => {
+            if let Some(until) = until {
+                effects.wait_until(until);
+            }
+            let state = if progress.hold.is_some() {
+                RolloutState::Holding
+            } else {
+                RolloutState::Starting
+            };
+            (
+                state,
+                Condition::RolloutStep {
+                    subject,
+                    step,
+                    steps,
+                    detail,
+                },
+            )
+        }
+    };
+    let (verdict, message) = match verdict {
+        Some(Verdict::Pass(figures)) => (Some("pass"), figures),
+        Some(Verdict::Fail(figures)) => (Some("fail"), figures),
+        Some(Verdict::TooLittleData(missing)) => (Some("tooLittleData"), missing),
+        None => (None, condition.to_string()),
+    };
+    effects.report(condition);
+    Judgement {
+        next_state: Some(ReleaseState::RollingOut(Box::new(progress))),
+        status: Some(RolloutStatus {
+            revision: Some(id),
+            step,
+            steps,
+            state,
+            verdict: verdict.map(str::to_owned),
+            message,
+        }),
+        ..Judgement::default()
+    }
+}
+
+fn describe_hold(current: &CurrentStep<'_>, progress: &RolloutProgress) -> String {
+    let CurrentStep {
+        rollout,
+        step,
+        number,
+        ..
+    } = current;
+    let mut text = format!(
+        "step {number} of {}: hold {} at {} for {}",
+        rollout.steps.len(),
+        current.service.revisions.label(&progress.candidate),
+        step.weight,
+        format_duration(step.hold),
+    );
+    if let Some(analysis) = &rollout.analysis {
+        text += &format!(", judge it on at least {} requests", analysis.min_requests);
+    }
+    if step.approve {
+        text += ", and wait for approval";
+    }
+    text
+}

@@ -1,0 +1,369 @@
+//! Stage: advances the release. It decides which revision should be the default, how many instances
+//! each revision should have, and how each version's traffic is divided among its revisions.
+
+mod capacity;
+mod failure;
+mod recovery;
+mod slots;
+mod state;
+mod targets;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::{
+    capacity::Capacity,
+    failure::{FailureCause, abort_message, fail_revision},
+    state::{ReleaseRecord, ReleaseState},
+    targets::{ReplicaTarget, ReplicaTargets},
+};
+use self::{
+    capacity::last_passed_weight,
+    slots::{Handover, hand_over},
+};
+use super::{
+    input::{ServiceInput, Split},
+    inventory::Inventory,
+    revisions::Revisions,
+    warming::Warming,
+};
+use crate::{
+    base::{RevisionId, VersionName, Weight},
+    manifest::{Protocol, Strategy},
+    plan::{Condition, NoticeKind, effects::ServiceEffects},
+    state::{
+        status::Role,
+        stored::{DesiredRevision, RolloutProgress, Standby},
+    },
+};
+
+/// How many earlier defaults `rollback --to` can return to.
+const MAX_HISTORY: usize = 5;
+
+pub struct Release {
+    pub record: ReleaseRecord,
+    /// See [`ReleaseRecord::revisions_in_use`].
+    pub in_use: BTreeSet<RevisionId>,
+    pub targets: ReplicaTargets,
+    /// How the default's traffic is divided among its revisions.
+    pub default_split: Split,
+    /// The same for each other version.
+    pub version_splits: BTreeMap<VersionName, Split>,
+}
+
+pub fn advance_release(
+    input: &ServiceInput<'_>,
+    revisions: &Revisions,
+    inventory: &Inventory<'_>,
+    warming: &Warming,
+    mut record: ReleaseRecord,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Release {
+    let mut targets = ReplicaTargets::default();
+    let mut default_split = Split::new();
+    let mut version_splits = BTreeMap::new();
+    if let Some(service) = input.active() {
+        recovery::recover_default_slot(input, service, revisions, inventory, &mut record);
+        let desired = revisions.desired_default(input);
+        let default = desired.and_then(|desired| select_default(desired, &mut record, effects));
+        let capacity = Capacity {
+            service,
+            revisions,
+            inventory,
+            warming,
+        };
+        if let Some(id) = &default {
+            report_if_beyond_repair(capacity, id, effects);
+        }
+        let handover = Handover {
+            input,
+            capacity,
+            in_use: &record.revisions_in_use(input, revisions),
+            incoming: default.as_ref(),
+            role: Role::Default,
+            rollout: None,
+        };
+        version_splits = advance_other_versions(&handover, &mut record, &mut targets, effects);
+        default_split = advance_default(&handover, &mut record, &mut targets, effects);
+        keep_standby(capacity, &mut record, &mut targets, effects);
+    }
+    Release {
+        in_use: record.revisions_in_use(input, revisions),
+        record,
+        targets,
+        default_split,
+        version_splits,
+    }
+}
+
+/// Counts crashes against the candidate of a rollout, once it has had traffic. They do not count
+/// while the stable revision is down too, since the cause is then likely to be the host.
+pub fn count_restarts(
+    input: &ServiceInput<'_>,
+    inventory: &Inventory<'_>,
+    crashed: &[RevisionId],
+    record: &mut ReleaseRecord,
+) {
+    let stable_is_up = record
+        .stable()
+        .is_some_and(|stable| inventory.ready(stable) > 0);
+    let (Some(service), ReleaseState::RollingOut(progress)) = (input.active(), &mut record.state)
+    else {
+        return;
+    };
+    let has_had_traffic = input.published.routed.contains(&progress.candidate)
+        || progress.hold.is_some()
+        || last_passed_weight(service, progress) > Weight::NONE;
+    for id in crashed {
+        if *id == progress.candidate && has_had_traffic && stable_is_up {
+            progress.restarts += 1;
+        }
+    }
+}
+
+/// The revision that should be the default. It is the manifest's, unless a pin overrides that or it
+/// has failed. A pin and a failure end when the manifest asks for another revision.
+fn select_default(
+    desired: &DesiredRevision,
+    record: &mut ReleaseRecord,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Option<RevisionId> {
+    match &mut record.state {
+        ReleaseState::Pinned(pin) if pin.instead_of.is_same_as(desired) => {
+            pin.instead_of.revision.clone_from(&desired.revision);
+            return Some(pin.to.clone());
+        }
+        ReleaseState::Aborted(failure) if failure.desired.is_same_as(desired) => {
+            // If the release was aborted during the pull, its revision is known only now. Without it,
+            // the failure would apply to every later image of the tag.
+            if desired.revision.is_some() {
+                failure.desired.revision.clone_from(&desired.revision);
+            }
+            effects.report(Condition::Aborted(failure.message.clone()));
+            return record.stable().cloned();
+        }
+        ReleaseState::Pinned(pin) => {
+            let message = "the pin has ended, as the manifest or a file that it names asks for another revision";
+            effects.notice(NoticeKind::Unpinned, Some(&pin.to), message.to_owned());
+            record.state = ReleaseState::Following;
+        }
+        ReleaseState::Aborted(_) => record.state = ReleaseState::Following,
+        ReleaseState::Following | ReleaseState::RollingOut(_) => {}
+    }
+    desired.revision.clone()
+}
+
+/// An adopted revision cannot be started, so nothing can be done once its last instance is gone.
+fn report_if_beyond_repair(
+    capacity: Capacity<'_>,
+    id: &RevisionId,
+    effects: &mut ServiceEffects<'_, '_>,
+) {
+    if capacity.revisions.is_adopted(id) && capacity.replicas(id) == 0 {
+        effects.report(Condition::Repairing {
+            subject: capacity.revisions.label(id),
+            ready: 0,
+            wanted: 1,
+            detail: Some("its settings were lost, so it cannot be started".to_owned()),
+        });
+    }
+}
+
+fn advance_other_versions(
+    default: &Handover<'_>,
+    record: &mut ReleaseRecord,
+    targets: &mut ReplicaTargets,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> BTreeMap<VersionName, Split> {
+    let Capacity {
+        service, revisions, ..
+    } = default.capacity;
+    record
+        .version_slots
+        .retain(|name, _| service.versions.contains_key(name) && *name != service.default);
+    let mut splits = BTreeMap::new();
+    for name in service
+        .versions
+        .keys()
+        .filter(|name| **name != service.default)
+    {
+        let has_weight = |weights: &BTreeMap<VersionName, Weight>| {
+            weights
+                .get(name)
+                .is_some_and(|weight| *weight > Weight::NONE)
+        };
+        // A pin takes the traffic away from the canaries too.
+        let role = if has_weight(&service.canary) && record.state.pin().is_none() {
+            Role::Canary
+        } else if has_weight(&service.mirror) {
+            Role::Mirror
+        } else {
+            Role::Header
+        };
+        let handover = Handover {
+            incoming: revisions.desired_id(name),
+            role,
+            ..*default
+        };
+        let slot = record.version_slots.entry(name.clone()).or_default();
+        splits.insert(
+            name.clone(),
+            hand_over(&handover, slot, targets, effects).split,
+        );
+    }
+    splits
+}
+
+fn advance_default(
+    handover: &Handover<'_>,
+    record: &mut ReleaseRecord,
+    targets: &mut ReplicaTargets,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Split {
+    update_rollout(handover, record, effects);
+    let previous = record.stable().cloned();
+    let with_rollout = Handover {
+        rollout: record.state.rollout(),
+        ..*handover
+    };
+    let plan = hand_over(&with_rollout, &mut record.default_slot, targets, effects);
+    // `maxSurge` leaves no room for a standby beside a handover, unless the handover is to the standby.
+    if plan.is_surge_limited && record.standby_revision() != handover.incoming {
+        record.standby = None;
+    }
+    if let Some(stable) = record.stable().cloned()
+        && Some(&stable) != previous.as_ref()
+    {
+        complete_release(handover, &stable, previous, record, effects);
+    }
+    plan.split
+}
+
+/// Starts a rollout for a new default that needs one, and ends a rollout that is no longer needed.
+/// A first deploy and a return to an earlier revision skip the steps.
+fn update_rollout(
+    handover: &Handover<'_>,
+    record: &mut ReleaseRecord,
+    effects: &mut ServiceEffects<'_, '_>,
+) {
+    let service = handover.capacity.service;
+    let steps = service
+        .rollout
+        .as_ref()
+        .map_or(&[][..], |rollout| &rollout.steps);
+    let needs_rollout = |id: &&RevisionId| {
+        let replaces_stable = record.stable().is_some_and(|stable| stable != *id);
+        let is_return =
+            record.is_rolled_back(handover.input) || record.standby_revision() == Some(*id);
+        !steps.is_empty() && service.protocol != Protocol::None && replaces_stable && !is_return
+    };
+    let Some(candidate) = handover.incoming.filter(needs_rollout) else {
+        record.state.end_rollout();
+        return;
+    };
+    if record
+        .state
+        .rollout()
+        .is_none_or(|progress| progress.candidate != *candidate)
+    {
+        record.state = ReleaseState::RollingOut(Box::new(RolloutProgress::new(candidate.clone())));
+        let weights: Vec<_> = steps.iter().map(|step| step.weight.to_string()).collect();
+        let message = format!("rolling out {candidate} by way of {}", weights.join(", "));
+        effects.notice(NoticeKind::RolloutStarted, Some(candidate), message);
+    }
+}
+
+/// `stable` has just become the default. Announces it, and decides what becomes of the `previous` one.
+fn complete_release(
+    handover: &Handover<'_>,
+    stable: &RevisionId,
+    previous: Option<RevisionId>,
+    record: &mut ReleaseRecord,
+    effects: &mut ServiceEffects<'_, '_>,
+) {
+    let Capacity {
+        service,
+        revisions,
+        inventory,
+        ..
+    } = handover.capacity;
+    let was_standby = record
+        .standby
+        .take()
+        .is_some_and(|standby| standby.revision == *stable);
+    let is_rolled_back = record.is_rolled_back(handover.input);
+    record.state.end_rollout();
+    record.was_reverted = was_standby && !is_rolled_back;
+    record.history.retain(|id| id != stable);
+    let Some(previous) = previous else {
+        effects.notice(
+            NoticeKind::Released,
+            Some(stable),
+            format!("{stable} is the default"),
+        );
+        return;
+    };
+    let kind = if was_standby || is_rolled_back {
+        NoticeKind::RolledBack
+    } else if service.rollout.is_some() {
+        NoticeKind::RolloutPassed
+    } else {
+        NoticeKind::Released
+    };
+    effects.notice(
+        kind,
+        Some(stable),
+        format!("{stable} is the default, in place of {previous}"),
+    );
+
+    // The history is what a rollback can return to. So it gets neither a revision that was rolled
+    // back, nor one that cannot be started again.
+    if !is_rolled_back && revisions.contains(&previous) && !revisions.is_adopted(&previous) {
+        record.history.push(previous.clone());
+        record
+            .history
+            .drain(..record.history.len().saturating_sub(MAX_HISTORY));
+    }
+    if let Some(rollout) = &service.rollout
+        && kind == NoticeKind::RolloutPassed
+        && service.protocol != Protocol::None
+        && inventory.can_serve(&previous)
+    {
+        let until = handover.input.host.now + rollout.standby;
+        record.standby = Some(Standby {
+            revision: previous,
+            until,
+        });
+    }
+}
+
+/// Keeps the previous default running until `rollout.standby` is over, so that a rollback is only a
+/// route change.
+fn keep_standby(
+    capacity: Capacity<'_>,
+    record: &mut ReleaseRecord,
+    targets: &mut ReplicaTargets,
+    effects: &mut ServiceEffects<'_, '_>,
+) {
+    let Some(Standby { revision, until }) = &record.standby else {
+        return;
+    };
+    let service = capacity.service;
+    if service.rollout.is_none()
+        || service.protocol == Protocol::None
+        || effects.wait_until(*until).is_elapsed()
+    {
+        record.standby = None;
+        return;
+    }
+    let max_replicas = match service.strategy {
+        Strategy::Surge { max: Some(max) } if capacity.revisions.image_id(revision).is_some() => {
+            max
+        }
+        _ => u32::MAX,
+    };
+    targets.add(
+        revision,
+        capacity.replicas(revision).min(max_replicas),
+        Role::Standby,
+    );
+}

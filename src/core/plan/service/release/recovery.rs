@@ -1,0 +1,104 @@
+//! Rebuilds the default's slot from Envoy's routes when the stored state is lost or out of date.
+
+use super::ReleaseRecord;
+use crate::{
+    base::{RevisionId, Weight},
+    manifest::Service,
+    plan::service::{
+        input::ServiceInput,
+        inventory::{Instance, Inventory},
+        revisions::Revisions,
+    },
+};
+
+pub fn recover_default_slot(
+    input: &ServiceInput<'_>,
+    service: &Service,
+    revisions: &Revisions,
+    inventory: &Inventory<'_>,
+    record: &mut ReleaseRecord,
+) {
+    let is_state_lost = input.stored.is_none_or(|stored| stored.desired.is_empty());
+    if record.default_slot.is_empty() && (is_state_lost || input.host.routes_are_unknown()) {
+        let found = most_routed(input, |id| revisions.contains(id))
+            .or_else(|| oldest_running(service, revisions, inventory));
+        record.default_slot.extend(found);
+    }
+    if let Some(id) = routed_but_not_stored(input, service, record) {
+        record.default_slot.push(id);
+    }
+}
+
+/// The revision with the greatest weight in the published split, among those that pass `filter`.
+fn most_routed(
+    input: &ServiceInput<'_>,
+    filter: impl Fn(&RevisionId) -> bool,
+) -> Option<RevisionId> {
+    let split = input
+        .published
+        .split()
+        .into_iter()
+        .filter(|(id, _)| filter(id));
+    split.max_by_key(|(_, weight)| *weight).map(|(id, _)| id)
+}
+
+/// The revision whose container has run longest. A revision that the manifest names as another
+/// version than the default is unlikely to have been the default, so it comes last.
+fn oldest_running(
+    service: &Service,
+    revisions: &Revisions,
+    inventory: &Inventory<'_>,
+) -> Option<RevisionId> {
+    let default = revisions.desired_id(&service.default);
+    let running = inventory.instances.iter().filter_map(|(id, instances)| {
+        let live = instances.iter().filter(|instance| instance.is_live());
+        let since = live
+            .filter_map(Instance::container)
+            .map(|container| container.since)
+            .min()?;
+        let is_other_version = revisions.is_desired(id) && Some(id) != default;
+        Some((is_other_version, since, id))
+    });
+    running.min().map(|(_, _, id)| id.clone())
+}
+
+/// A revision that has the default's traffic in Envoy, although the stored slot does not say so.
+///
+/// Routes are written before the state is saved, so a crash can leave the slot out of date. The same
+/// happens when a canary is deleted while it serves in place of a first default that is not ready.
+/// That revision joins the slot, and serves until the slot's own revision can.
+fn routed_but_not_stored(
+    input: &ServiceInput<'_>,
+    service: &Service,
+    record: &ReleaseRecord,
+) -> Option<RevisionId> {
+    // `resolved` is not saved, so it is unset in the first pass after a restart.
+    let is_restart = input.stored.is_some_and(|stored| stored.resolved.is_none());
+    let may_be_stale = is_restart || record.default_slot.is_empty();
+    if !may_be_stale
+        || record
+            .default_slot
+            .iter()
+            .any(|id| input.published.routed.contains(id))
+    {
+        return None;
+    }
+    let routed = most_routed(input, |_| true)?;
+    let is_canary = record.state.pin().is_none()
+        && service.canary.iter().any(|(name, weight)| {
+            *weight > Weight::NONE
+                && record
+                    .version_slots
+                    .get(name)
+                    .is_some_and(|slot| slot.contains(&routed))
+        });
+    let is_candidate = record
+        .state
+        .rollout()
+        .is_some_and(|progress| progress.candidate == routed);
+    let has_failed = record
+        .state
+        .failure()
+        .is_some_and(|failure| failure.desired.revision.as_ref() == Some(&routed));
+    (!is_canary && !is_candidate && !has_failed).then_some(routed)
+}

@@ -1,0 +1,132 @@
+//! The stored record of a service's releases, and the state machine of the current one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    base::{RevisionId, VersionName},
+    plan::service::{input::ServiceInput, revisions::Revisions},
+    state::stored::{Failure, Pin, RolloutProgress, ServiceState, Standby, VersionSlot},
+};
+
+/// Which revision is to be the default.
+///
+/// | From | To | When |
+/// |---|---|---|
+/// | `Following` | `RollingOut` | The manifest asks for a new default, and has rollout steps. |
+/// | `RollingOut` | `Following` | The candidate has become the stable revision, or the edit was undone. |
+/// | `Following`, `RollingOut` | `Aborted` | The new revision fails (see `failure.rs`), or `cutover abort`. |
+/// | any | `Pinned` | `cutover rollback`. |
+/// | `Aborted`, `Pinned` | `Following` | The manifest asks for another revision, or `cutover retry`. |
+#[derive(Clone, Debug, PartialEq)]
+pub enum ReleaseState {
+    /// The manifest's default serves, or takes over as soon as it is ready.
+    Following,
+    /// The manifest's default is a candidate that goes through the steps of `rollout`.
+    RollingOut(Box<RolloutProgress>),
+    /// The manifest's default has failed. The stable revision serves in its place.
+    Aborted(Failure),
+    /// An earlier revision serves in place of the manifest's default.
+    Pinned(Pin),
+}
+
+impl ReleaseState {
+    /// The stored format has one optional field for each state. At most one of them is set.
+    pub fn load(stored: &ServiceState) -> Self {
+        match (&stored.pin, &stored.failure, &stored.rollout) {
+            (Some(pin), _, _) => Self::Pinned(pin.clone()),
+            (None, Some(failure), _) => Self::Aborted(failure.clone()),
+            (None, None, Some(progress)) => Self::RollingOut(Box::new(progress.clone())),
+            (None, None, None) => Self::Following,
+        }
+    }
+
+    pub fn store(self, stored: &mut ServiceState) {
+        (stored.pin, stored.failure, stored.rollout) = match self {
+            Self::Following => (None, None, None),
+            Self::RollingOut(progress) => (None, None, Some(*progress)),
+            Self::Aborted(failure) => (None, Some(failure), None),
+            Self::Pinned(pin) => (Some(pin), None, None),
+        };
+    }
+
+    pub fn rollout(&self) -> Option<&RolloutProgress> {
+        match self {
+            Self::RollingOut(progress) => Some(progress),
+            _ => None,
+        }
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        match self {
+            Self::Aborted(failure) => Some(failure),
+            _ => None,
+        }
+    }
+
+    pub fn pin(&self) -> Option<&Pin> {
+        match self {
+            Self::Pinned(pin) => Some(pin),
+            _ => None,
+        }
+    }
+
+    /// Ends a rollout, and leaves any other state as it is.
+    pub(super) fn end_rollout(&mut self) {
+        if matches!(self, Self::RollingOut(_)) {
+            *self = Self::Following;
+        }
+    }
+}
+
+/// The release stage's part of the stored state. [`ServiceState`] explains the fields.
+pub struct ReleaseRecord {
+    pub state: ReleaseState,
+    pub default_slot: VersionSlot,
+    pub version_slots: BTreeMap<VersionName, VersionSlot>,
+    pub standby: Option<Standby>,
+    pub history: Vec<RevisionId>,
+    pub was_reverted: bool,
+}
+
+impl ReleaseRecord {
+    /// The revision that last took over as the default.
+    pub fn stable(&self) -> Option<&RevisionId> {
+        self.default_slot.first()
+    }
+
+    pub fn standby_revision(&self) -> Option<&RevisionId> {
+        self.standby.as_ref().map(|standby| &standby.revision)
+    }
+
+    /// The revisions that are in a version slot or on standby.
+    pub fn active_revisions(&self) -> impl Iterator<Item = &RevisionId> {
+        let in_slots = self
+            .default_slot
+            .iter()
+            .chain(self.version_slots.values().flatten());
+        in_slots.chain(self.standby_revision())
+    }
+
+    /// The revisions that are active, desired by the manifest or pinned. The instances of all other
+    /// revisions are retiring.
+    pub fn revisions_in_use(
+        &self,
+        input: &ServiceInput<'_>,
+        revisions: &Revisions,
+    ) -> BTreeSet<RevisionId> {
+        if input.spec.is_leaving() {
+            return BTreeSet::new();
+        }
+        let pinned = self.state.pin().map(|pin| &pin.to);
+        self.active_revisions()
+            .chain(revisions.desired_ids())
+            .chain(pinned)
+            .cloned()
+            .collect()
+    }
+
+    /// Whether `cutover rollback`, with or without `--all`, has chosen what serves.
+    pub fn is_rolled_back(&self, input: &ServiceInput<'_>) -> bool {
+        self.state.pin().is_some() || input.spec.is_restored
+    }
+}

@@ -1,0 +1,227 @@
+//! Stage: resolves each version of the manifest to a revision.
+//!
+//! A revision's id depends on its image id, so this stage also gets the images.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{
+    input::ServiceInput,
+    release::ReleaseRecord,
+    revisions::{RevisionSpec, Revisions, Runs},
+};
+use crate::{
+    base::{ImageId, RevisionId, VersionName},
+    manifest::{Container, Pull, Service, Version},
+    plan::{
+        Action, Condition,
+        containers::{Image, fetch_image, refresh_tag},
+        effects::ServiceEffects,
+    },
+    state::stored::{Backing, DesiredRevision, PreStart, PulledImage, Servers, Settings},
+};
+
+pub fn resolve_revisions(
+    input: &ServiceInput<'_>,
+    release: &ReleaseRecord,
+    revisions: &mut Revisions,
+    runs: &mut Runs,
+    effects: &mut ServiceEffects<'_, '_>,
+) {
+    let Some(service) = input.active() else {
+        return;
+    };
+    // Hashing every version in every pass would be slow, so an unchanged definition skips it.
+    let previous_definition = revisions.resolved_from.replace(service.clone());
+    let is_unchanged = previous_definition.is_some_and(|previous| Arc::ptr_eq(&previous, service));
+    let mut previous = std::mem::take(&mut revisions.desired);
+    let mut missing_images = Vec::new();
+
+    for (name, version) in &service.versions {
+        let settings = || Settings::of(service, name, version);
+        let kept = previous
+            .remove(name)
+            .filter(|desired| is_unchanged || desired.settings == settings());
+        let mut desired = kept.unwrap_or_else(|| DesiredRevision {
+            settings: settings(),
+            since: input.host.now,
+            revision: None,
+        });
+        let previous_id = desired.revision.clone();
+        desired.revision = existing_revision(input, release, revisions, name, &desired);
+
+        let new_backing = match version {
+            Version::Container(container) => {
+                let pulled = &mut revisions.pulled_images;
+                match find_image(input, service, container, &desired, pulled, effects) {
+                    ImageChoice::Use(image_id) => Some(Backing::Container {
+                        container: Arc::from(container.clone()),
+                        image_id,
+                    }),
+                    ImageChoice::Unchanged => None,
+                    ImageChoice::Awaited(condition) => {
+                        missing_images.push(condition);
+                        None
+                    }
+                }
+            }
+            _ if desired.revision.is_some() => None,
+            Version::Endpoints(endpoints) => Some(Backing::Endpoints(endpoints.clone())),
+            Version::Discovered(source) => Some(Backing::Discovered(Servers::new(
+                source.clone(),
+                BTreeSet::new(),
+            ))),
+        };
+        if let Some(backing) = new_backing {
+            let id = desired.settings.revision(name, backing.image_id());
+            if !revisions.contains(&id) {
+                let has_hook = service.pre_start.is_some() && backing.image_id().is_some();
+                runs.get_mut(&id).pre_start = if has_hook {
+                    PreStart::Due
+                } else {
+                    PreStart::Done
+                };
+                let spec = RevisionSpec::new(name, service.protocol, backing, Some(service));
+                revisions.specs.insert(id.clone(), spec);
+            }
+            desired.revision = Some(id);
+        }
+
+        if let Some(id) = &desired.revision
+            && (!is_unchanged || desired.revision != previous_id)
+            && let Some(spec) = revisions.specs.get_mut(id)
+        {
+            update_in_place(spec, service, version);
+            if service.pre_start.is_none() {
+                runs.get_mut(id).pre_start = PreStart::Done;
+            }
+        }
+        revisions.desired.insert(name.clone(), desired);
+    }
+
+    // A pinned service does not run what the manifest asks for, so it is not waiting for any image.
+    let pin = release.state.pin().zip(revisions.desired_default(input));
+    if !pin.is_some_and(|(pin, desired)| pin.instead_of.is_same_as(desired)) {
+        for condition in missing_images {
+            effects.report(condition);
+        }
+    }
+}
+
+/// The revision that the version was resolved to before, or else one in use with the same settings.
+/// Such a revision keeps its image, even if the tag has been pushed again since.
+fn existing_revision(
+    input: &ServiceInput<'_>,
+    release: &ReleaseRecord,
+    revisions: &Revisions,
+    name: &VersionName,
+    desired: &DesiredRevision,
+) -> Option<RevisionId> {
+    if let Some(id) = desired
+        .revision
+        .as_ref()
+        .filter(|id| revisions.contains(id))
+    {
+        return Some(id.clone());
+    }
+    // `rollback --all` returns to the very image that ran then.
+    let history = release
+        .history
+        .iter()
+        .rev()
+        .filter(|_| input.spec.is_restored);
+    let adopted = revisions.specs.keys().filter(|id| revisions.is_adopted(id));
+    let has_same_settings = |id: &&RevisionId| {
+        revisions.contains(id) && desired.settings.revision(name, revisions.image_id(id)) == **id
+    };
+    history
+        .chain(release.active_revisions())
+        .chain(adopted)
+        .find(has_same_settings)
+        .cloned()
+}
+
+enum ImageChoice {
+    Use(ImageId),
+    /// The version keeps the revision that it has.
+    Unchanged,
+    Awaited(Condition),
+}
+
+fn find_image(
+    input: &ServiceInput<'_>,
+    service: &Service,
+    container: &Container,
+    desired: &DesiredRevision,
+    pulled_images: &mut Vec<PulledImage>,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> ImageChoice {
+    let may_follow_tag = input.spec.unconverged_dependency.is_none() && !input.spec.is_restored;
+    let image = match (&desired.revision, container.pull) {
+        (None, _) => {
+            let step = effects.new_step(Action::Pull, format!("pull {}", container.spec.image));
+            fetch_image(input.host, container, desired.since, step, effects)
+        }
+        (Some(_), Pull::Always(interval)) if may_follow_tag => {
+            refresh_tag(container, interval, effects)
+        }
+        (Some(_), _) => return ImageChoice::Unchanged,
+    };
+    let reference = container.spec.image.clone();
+    match image {
+        Image::Found {
+            id,
+            is_newly_pulled,
+        } => {
+            if is_newly_pulled && pulled_images.iter().all(|image| image.id != id) {
+                pulled_images.push(PulledImage {
+                    reference,
+                    id: id.clone(),
+                });
+            }
+            ImageChoice::Use(id)
+        }
+        Image::Inspecting => ImageChoice::Awaited(Condition::Image {
+            reference,
+            is_pulling: false,
+            progress: None,
+        }),
+        Image::Pulling { progress } => ImageChoice::Awaited(Condition::Image {
+            reference,
+            is_pulling: true,
+            progress,
+        }),
+        // A registry that is down must not disturb a version that already has its image.
+        Image::Failed(_) if desired.revision.is_some() => ImageChoice::Unchanged,
+        Image::Failed(error) => {
+            let deadline = desired.since + service.health.start_timeout;
+            let timed_out = effects.wait_until(deadline).is_elapsed();
+            ImageChoice::Awaited(Condition::CannotPull {
+                reference,
+                error,
+                timed_out,
+            })
+        }
+    }
+}
+
+/// Copies the settings that can change without replacing an instance.
+fn update_in_place(spec: &mut RevisionSpec, service: &Service, version: &Version) {
+    spec.health = Arc::new(service.health_of(&spec.version));
+    spec.egress.clone_from(&service.egress);
+    match (version, &spec.backing) {
+        (
+            Version::Container(container),
+            Backing::Container { image_id, .. } | Backing::Adopted { image_id },
+        ) => {
+            spec.backing = Backing::Container {
+                container: Arc::from(container.clone()),
+                image_id: image_id.clone(),
+            };
+        }
+        // The revision was adopted from its cluster, which does not say where its servers came from.
+        (Version::Discovered(source), Backing::Endpoints(listed)) => {
+            spec.backing = Backing::Discovered(Servers::new(source.clone(), listed.clone()));
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,326 @@
+//! The last stage of a service: its status, and the update of its stored state.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+
+use super::{
+    Decided, Finished,
+    discovery::describe_unhealthy_servers,
+    input::Split,
+    inventory::{Instance, uses_docker},
+    revisions::RevisionSpec,
+    state::StateParts,
+};
+use crate::{
+    base::{RevisionId, VersionName, Weight},
+    plan::{Condition, Notice, NoticeKind, Plan, containers::HealthState},
+    state::{
+        observed::EnvoyProcess,
+        status::{
+            DesiredDefault, InstanceState, InstanceStatus, Percent, Phase, RevisionStatus, Role,
+            RolloutState, RolloutStatus, ServiceStatus,
+        },
+        stored::{ServiceState, Update},
+    },
+};
+
+/// Adds the service's status and its update to `plan`. `conditions` are what its stages have reported.
+pub fn report(service: Finished<'_>, mut conditions: Vec<Condition>, plan: &mut Plan) {
+    add_host_conditions(&service, &mut conditions);
+    let decided = &service.decided;
+    let name = decided.name().clone();
+    let stored = decided.input.stored;
+
+    let has_leftovers = || {
+        decided
+            .revisions
+            .specs
+            .keys()
+            .any(|id| decided.has_leftovers(id, &service.clusters))
+    };
+    if decided.input.spec.is_leaving() && conditions.is_empty() && !has_leftovers() {
+        if stored.is_some() {
+            plan.notices.push(Notice {
+                service: name.clone(),
+                kind: NoticeKind::Removed,
+                revision: None,
+                message: "removed".to_owned(),
+            });
+            plan.updates.push(Update::Service(name, None));
+        }
+        return;
+    }
+    plan.services.push(service_status(&service, conditions));
+    let state = into_state(service.decided);
+    if has_changed(stored, &state) {
+        plan.updates
+            .push(Update::Service(name, Some(Arc::new(state))));
+    }
+}
+
+fn into_state(service: Decided<'_>) -> ServiceState {
+    let parts = StateParts {
+        revisions: service.revisions,
+        runs: service.runs,
+        release: service.release.record,
+        warming: service.warming.since,
+        stopping: service.stopping,
+        draining: service.draining,
+    };
+    parts.into_state(&service.input.spec)
+}
+
+fn has_changed(stored: Option<&ServiceState>, state: &ServiceState) -> bool {
+    // `resolve_revisions` recognises an unchanged definition by its address, so an equal definition at
+    // a new address is stored too.
+    let address = |state: &ServiceState| state.resolved.as_ref().map(Arc::as_ptr);
+    match stored {
+        Some(stored) => state != stored || address(state) != address(stored),
+        None => *state != ServiceState::default(),
+    }
+}
+
+/// A problem of Docker or Envoy is also a condition of each service that needs them.
+fn add_host_conditions(service: &Finished<'_>, conditions: &mut Vec<Condition>) {
+    let Decided {
+        input,
+        revisions,
+        release,
+        ..
+    } = &service.decided;
+    let published = &input.published;
+    if let Some(error) = &input.host.observed.docker_error
+        && uses_docker(input, revisions, &release.record.history)
+    {
+        conditions.push(Condition::DockerDown(error.clone()));
+    }
+    let is_in_envoy = !published.clusters.is_empty() || !published.routes.is_empty();
+    let is_leaving_envoy = input.spec.is_leaving()
+        && input.host.published.listeners.is_some()
+        && !published.is_confirmed();
+    if !service.decided.needs_envoy() && !is_in_envoy && !is_leaving_envoy {
+        return;
+    }
+    if let Some(condition) = input.host.envoy_condition()
+        && !conditions.contains(&condition)
+    {
+        conditions.push(condition);
+    }
+    let is_applied = service.routes_are_live
+        && service.clusters == published.clusters
+        && published.is_confirmed()
+        && !service.awaits_revision;
+    let shows_progress = conditions
+        .iter()
+        .any(|condition| condition.phase() == Phase::Progressing);
+    if !input.is_frozen && !is_applied && !shows_progress {
+        conditions.push(Condition::Confirmation);
+    }
+}
+
+fn service_status(service: &Finished<'_>, mut conditions: Vec<Condition>) -> ServiceStatus {
+    let decided = &service.decided;
+    let Decided {
+        input,
+        revisions,
+        release,
+        ..
+    } = decided;
+    let is_envoy_up = input.host.observed.envoy.process != EnvoyProcess::Absent;
+    let is_confirmed = match input.published.clusters.tcp {
+        Some(_) => input.is_tcp_cluster_confirmed(),
+        None => input.published.routes_confirmed,
+    };
+    let split = if is_envoy_up && is_confirmed {
+        live_split(service)
+    } else {
+        Split::new()
+    };
+
+    let shown = revisions.specs.iter().filter(|(id, _)| {
+        release.targets.contains(id) || decided.has_leftovers(id, &service.clusters)
+    });
+    let mut revision_statuses: Vec<_> = shown
+        .map(|(id, spec)| revision_status(service, id, spec, &split))
+        .collect();
+    revision_statuses.sort_by_key(|revision| revision.role);
+
+    conditions.sort_by_key(|condition| Reverse(condition.phase()));
+    let mut phase = conditions
+        .first()
+        .map_or(Phase::Converged, Condition::phase);
+    // An aborted release is reported as failed only once the traffic has left the failed revision.
+    let is_aborting = release.record.state.failure().is_some()
+        && !service.routes_are_live
+        && input.host.is_envoy_available();
+    if phase == Phase::Failed && is_aborting {
+        phase = Phase::Progressing;
+    }
+    let restored = revisions
+        .desired_default(input)
+        .and_then(|desired| desired.revision.as_ref())
+        .filter(|_| input.spec.is_restored);
+    let pinned = release.record.state.pin().map(|pin| &pin.to).or(restored);
+
+    ServiceStatus {
+        name: decided.name().clone(),
+        phase,
+        message: describe(decided, &conditions, pinned),
+        traffic: by_version(decided, &split),
+        desired: desired_default(decided),
+        pinned: pinned.cloned(),
+        rollout: service.rollout.clone().or_else(|| aborted_rollout(decided)),
+        revisions: revision_statuses,
+        history: release.record.history.iter().rev().cloned().collect(),
+        stale: input.spec.is_stale(),
+        traffic_is_unconfirmed: is_envoy_up && !is_confirmed,
+    }
+}
+
+/// The split that a request would meet now, given that Envoy has confirmed what is published.
+fn live_split(service: &Finished<'_>) -> Split {
+    let input = &service.decided.input;
+    let ports: Vec<_> = service
+        .routing
+        .listeners
+        .iter()
+        .filter(|listener| listener.address().is_some())
+        .collect();
+    if !ports.is_empty()
+        && !ports
+            .iter()
+            .any(|listener| input.host.is_listening(listener))
+    {
+        Split::new()
+    } else if input.published.routes.is_empty() && input.published.clusters.tcp.is_none() {
+        // Nothing leads to the service yet. This is what a first caller would get.
+        service.decided.traffic.split.clone()
+    } else {
+        input.published.split()
+    }
+}
+
+fn by_version(service: &Decided<'_>, split: &Split) -> BTreeMap<VersionName, Percent> {
+    let mut traffic = BTreeMap::<_, Percent>::new();
+    for (id, weight) in split {
+        if let Some(cluster) = service.input.published.clusters.revisions.get(id) {
+            let sum = traffic.entry(cluster.version.clone()).or_default();
+            sum.0 = sum.0.plus(*weight);
+        }
+    }
+    traffic
+}
+
+/// The conditions, followed by what is worth knowing even about a converged service.
+fn describe(
+    service: &Decided<'_>,
+    conditions: &[Condition],
+    pinned: Option<&RevisionId>,
+) -> String {
+    let mut messages: Vec<_> = conditions.iter().map(Condition::to_string).collect();
+    messages.extend(describe_unhealthy_servers(
+        &service.revisions,
+        &service.inventory,
+    ));
+    if let Some(id) = pinned {
+        messages.push(format!("pinned to {id} by a rollback"));
+    }
+    if service
+        .input
+        .spec
+        .effective()
+        .is_some_and(|definition| definition.maintenance.is_some())
+    {
+        messages.push("in maintenance".to_owned());
+    }
+    let mut containers = service.inventory.all().filter_map(Instance::container);
+    if let Some(path) = containers.find_map(|container| container.unnamed_volumes.first()) {
+        messages.push(format!("each instance starts with an empty {path}, a VOLUME of the image that is not in `volumes`"));
+    }
+    messages.join("; ")
+}
+
+/// `None` until the source's current definition has been resolved to revisions.
+fn desired_default(service: &Decided<'_>) -> Option<DesiredDefault> {
+    let spec = &service.input.spec;
+    if spec.is_delayed || spec.is_stale() || service.revisions.resolved_from != spec.definition {
+        return None;
+    }
+    let desired = service.revisions.desired_default(&service.input)?;
+    Some(DesiredDefault {
+        version: spec.definition.as_ref()?.default.clone(),
+        settings: desired.settings.short(),
+        serves: desired.revision.is_some()
+            && desired.revision.as_ref() == service.release.record.stable(),
+    })
+}
+
+fn aborted_rollout(service: &Decided<'_>) -> Option<RolloutStatus> {
+    let failure = service.release.record.state.failure()?;
+    Some(RolloutStatus {
+        revision: failure.desired.revision.clone(),
+        step: 0,
+        steps: service.input.definition()?.rollout.as_ref()?.steps.len(),
+        state: RolloutState::Failed,
+        verdict: Some("fail".to_owned()),
+        message: failure.message.clone(),
+    })
+}
+
+fn revision_status(
+    service: &Finished<'_>,
+    id: &RevisionId,
+    spec: &RevisionSpec,
+    split: &Split,
+) -> RevisionStatus {
+    let Decided {
+        input,
+        revisions,
+        inventory,
+        release,
+        kept,
+        ..
+    } = &service.decided;
+    // A frozen service has no targets, so its roles and sizes are taken from the stored state.
+    let (role, replicas) = if input.is_frozen {
+        let role = if release.record.stable() == Some(id) {
+            Role::Default
+        } else if release.in_use.contains(id) {
+            Role::Header
+        } else {
+            Role::Retiring
+        };
+        (role, inventory.replicas(revisions, id))
+    } else {
+        (release.targets.role(id), release.targets.replicas(id))
+    };
+    let instance_status = |instance: &Instance<'_>| InstanceStatus {
+        id: instance.id.clone(),
+        state: match instance.health {
+            HealthState::Exited { .. } => InstanceState::Exited,
+            _ if !input.is_frozen && !kept.contains(&instance.id) => InstanceState::Draining,
+            HealthState::Ready { .. } => InstanceState::Ready,
+            HealthState::Failing { .. } => InstanceState::Unhealthy,
+            HealthState::Unknown | HealthState::Starting { .. } => InstanceState::Starting,
+        },
+    };
+    let weight = split
+        .iter()
+        .find(|(other, _)| other == id)
+        .map_or(Weight::NONE, |(_, weight)| *weight);
+    let counts = service.mirror_counts.get(id);
+    RevisionStatus {
+        id: id.clone(),
+        version: spec.version.clone(),
+        role,
+        weight: Percent(weight),
+        image: revisions
+            .container(id)
+            .map(|container| container.spec.image.clone()),
+        image_id: revisions.image_id(id).cloned(),
+        replicas,
+        ready: inventory.ready(id),
+        instances: inventory.of(id).iter().map(instance_status).collect(),
+        requests: counts.map(|counts| counts.requests),
+        errors: counts.map(|counts| counts.errors),
+    }
+}

@@ -1,0 +1,210 @@
+//! Runs `hooks.preStart` once for each revision, before its first instance starts.
+//!
+//! The hook's container outlives the controller, and its result is stored before the container is
+//! removed. So a restart of the controller neither repeats the hook nor loses its result.
+
+use std::collections::BTreeSet;
+
+use super::{
+    Context,
+    start::{StartStatus, Starter},
+};
+use crate::{
+    base::{InstanceId, RevisionId},
+    manifest::Hook,
+    plan::{
+        Action, Condition,
+        containers::{Completion, await_completion},
+        effects::ServiceEffects,
+        service::{
+            release::FailureCause,
+            revisions::{Run, Runs},
+        },
+    },
+    state::{
+        observed::{ContainerRole, ContainerState, HookClaim, ObservedContainer},
+        stored::{Failure, PreStart},
+    },
+};
+
+/// Returns `Some` if a failed hook aborts the release.
+pub fn run_hooks(
+    context: Context<'_>,
+    starter: &mut Starter<'_>,
+    runs: &mut Runs,
+    stopping: &mut BTreeSet<InstanceId>,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Option<Failure> {
+    for container in &context.inventory.hooks {
+        if !stopping.contains(&container.id) {
+            let run = runs.get_mut(&container.identity.revision);
+            follow_container(context, container, run, stopping, effects);
+        }
+    }
+
+    let mut failure = None;
+    let mut has_requested_start = false;
+    for (id, target) in context.release.targets.iter() {
+        if target.replicas == 0 || !context.revisions.contains(id) {
+            continue;
+        }
+        let run = runs.get_mut(id);
+        let subject = || context.revisions.label(id);
+        match fleet_claim(context, id, run) {
+            Some(HookClaim::Ours) => {}
+            Some(HookClaim::Ended(Ok(()))) => set_result(run, PreStart::Done),
+            Some(HookClaim::Ended(Err(cause))) => set_result(run, PreStart::Failed(cause)),
+            Some(HookClaim::Theirs(host)) => {
+                effects.report(Condition::FleetHook {
+                    subject: subject(),
+                    host: Some(host),
+                });
+                continue;
+            }
+            None => {
+                effects.report(Condition::FleetHook {
+                    subject: subject(),
+                    host: None,
+                });
+                continue;
+            }
+        }
+        match run.pre_start.clone() {
+            PreStart::Done => {}
+            PreStart::Failed(cause) => {
+                failure = context
+                    .fail(id, FailureCause::Hook(cause), effects)
+                    .or(failure)
+            }
+            PreStart::Due if context.service.pre_start.is_none() => set_result(run, PreStart::Done),
+            PreStart::Due => {
+                // Only one hook runs at a time, because two migrations at once could corrupt each other.
+                if !has_requested_start && !has_other_hook(context, id, stopping) {
+                    has_requested_start = true;
+                    if let Some(cause) = start_hook(context, starter, id, run, effects) {
+                        failure = context.fail(id, cause, effects).or(failure);
+                    }
+                }
+                effects.report(Condition::Hook { subject: subject() });
+            }
+        }
+    }
+    failure
+}
+
+/// Stores the result of a hook's container when it has one, and marks the container for removal.
+///
+/// A hook runs to its end even if its revision is no longer wanted, because half a migration is worse
+/// than a whole one.
+fn follow_container(
+    context: Context<'_>,
+    container: &ObservedContainer,
+    run: &mut Run,
+    stopping: &mut BTreeSet<InstanceId>,
+    effects: &mut ServiceEffects<'_, '_>,
+) {
+    let id = &container.identity.revision;
+    let hook = context.service.pre_start.as_ref();
+    let running = Condition::Hook {
+        subject: context.revisions.label(id),
+    };
+    if container.state == ContainerState::Created {
+        let is_wanted = run.pre_start == PreStart::Due
+            && context.release.targets.replicas(id) > 0
+            && hook.is_some();
+        if is_wanted {
+            // `run_hooks` finishes the start.
+        } else if starting_hooks(context).contains(&id) {
+            effects.report(running);
+        } else {
+            stopping.insert(container.id.clone());
+        }
+        return;
+    }
+    let timeout = hook.map_or(Hook::TIMEOUT, |hook| hook.timeout);
+    let result =
+        match await_completion(container, context.revisions.container(id), timeout, effects) {
+            Completion::Succeeded => PreStart::Done,
+            Completion::Failed(cause) => PreStart::Failed(cause),
+            Completion::Pending => {
+                effects.report(running);
+                return;
+            }
+        };
+    set_result(run, result);
+    stopping.insert(container.id.clone());
+}
+
+/// Who runs the hook, or `None` while the fleet has not decided. It is this host, unless the hook has
+/// `scope: fleet`, is due, and has not begun here.
+fn fleet_claim(context: Context<'_>, id: &RevisionId, run: &Run) -> Option<HookClaim> {
+    let is_for_fleet = context
+        .service
+        .pre_start
+        .as_ref()
+        .is_some_and(|hook| hook.is_for_fleet);
+    let mut hooks = context.inventory.hooks.iter();
+    let has_begun =
+        hooks.any(|hook| hook.identity.revision == *id && hook.state != ContainerState::Created);
+    match &context.input.host.observed.hook_claims {
+        Some(claims) if is_for_fleet && run.pre_start == PreStart::Due && !has_begun => {
+            claims.get(id).cloned()
+        }
+        _ => Some(HookClaim::Ours),
+    }
+}
+
+/// Whether any hook container exists or is being started, apart from this revision's unstarted one.
+fn has_other_hook(context: Context<'_>, id: &RevisionId, stopping: &BTreeSet<InstanceId>) -> bool {
+    let is_own_unstarted = |hook: &&ObservedContainer| {
+        hook.identity.revision == *id
+            && hook.state == ContainerState::Created
+            && !stopping.contains(&hook.id)
+    };
+    !context.inventory.hooks.iter().all(is_own_unstarted)
+        || starting_hooks(context).iter().any(|other| *other != id)
+}
+
+/// The revisions whose hook Docker is starting right now.
+fn starting_hooks(context: Context<'_>) -> Vec<&RevisionId> {
+    let starts = context.input.pending_starts().into_iter();
+    let hooks = starts.filter(|start| start.role == ContainerRole::PreStart && start.is_running);
+    hooks.map(|start| start.revision).collect()
+}
+
+/// A hook that Docker refuses to start has not run, so it is safe to try again. It fails only when
+/// `health.startTimeout` has passed.
+fn start_hook(
+    context: Context<'_>,
+    starter: &mut Starter<'_>,
+    id: &RevisionId,
+    run: &mut Run,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Option<FailureCause> {
+    let host = context.input.host;
+    let subject = format!("the preStart hook of {}", context.revisions.label(id));
+    let step = effects.new_step(Action::Hook, format!("run {subject}"));
+    let StartStatus::Failed(error) =
+        starter.start(id, ContainerRole::PreStart, Some(step), effects)
+    else {
+        return None;
+    };
+    let since = *run.state.starting_since.get_or_insert(host.now);
+    let deadline = since + context.service.health.start_timeout;
+    if host.is_docker_available() && effects.wait_until(deadline).is_elapsed() {
+        return Some(FailureCause::Hook(format!("cannot start: {error}")));
+    }
+    effects.report(Condition::Starting {
+        subject,
+        ready: 0,
+        wanted: 1,
+        detail: Some(error),
+    });
+    None
+}
+
+/// The instances get the whole of `health.startTimeout`, however long the hook took to start.
+fn set_result(run: &mut Run, result: PreStart) {
+    run.pre_start = result;
+    run.state.starting_since = None;
+}

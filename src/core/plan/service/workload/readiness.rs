@@ -1,0 +1,135 @@
+//! Reports what a revision that lacks ready instances is waiting for, or finds that it has failed.
+
+use super::Context;
+use crate::{
+    base::RevisionId,
+    plan::{
+        Condition,
+        containers::read_log_excerpt,
+        effects::ServiceEffects,
+        service::{
+            inventory::Instance,
+            release::{FailureCause, ReplicaTarget},
+        },
+    },
+    state::{status::Role, stored::RunState},
+};
+
+/// Returns the cause if the revision has not become healthy within `health.startTimeout`. That time
+/// begins again with each instance that becomes ready.
+pub fn check(
+    context: Context<'_>,
+    id: &RevisionId,
+    target: ReplicaTarget,
+    start_error: Option<String>,
+    run: &mut RunState,
+    effects: &mut ServiceEffects<'_, '_>,
+) -> Option<FailureCause> {
+    let Context {
+        input,
+        service,
+        revisions,
+        inventory,
+        ..
+    } = context;
+    let wanted = required_ready(context, id, target.replicas);
+    let ready = inventory.ready(id).min(wanted);
+    // Time in which Docker does not answer is not held against a container.
+    let can_progress = input.host.is_docker_available() || revisions.image_id(id).is_none();
+    if ready > run.peak_ready || ready == wanted || !can_progress {
+        run.starting_since = None;
+    }
+    run.peak_ready = run.peak_ready.max(ready).min(wanted);
+    // A standby that the manifest no longer names does not keep the service from converging.
+    if ready == wanted || (target.role == Role::Standby && !revisions.is_desired(id)) {
+        return None;
+    }
+
+    let subject = revisions.label(id);
+    let has_tried = start_error.is_some() || !inventory.of(id).is_empty();
+    let unready = inventory
+        .of(id)
+        .iter()
+        .find(|instance| instance.is_live() && instance.finding().is_some());
+    let detail = describe_problems(start_error, unready, run);
+    if ready < run.peak_ready {
+        effects.report(Condition::Repairing {
+            subject,
+            ready,
+            wanted,
+            detail,
+        });
+        return None;
+    }
+    if has_tried && can_progress {
+        run.starting_since.get_or_insert(input.host.now);
+    }
+    let within = service.health.start_timeout;
+    if let (Some(since), Some(detail)) = (run.starting_since, &detail)
+        && effects.wait_until(since + within).is_elapsed()
+    {
+        // The description of a crash already has its log.
+        let excerpt = match unready {
+            Some(instance) if instance.is_container() && run.crash.is_none() => {
+                read_log_excerpt(&instance.id, revisions.container(id), effects)
+            }
+            _ => Some(String::new()),
+        };
+        if let Some(excerpt) = excerpt {
+            return Some(FailureCause::NeverHealthy {
+                within,
+                detail: format!("{detail}{excerpt}"),
+            });
+        }
+    }
+    effects.report(
+        match (&input.spec.volume_held_by, &input.spec.starting_dependency) {
+            (Some(holder), _) => Condition::VolumeInUse(holder.clone()),
+            (None, Some(dependency)) if !has_tried => Condition::Dependency(dependency.clone()),
+            (None, _) => Condition::Starting {
+                subject,
+                ready,
+                wanted,
+                detail,
+            },
+        },
+    );
+    None
+}
+
+/// How many of the `replicas` must be ready. cutover cannot repair a discovered server, and among many
+/// some are always down, so those do not count while others serve.
+fn required_ready(context: Context<'_>, id: &RevisionId, replicas: u32) -> u32 {
+    let Context {
+        revisions,
+        inventory,
+        ..
+    } = context;
+    if revisions
+        .discovered()
+        .all(|(discovered, _)| discovered != id)
+    {
+        replicas
+    } else if inventory.count(id, Instance::is_live) == 0 {
+        0
+    } else {
+        inventory.required_to_take_over(revisions, id).min(replicas)
+    }
+}
+
+fn describe_problems(
+    start_error: Option<String>,
+    unready: Option<&Instance<'_>>,
+    run: &RunState,
+) -> Option<String> {
+    let finding = unready.and_then(Instance::finding).map(str::to_owned);
+    let crash = run
+        .crash
+        .as_ref()
+        .map(|crash| format!("the last instance {}", crash.description));
+    let problems: Vec<_> = [start_error, finding, crash]
+        .into_iter()
+        .flatten()
+        .collect();
+    Some(problems.join("; ")).filter(|text| !text.is_empty())
+}

@@ -1,0 +1,38 @@
+//! Stage: selects the definition that each service, gateway and pipeline converges on.
+//!
+//! That is usually the one in the source. It is the last good one if the source cannot be used, and
+//! an earlier one after `rollback --all`. Something that was deleted from the source keeps its last
+//! definition for a while, and is then removed.
+
+mod objects;
+mod services;
+
+pub use objects::{Objects, select_objects};
+pub use services::{Readiness, ServiceSpec, dependency_order, record_change, select_service};
+
+use super::{Condition, effects::Effects, input::Input};
+use crate::{base::Timestamp, state::stored::HostState};
+
+/// A working copy of the host's stored state, without the overrides of `rollback --all` that have
+/// ended because the source now asks for something else.
+pub fn load_host_state(input: &Input<'_>) -> HostState {
+    let desired = input.desired;
+    let mut host = HostState::clone(&input.stored.host);
+    host.overrides
+        .retain(|name, pin| pin.still_applies(desired.services.get(name), desired.is_complete));
+    host
+}
+
+/// Waits out `--remove-after` for something that has been missing from the source since
+/// `absent_since`. Returns the condition to report, or `None` when the time is up.
+fn await_removal(
+    input: &Input<'_>,
+    absent_since: Timestamp,
+    effects: &mut Effects<'_>,
+) -> Option<Condition> {
+    let due = absent_since + input.desired.remove_after;
+    let is_due = effects.wait_until(due).is_elapsed();
+    (!is_due).then(|| Condition::Removal {
+        left: due.since(input.now),
+    })
+}
