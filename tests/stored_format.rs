@@ -15,7 +15,7 @@ use cutover_core::base::ServiceName;
 use cutover_core::manifest::Texts;
 use cutover_core::state::layout::Layout;
 use cutover_core::state::observed::OrderState;
-use cutover_core::state::stored::{HostState, ServiceState, Settings};
+use cutover_core::state::stored::{HostState, ServiceState, SettingsDigest};
 use cutover_core::xds::File;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -230,7 +230,7 @@ fn stored_definitions_still_hash_to_the_revisions_that_run() {
             let service = state.definition.as_ref().unwrap();
             for (name, version) in &service.versions {
                 let desired = &state.desired[name];
-                let settings = Settings::of(service, name, version);
+                let settings = SettingsDigest::of(service, name, version);
                 assert_eq!(settings, desired.settings, "{name} in {}", path.display());
                 let id = desired.revision.as_ref().unwrap();
                 assert_eq!(settings.revision(name, state.revisions[id].image_id()), *id);

@@ -7,7 +7,7 @@ use cutover_core::{
     base::{ServiceName, VersionName},
     state::{
         status::{ServiceStatus, Status, StatusError},
-        stored::{Edit, EditError, StoredState},
+        stored::{BackendEdit, EditError, StoredState},
     },
 };
 use tokio::sync::watch;
@@ -47,7 +47,7 @@ impl Controller {
         &mut self,
         service: ServiceName,
         version: VersionName,
-        edit: Edit,
+        edit: BackendEdit,
     ) -> Result<AcceptedEdit, EditError> {
         let before = self.stored.backends(&service);
         let after = before.edited(&version, edit)?;

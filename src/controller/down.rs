@@ -167,7 +167,7 @@ fn empty_files(files: &mut Files, published: &mut Published) {
         .chain([File::Clusters(Arc::default())])
         .collect();
     for file in empty {
-        files.publish(file.reissued(config_version), published);
+        files.publish(file.with_config_version(config_version), published);
     }
 }
 

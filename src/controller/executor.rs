@@ -64,7 +64,7 @@ impl Controller {
         let drifted = self.files.find_drifted(&self.observed.published);
         for file in &drifted {
             let version = self.observed.published.next_config_version(system::now());
-            if self.publish_file(file.clone().reissued(version)) {
+            if self.publish_file(file.clone().with_config_version(version)) {
                 self.journal.step(drift_step(file.id()));
             }
         }

@@ -11,7 +11,7 @@ use cutover_core::{
     plan::Command,
     state::{
         status::Status,
-        stored::{Backends, Edit, EditError},
+        stored::{BackendEdit, Backends, EditError},
     },
 };
 use futures_util::future::BoxFuture;
@@ -107,7 +107,7 @@ pub enum BackendRequest {
     Edit {
         service: ServiceName,
         version: VersionName,
-        edit: Edit,
+        edit: BackendEdit,
         reply: oneshot::Sender<Result<AcceptedEdit, EditError>>,
     },
 }

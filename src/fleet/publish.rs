@@ -164,7 +164,7 @@ fn spec_digests(texts: &Texts) -> BTreeSet<String> {
     Outline::of(texts)
         .samples()
         .iter()
-        .flat_map(|host| View::of(texts, host).recipes.into_values())
+        .flat_map(|host| View::of(texts, host).container_digests.into_values())
         .collect()
 }
 

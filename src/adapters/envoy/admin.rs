@@ -15,7 +15,7 @@ use bytes::Bytes;
 use cutover_core::{
     analysis::Reading,
     base::{InstanceId, RevisionId},
-    state::observed::Loaded,
+    state::observed::LoadedConfig,
     xds::{ConfigVersion, FileId, TableId, endpoints_in_stat_name},
 };
 use http_body_util::{BodyExt, Empty};
@@ -134,7 +134,7 @@ impl Admin {
     /// `before` is the previous result. Envoy reports a new version of the clusters while they are
     /// still warming and cannot take traffic, so the previous version is returned until the warming
     /// is over. If the version has not changed, the query for warming clusters is skipped.
-    pub async fn loaded(&self, before: Option<&Loaded>) -> Result<Loaded, Error> {
+    pub async fn loaded(&self, before: Option<&LoadedConfig>) -> Result<LoadedConfig, Error> {
         let versions = self.stats(TEXT_READOUTS, "version_text$").await?;
         let parse_version = |text: &str| ConfigVersion(text.trim_matches('"').parse().unwrap_or(0));
         let mut files: BTreeMap<_, _> = stat_lines(&versions)
@@ -152,7 +152,7 @@ impl Admin {
                 files.insert(FileId::Clusters, warmed_version.unwrap_or_default());
             }
         }
-        Ok(Loaded {
+        Ok(LoadedConfig {
             files,
             listening: self.listening().await?,
         })

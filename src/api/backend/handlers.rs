@@ -18,7 +18,7 @@ use axum::{
 use cutover_core::{
     base::{Address, VersionName},
     manifest::{Endpoint, Health, Protocol, Service, as_in_manifest},
-    state::stored::{Backend, Backends, Edit, EditError},
+    state::stored::{Backend, BackendEdit, Backends, EditError},
 };
 use tokio::time::timeout;
 
@@ -121,7 +121,7 @@ async fn add(State(api): State<Api>, Form(fields): Form<Fields>) -> EditResponse
     check_health(&service, &version, &backend).await?;
     api.edit(
         version,
-        Edit::Add {
+        BackendEdit::Add {
             backend,
             as_default: as_default.unwrap_or(false),
         },
@@ -135,13 +135,13 @@ async fn update_latest(State(api): State<Api>, Form(fields): Form<Fields>) -> Ed
         api.validate_socket(&backend.socket)?;
         check_health(&api.definition()?.0, &version, backend).await?;
     }
-    api.edit(version, Edit::MakeDefault).await
+    api.edit(version, BackendEdit::MakeDefault).await
 }
 
 async fn remove(State(api): State<Api>, Form(fields): Form<Fields>) -> EditResponse {
     api.edit(
         required(&fields, "version", as_in_manifest::version_name)?,
-        Edit::Remove,
+        BackendEdit::Remove,
     )
     .await
 }
@@ -211,7 +211,7 @@ impl Api {
 
     /// Sends the edit to the controller, and waits until it has taken effect. It waits even if the
     /// edit changes nothing, so that a script can repeat a request that has timed out.
-    async fn edit(&self, version: VersionName, edit: Edit) -> EditResponse {
+    async fn edit(&self, version: VersionName, edit: BackendEdit) -> EditResponse {
         let (service, _) = self.definition()?;
         let request = |reply| BackendRequest::Edit {
             service: service.name.clone(),

@@ -18,7 +18,8 @@ use cutover_core::{
     analysis,
     base::{ServiceName, VersionName},
     state::status::{
-        ObjectStatus, Phase, RevisionStatus, RolloutState, ServiceStatus, Status, StatusError, word,
+        ObjectStatus, Phase, RevisionStatus, RolloutState, ServiceStatus, Status, StatusError,
+        json_name,
     },
 };
 use prometheus_client::{
@@ -338,7 +339,7 @@ fn version(name: &ServiceName, version: &VersionName) -> Labels {
 fn phases(labels: Labels, current: Phase) -> [(Labels, f64); PHASES.len()] {
     PHASES.map(|phase| {
         (
-            [labels.clone(), vec![("phase", word(phase))]].concat(),
+            [labels.clone(), vec![("phase", json_name(phase))]].concat(),
             flag(phase == current),
         )
     })

@@ -16,7 +16,7 @@ use anstyle::{AnsiColor, Style};
 use clap::{Args, ValueHint};
 use cutover_core::state::{
     layout::Layout,
-    status::{printable, word},
+    status::{json_name, printable},
 };
 
 use self::check::Grade;
@@ -70,7 +70,7 @@ pub async fn doctor(layout: &Layout, args: &Doctor) -> Outcome {
         for check in &checks {
             let style = style(check.grade);
             let bold = Style::new().bold();
-            let grade = word(check.grade);
+            let grade = json_name(check.grade);
             let message = printable(&check.message);
             output::line(&format!(
                 "{style}{grade:4}{style:#}  {bold}{:11}{bold:#}  {message}",

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cutover_core::state::status::{Phase, columns, printable, word};
+use cutover_core::state::status::{Phase, columns, json_name, printable};
 use serde::Serialize;
 use serde_json::json;
 
@@ -118,7 +118,7 @@ fn row(host: &HostStatus<'_>) -> [String; 6] {
         if host.silent {
             "SILENT".to_owned()
         } else {
-            word(host.report.phase)
+            json_name(host.report.phase)
         },
         or_dash(Some(traffic.collect::<Vec<_>>().join("; "))),
         notes.into_iter().flatten().collect::<Vec<_>>().join("; "),

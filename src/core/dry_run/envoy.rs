@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    state::observed::{EnvoyProcess, Loaded},
+    state::observed::{EnvoyProcess, LoadedConfig},
     xds::{FileId, Listener, Published},
 };
 
@@ -106,8 +106,8 @@ impl Envoy {
     }
 
     /// What its admin interface would report, or `None` if it is not running.
-    pub fn loaded(&self) -> Option<Loaded> {
-        self.is_up().then(|| Loaded {
+    pub fn loaded(&self) -> Option<LoadedConfig> {
+        self.is_up().then(|| LoadedConfig {
             files: self
                 .active
                 .files()

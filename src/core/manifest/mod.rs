@@ -54,7 +54,9 @@ pub use self::{
     },
     discovery::Discover,
     file::ManifestFile,
-    gateway::{Acme, Gateway, Guard, Match, PathMatch, Redirect, Route, RouteTarget, Tls, Tracing},
+    gateway::{
+        Acme, Gateway, ListenerLimits, Match, PathMatch, Redirect, Route, RouteTarget, Tls, Tracing,
+    },
     host::{HostFacts, Labels},
     kind::{Kind, ObjectName},
     object::{Object, ObjectDraft, Spec},

@@ -39,7 +39,7 @@ pub struct View {
     pub is_ingress: bool,
     /// For each service and version, a digest of its container and hooks. It is taken before
     /// `${node...}` is filled in, so it is the same on every host.
-    pub recipes: BTreeMap<(String, String), String>,
+    pub container_digests: BTreeMap<(String, String), String>,
 }
 
 impl Outline {
@@ -123,7 +123,7 @@ impl View {
                     document.get("container"),
                     Some(version),
                 ]);
-                view.recipes
+                view.container_digests
                     .insert((service.to_owned(), name.to_owned()), recipe);
             }
         });

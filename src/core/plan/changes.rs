@@ -113,7 +113,7 @@ pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
                 listen,
                 tcp_service,
                 tls,
-                guard,
+                limits: guard,
                 before,
                 routes,
                 tracing,
@@ -121,7 +121,7 @@ pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
             let differences = [
                 (*listen != new.listen, "listen"),
                 (*tls != new.tls, "tls"),
-                (*guard != new.guard, "limits or trustedProxies"),
+                (*guard != new.limits, "limits or trustedProxies"),
                 (*before != new.before, "before"),
                 (
                     (routes, tcp_service) != (&new.routes, &new.tcp_service),

@@ -395,11 +395,11 @@ fn roll_back_all(
     // An edit that is still waiting for a dependency belongs to the same change, and is undone too.
     let waiting = desired
         .keys()
-        .filter(|name| !host.before.contains_key(name))
+        .filter(|name| !host.before_change.contains_key(name))
         .map(|name| (name, last_good(name)));
     let mut overrides = host.overrides.clone();
     for (name, restored) in host
-        .before
+        .before_change
         .iter()
         .map(|(name, before)| (name, before.clone()))
         .chain(waiting)

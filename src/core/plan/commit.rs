@@ -40,7 +40,7 @@ pub struct Committed {
 /// Writes the plan's files in order, stores its updates, and then starts its jobs.
 pub fn commit(plan: &Plan, executor: &mut impl Executor) -> Committed {
     let committed = commit_switch(plan, executor);
-    executor.jobs().keep(&plan.jobs_in_use);
+    executor.jobs().retain_in_use(&plan.jobs_in_use);
     for job in &plan.jobs {
         executor.jobs().begin(job.key());
         executor.start_job(job);

@@ -20,7 +20,7 @@ pub struct View<'a> {
 /// `None` for a secret that has been deleted.
 pub fn view(id: SecretId, file: &SecretFile) -> Option<View<'_>> {
     let (pair, authorities) = match file.content.as_ref()? {
-        Pem::Own(pair) | Pem::Issued(pair) => (Some(pair), None),
+        Pem::FromFiles(pair) | Pem::Issued(pair) => (Some(pair), None),
         Pem::Authorities(authorities) => (None, Some(authorities)),
     };
     Some(View {

@@ -70,7 +70,8 @@ impl World {
         self.published_records.clone().files().all(|record| {
             contains_write(&self.host.envoy.disk, &record)
                 || self.write_envoy_file(
-                    &record.reissued(self.published_records.next_config_version(self.now)),
+                    &record
+                        .with_config_version(self.published_records.next_config_version(self.now)),
                 )
         })
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{FileId, SecretId};
 use crate::{
     base::{ServiceName, VersionName, digest},
-    manifest::{Guard, Tracing},
+    manifest::{ListenerLimits, Tracing},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,7 +44,8 @@ pub enum Listener {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ListenerOptions {
-    pub guard: Guard,
+    #[serde(rename = "guard")]
+    pub limits: ListenerLimits,
     /// Whether the listener has the pipeline and body-limit filters that a gateway's rules enable.
     pub has_rules: bool,
     pub tls: Option<TlsSlots>,
@@ -70,15 +71,15 @@ impl Listener {
     }
 
     pub fn tcp(address: SocketAddr, service: ServiceName) -> Self {
-        let guard = Guard {
-            idle_timeout: Guard::TCP_IDLE_TIMEOUT,
-            ..Guard::default()
+        let guard = ListenerLimits {
+            idle_timeout: ListenerLimits::TCP_IDLE_TIMEOUT,
+            ..ListenerLimits::default()
         };
         Self::Tcp {
             address,
             service,
             options: ListenerOptions {
-                guard,
+                limits: guard,
                 ..ListenerOptions::default()
             },
         }

@@ -101,7 +101,7 @@ impl<T: PartialEq> PartitionedFile<T> {
     }
 
     /// Whether the file already has exactly these parts.
-    pub fn holds(
+    pub fn has_parts(
         &self,
         wanted: &BTreeMap<ServiceName, Arc<T>>,
         gateways: &GatewayListeners,
@@ -137,7 +137,7 @@ impl<T: PartialEq> PartitionedFile<T> {
     }
 
     /// The next version of the file, with exactly these parts.
-    pub fn rewritten(
+    pub fn with_parts(
         &self,
         wanted: BTreeMap<ServiceName, Arc<T>>,
         gateways: GatewayListeners,
@@ -225,7 +225,7 @@ impl File {
     }
 
     /// The same content under a new config version.
-    pub fn reissued(mut self, config_version: ConfigVersion) -> Self {
+    pub fn with_config_version(mut self, config_version: ConfigVersion) -> Self {
         match &mut self {
             Self::Clusters(file) => Arc::make_mut(file).config_version = config_version,
             Self::Secret(_, file) => Arc::make_mut(file).config_version = config_version,

@@ -63,14 +63,15 @@ pub enum HostMatch {
     /// `.example.com` for `*.example.com`.
     Suffix(String),
     /// Every host that no other route on the same listener matches.
-    Rest,
+    #[serde(rename = "rest")]
+    CatchAll,
 }
 
 impl HostMatch {
     /// The matches for a Service's `hosts`. An empty list stands for all remaining hosts.
     pub fn all_of(hosts: &[String]) -> Vec<Self> {
         if hosts.is_empty() {
-            return vec![Self::Rest];
+            return vec![Self::CatchAll];
         }
         let parse = |host: &String| match host.strip_prefix('*') {
             Some(suffix) => Self::Suffix(suffix.to_owned()),

@@ -56,7 +56,8 @@ pub struct SecretFile {
 #[serde(rename_all = "camelCase")]
 pub enum Pem {
     /// A certificate from the files that the manifest names.
-    Own(KeyPair),
+    #[serde(rename = "own")]
+    FromFiles(KeyPair),
     /// A certificate that was issued through ACME.
     Issued(KeyPair),
     /// The certificate authorities that client certificates are checked against.

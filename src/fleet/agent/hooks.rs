@@ -107,7 +107,7 @@ impl<'a> HookTask<'a> {
             ..
         } = hook;
         let spec_digest = View::of(&release.texts, &settings.host)
-            .recipes
+            .container_digests
             .remove(&(service.to_string(), version.to_string()))
             .unwrap_or_default();
         // The revision's id cannot identify the hook, because it differs between hosts that have

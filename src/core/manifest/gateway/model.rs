@@ -23,7 +23,8 @@ pub struct Gateway {
     /// then empty.
     pub tcp_service: Option<ServiceName>,
     pub tls: Option<Tls>,
-    pub guard: Guard,
+    #[serde(rename = "guard")]
+    pub limits: ListenerLimits,
     pub before: Option<ObjectName>,
     pub routes: Vec<Route>,
     pub tracing: Option<Tracing>,
@@ -64,7 +65,7 @@ impl Gateway {
 /// The limits and the trust settings of a listener. A Service's `listen` has the defaults.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Guard {
+pub struct ListenerLimits {
     pub trusted_proxies: BTreeSet<IpNet>,
     pub max_connections: u32,
     pub header_timeout: Duration,
@@ -74,11 +75,11 @@ pub struct Guard {
     pub keeps_escaped_slashes: bool,
 }
 
-impl Guard {
+impl ListenerLimits {
     pub const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 }
 
-impl Default for Guard {
+impl Default for ListenerLimits {
     fn default() -> Self {
         Self {
             trusted_proxies: BTreeSet::new(),

@@ -51,7 +51,7 @@ pub fn diff_config(
         effects.await_envoy();
         let rewrite_at = file.config_version().timestamp() + REWRITE_AFTER;
         if input.is_envoy_available() && effects.wait_until(rewrite_at).is_elapsed() {
-            files.push(file.reissued(input.config_version));
+            files.push(file.with_config_version(input.config_version));
         }
     }
     files.sort_by_key(File::id);
@@ -139,12 +139,12 @@ fn rewrite<T: PartialEq>(
 ) -> Option<Arc<PartitionedFile<T>>> {
     let version = input.config_version;
     match published {
-        Some(file) if file.holds(&parts, &gateways) => None,
-        Some(file) => Some(Arc::new(file.rewritten(parts, gateways, version))),
+        Some(file) if file.has_parts(&parts, &gateways) => None,
+        Some(file) => Some(Arc::new(file.with_parts(parts, gateways, version))),
         // An earlier file may have had any content, so this write may remove any service's part.
         None => Some(Arc::new(PartitionedFile {
             last_removal: version,
-            ..PartitionedFile::default().rewritten(parts, gateways, version)
+            ..PartitionedFile::default().with_parts(parts, gateways, version)
         })),
     }
 }

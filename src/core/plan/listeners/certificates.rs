@@ -33,7 +33,7 @@ impl Secrets {
         let tls = gateway.tls.as_ref()?;
         let port = gateway.listen.port();
         let own = tls.certificates.iter().map(|(chain, key)| {
-            Pem::Own(KeyPair {
+            Pem::FromFiles(KeyPair {
                 chain: object.file(chain),
                 key: object.file(key),
             })

@@ -157,7 +157,7 @@ fn ready_listener(
     } = *wanted;
     let tls = plan.secrets.add_gateway(input, object, gateway, effects);
     let options = ListenerOptions {
-        guard: gateway.guard.clone(),
+        limits: gateway.limits.clone(),
         has_rules: true,
         tls,
         tracing: gateway.tracing.clone(),

@@ -17,7 +17,7 @@ use crate::{
     },
     state::{
         observed::{ContainerRole, ObservedContainer},
-        stored::{Backing, Servers},
+        stored::{Backing, DiscoveredServers},
     },
     xds::{Failover, FileId},
 };
@@ -294,7 +294,7 @@ fn external_instance<'a>(
 fn discovered_instances<'a>(
     input: &ServiceInput<'a>,
     id: &RevisionId,
-    servers: &Servers,
+    servers: &DiscoveredServers,
     is_default: bool,
 ) -> Vec<Instance<'a>> {
     let listed = servers

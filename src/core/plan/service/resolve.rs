@@ -17,7 +17,9 @@ use crate::{
         containers::{Image, fetch_image, refresh_tag},
         effects::ServiceEffects,
     },
-    state::stored::{Backing, DesiredRevision, PreStart, PulledImage, Servers, Settings},
+    state::stored::{
+        Backing, DesiredRevision, DiscoveredServers, PreStart, PulledImage, SettingsDigest,
+    },
 };
 
 pub fn resolve_revisions(
@@ -37,7 +39,7 @@ pub fn resolve_revisions(
     let mut missing_images = Vec::new();
 
     for (name, version) in &service.versions {
-        let settings = || Settings::of(service, name, version);
+        let settings = || SettingsDigest::of(service, name, version);
         let kept = previous
             .remove(name)
             .filter(|desired| is_unchanged || desired.settings == settings());
@@ -66,7 +68,7 @@ pub fn resolve_revisions(
             }
             _ if desired.revision.is_some() => None,
             Version::Endpoints(endpoints) => Some(Backing::Endpoints(endpoints.clone())),
-            Version::Discovered(source) => Some(Backing::Discovered(Servers::new(
+            Version::Discovered(source) => Some(Backing::Discovered(DiscoveredServers::new(
                 source.clone(),
                 BTreeSet::new(),
             ))),
@@ -220,7 +222,8 @@ fn update_in_place(spec: &mut RevisionSpec, service: &Service, version: &Version
         }
         // The revision was adopted from its cluster, which does not say where its servers came from.
         (Version::Discovered(source), Backing::Endpoints(listed)) => {
-            spec.backing = Backing::Discovered(Servers::new(source.clone(), listed.clone()));
+            spec.backing =
+                Backing::Discovered(DiscoveredServers::new(source.clone(), listed.clone()));
         }
         _ => {}
     }

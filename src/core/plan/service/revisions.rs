@@ -11,7 +11,7 @@ use crate::{
     manifest::{Container, Health, Protocol, Service},
     state::{
         observed::ContainerRole,
-        stored::{Backing, DesiredRevision, PreStart, PulledImage, RunState, Servers},
+        stored::{Backing, DesiredRevision, DiscoveredServers, PreStart, PulledImage, RunState},
     },
 };
 
@@ -87,7 +87,7 @@ impl Revisions {
     }
 
     /// The revisions whose servers come from discovery.
-    pub fn discovered(&self) -> impl Iterator<Item = (&RevisionId, &Servers)> {
+    pub fn discovered(&self) -> impl Iterator<Item = (&RevisionId, &DiscoveredServers)> {
         self.specs
             .iter()
             .filter_map(|(id, spec)| match &spec.backing {

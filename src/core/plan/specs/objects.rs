@@ -9,7 +9,7 @@ use super::await_removal;
 use crate::{
     manifest::{Object, ObjectName},
     plan::{Action, Condition, Step, changes::changed_keys, effects::Effects, input::Input},
-    state::stored::{HostState, KeptObject},
+    state::stored::{HostState, StoredObject},
 };
 
 /// What one gateway or pipeline should converge on in this pass.
@@ -73,7 +73,7 @@ pub fn select_objects(
         let is_requested = requested.is_some();
         let is_used = objects.uses_pipeline(&name);
         let selected = match (requested, stored) {
-            (Some(definition), _) => Some(KeptObject {
+            (Some(definition), _) => Some(StoredObject {
                 definition: definition.clone(),
                 absent_since: None,
             }),
@@ -110,12 +110,12 @@ pub fn select_objects(
 /// Returns an object that the source lacks, unless it is time to remove it.
 fn keep_absent(
     input: &Input<'_>,
-    kept: KeptObject,
+    kept: StoredObject,
     is_used: bool,
     effects: &mut Effects<'_>,
-) -> Option<KeptObject> {
+) -> Option<StoredObject> {
     if !input.desired.is_complete {
-        return Some(KeptObject {
+        return Some(StoredObject {
             absent_since: None,
             ..kept
         });
@@ -124,7 +124,7 @@ fn keep_absent(
     let condition =
         await_removal(input, since, effects).or(is_used.then_some(Condition::StillNeeded))?;
     effects.report_object(&kept.definition.name, condition);
-    Some(KeptObject {
+    Some(StoredObject {
         absent_since: Some(since),
         ..kept
     })

@@ -175,7 +175,7 @@ pub fn record_change(input: &Input<'_>, spec: &ServiceSpec, host: &mut HostState
         && (input.containers.contains_key(&spec.name)
             || input.published.clusters_of(&spec.name).is_some());
     if spec.effective() != last_good && !spec.is_restored && !is_recovered && host.begin_change() {
-        host.before
+        host.before_change
             .entry(spec.name.clone())
             .or_insert_with(|| last_good.cloned());
     }
@@ -307,6 +307,6 @@ fn have_exclusive_volume(old: &Service, new: &Service) -> bool {
     old.strategy == Strategy::Recreate
         && new.strategy == Strategy::Recreate
         && old
-            .written_volumes()
-            .any(|volume| new.written_volumes().any(|other| other == volume))
+            .writable_volumes()
+            .any(|volume| new.writable_volumes().any(|other| other == volume))
 }

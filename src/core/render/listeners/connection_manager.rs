@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{Guard, Tracing},
+    manifest::{ListenerLimits, Tracing},
     render::{
         envoy::{
             CidrRange, HeaderMutation, escape_format, extension, internal_cluster, seconds, typed,
@@ -62,7 +62,7 @@ struct EarlyHeaderMutationConfig {
 /// `trusted` is set if the peers are those trusted proxies. Returns `None` for a TCP listener.
 pub fn options(
     listener: &Listener,
-    guard: &Guard,
+    guard: &ListenerLimits,
     trusted: Option<&[CidrRange]>,
     layout: &Layout,
 ) -> Option<Options> {
@@ -148,7 +148,7 @@ fn client_address(key: &ListenerKey, trusted: Option<&[CidrRange]>) -> Value {
     }
 }
 
-fn public_options(guard: &Guard) -> PublicOptions {
+fn public_options(guard: &ListenerLimits) -> PublicOptions {
     PublicOptions {
         append_x_forwarded_port: true,
         normalize_path: true,

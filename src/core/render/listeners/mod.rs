@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     base::ServiceName,
-    manifest::Guard,
+    manifest::ListenerLimits,
     state::layout::Layout,
     xds::{FileId, Listener, ListenersFile, SecretId, egress_key, tcp_split_name},
 };
@@ -123,7 +123,7 @@ impl<'a> Builder<'a> {
     fn listener(&self, listener: &Listener) -> ListenerView {
         let guard = listener
             .options()
-            .map_or_else(Guard::default, |options| options.guard.clone());
+            .map_or_else(ListenerLimits::default, |options| options.limits.clone());
 
         // Trusted proxies get a filter chain of their own. The last chain is for all other peers.
         let mut filter_chains = Vec::new();
@@ -144,7 +144,7 @@ impl<'a> Builder<'a> {
     fn filter_chain(
         &self,
         listener: &Listener,
-        guard: &Guard,
+        guard: &ListenerLimits,
         trusted: Option<&[CidrRange]>,
     ) -> FilterChainView {
         let mut options = json!({});
@@ -251,7 +251,7 @@ fn tls_transport_socket(listener: &Listener, layout: &Layout) -> Value {
     extension("tls", config)
 }
 
-fn connection_limit(guard: &Guard) -> Value {
+fn connection_limit(guard: &ListenerLimits) -> Value {
     let config = typed(
         "envoy.extensions.filters.network.connection_limit.v3.ConnectionLimit",
         json!({"stat_prefix": "cutover", "max_connections": guard.max_connections}),
@@ -259,7 +259,7 @@ fn connection_limit(guard: &Guard) -> Value {
     extension("envoy.filters.network.connection_limit", config)
 }
 
-fn tcp_proxy_options(service: &ServiceName, guard: &Guard) -> Value {
+fn tcp_proxy_options(service: &ServiceName, guard: &ListenerLimits) -> Value {
     json!({
         "stat_prefix": "tcp",
         "cluster": tcp_split_name(service),

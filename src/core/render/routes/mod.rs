@@ -154,7 +154,7 @@ pub fn virtual_hosts(table: TableId, file: &RoutesFile) -> Vec<VirtualHostSource
                             continue;
                         }
                         HostMatch::Suffix(suffix) => suffix.as_str(),
-                        HostMatch::Rest => "",
+                        HostMatch::CatchAll => "",
                     };
                     wildcards.entry(key).or_default().push(Wildcard {
                         suffix,

@@ -168,7 +168,8 @@ impl World {
                     "stored state",
                 ),
                 (
-                    switch_state.host.before.get(name) != full_state.host.before.get(name),
+                    switch_state.host.before_change.get(name)
+                        != full_state.host.before_change.get(name),
                     "record for `rollback --all`",
                 ),
                 (

@@ -19,7 +19,7 @@ pub struct ObservedEnvoy {
     /// The configuration that Envoy last reported, or `None` if it has never reported any. It is
     /// kept when Envoy restarts: the new process starts from files that are at least as new, so
     /// whatever was confirmed stays confirmed.
-    pub loaded: Option<Arc<Loaded>>,
+    pub loaded: Option<Arc<LoadedConfig>>,
     /// How many requests may be in flight on each instance, or `None` if that is not known. They
     /// are counted no earlier than `loaded` was read. So if `loaded` has no route to an instance
     /// and its count is zero, the instance has drained.
@@ -61,7 +61,7 @@ pub struct ObservedPredecessor {
 
 /// The configuration that Envoy reports as active. A write is confirmed once it shows here.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Loaded {
+pub struct LoadedConfig {
     /// The config version that Envoy has loaded of each file. Envoy loads a route table only while
     /// a listener uses it, so an unused table has no entry.
     pub files: BTreeMap<FileId, ConfigVersion>,

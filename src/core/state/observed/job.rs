@@ -88,7 +88,7 @@ impl Jobs {
     }
 
     /// Drops the record of each finished job that is not `in_use`.
-    pub fn keep(&mut self, in_use: &BTreeSet<JobKey>) {
+    pub fn retain_in_use(&mut self, in_use: &BTreeSet<JobKey>) {
         self.0
             .retain(|key, record| record.running || in_use.contains(key));
     }

@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 use serde::{Deserialize, Serialize};
 pub use service::*;
 pub use table::{summary, table};
-pub use text::{columns, printable, word};
+pub use text::{columns, json_name, printable};
 
 use crate::{
     base::{Owner, ServiceName},

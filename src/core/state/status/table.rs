@@ -4,7 +4,9 @@ use std::{cmp::Reverse, collections::BTreeMap, fmt::Write};
 
 use anstyle::{AnsiColor, Style};
 
-use super::{Phase, RevisionStatus, RolloutState, ServiceStatus, Status, columns, printable, word};
+use super::{
+    Phase, RevisionStatus, RolloutState, ServiceStatus, Status, columns, json_name, printable,
+};
 use crate::base::Weight;
 
 const HEADINGS: [&str; 7] = [
@@ -25,7 +27,7 @@ pub fn table(status: &Status) -> String {
     for (name, object) in status.objects() {
         let mut row = HEADINGS.map(|_| String::new());
         row[0] = name.to_string();
-        row[1] = word(object.phase);
+        row[1] = json_name(object.phase);
         row[4] = object
             .listen
             .map(|address| format!("on {address}"))
@@ -121,7 +123,7 @@ fn notes(status: &Status) -> Vec<(String, Style, String)> {
 
 /// A row for each revision. Only the first has the service's name and phase.
 fn service_rows(service: &ServiceStatus) -> Vec<[String; 7]> {
-    let mut subject = Some((printable(service.name.as_str()), word(service.phase)));
+    let mut subject = Some((printable(service.name.as_str()), json_name(service.phase)));
     let mut row = |revision: Option<&RevisionStatus>| {
         let (name, phase) = subject.take().unwrap_or_default();
         let cell =
@@ -130,7 +132,7 @@ fn service_rows(service: &ServiceStatus) -> Vec<[String; 7]> {
             name,
             phase,
             cell(|revision| revision.id.to_string()),
-            cell(|revision| word(revision.role)),
+            cell(|revision| json_name(revision.role)),
             cell(|revision| traffic_bar(revision.weight.0)),
             cell(|revision| format!("{}/{}", revision.ready, revision.replicas)),
             cell(|revision| printable(revision.image.as_deref().unwrap_or("-"))),
@@ -183,7 +185,7 @@ pub fn summary(status: &Status) -> String {
     }
     let phases: Vec<_> = phases
         .iter()
-        .map(|(phase, count)| format!("{count} {}", word(phase.0)))
+        .map(|(phase, count)| format!("{count} {}", json_name(phase.0)))
         .collect();
     let services = if phases.is_empty() {
         "no services".to_owned()

@@ -23,7 +23,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// The string that an enum variant, such as a phase, has in the JSON status.
-pub fn word(value: impl Serialize) -> String {
+pub fn json_name(value: impl Serialize) -> String {
     serde_json::to_value(value)
         .ok()
         .and_then(|value| value.as_str().map(str::to_owned))

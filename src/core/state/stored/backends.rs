@@ -42,7 +42,7 @@ pub struct Backend {
 
 /// A request to the backend API that changes one version.
 #[derive(Clone, Debug)]
-pub enum Edit {
+pub enum BackendEdit {
     /// Adds the version or replaces its backend. With `as_default`, also makes it the default.
     Add { backend: Backend, as_default: bool },
     /// Sends the traffic to a version that is already registered.
@@ -76,14 +76,14 @@ impl Backends {
     }
 
     /// Returns a copy with `edit` applied to `version`.
-    pub fn edited(&self, version: &VersionName, edit: Edit) -> Result<Self, EditError> {
+    pub fn edited(&self, version: &VersionName, edit: BackendEdit) -> Result<Self, EditError> {
         let is_known = self.versions.contains_key(version);
         let mut new = self.clone();
         match edit {
-            Edit::Add { .. } if !is_known && self.versions.len() >= MAX_BACKENDS => {
+            BackendEdit::Add { .. } if !is_known && self.versions.len() >= MAX_BACKENDS => {
                 return Err(EditError::Full);
             }
-            Edit::Add {
+            BackendEdit::Add {
                 backend,
                 as_default,
             } => {
@@ -93,12 +93,12 @@ impl Backends {
                     new.default = Some(version.clone());
                 }
             }
-            Edit::MakeDefault if is_known => new.default = Some(version.clone()),
-            Edit::MakeDefault => return Err(EditError::Unknown(version.clone())),
-            Edit::Remove if self.is_default(version) => {
+            BackendEdit::MakeDefault if is_known => new.default = Some(version.clone()),
+            BackendEdit::MakeDefault => return Err(EditError::Unknown(version.clone())),
+            BackendEdit::Remove if self.is_default(version) => {
                 return Err(EditError::IsDefault(version.clone()));
             }
-            Edit::Remove => {
+            BackendEdit::Remove => {
                 new.versions.remove(version);
             }
         }
@@ -188,7 +188,7 @@ mod tests {
             backends
                 .edited(
                     &name.into(),
-                    Edit::Add {
+                    BackendEdit::Add {
                         backend,
                         as_default: false,
                     },

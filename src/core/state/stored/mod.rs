@@ -86,7 +86,8 @@ pub struct HostState {
     pub node: Option<HostFacts>,
     /// For each service that the latest change touched, its definition before the change. This is
     /// what `rollback --all` restores.
-    pub before: BTreeMap<ServiceName, Definition>,
+    #[serde(rename = "before")]
+    pub before_change: BTreeMap<ServiceName, Definition>,
     /// The host has settled since the latest change, so the next edit begins a new change.
     pub settled: bool,
     /// The services that had not converged when the host settled. Their entries in `before` carry
@@ -117,7 +118,8 @@ impl HostState {
         if self.settled {
             self.settled = false;
             let unconverged = std::mem::take(&mut self.unconverged);
-            self.before.retain(|name, _| unconverged.contains(name));
+            self.before_change
+                .retain(|name, _| unconverged.contains(name));
             // A gateway's change may have been waiting for an unconverged service, so the earlier
             // gateways and pipelines are kept if there is any such service.
             self.objects.before.retain(|_, _| !unconverged.is_empty());

@@ -15,7 +15,7 @@ use crate::{
 #[serde(default)]
 pub struct ObjectState {
     /// Each object that the host has, including those that are waiting to be removed.
-    pub kept: BTreeMap<ObjectName, KeptObject>,
+    pub kept: BTreeMap<ObjectName, StoredObject>,
     /// Each object's definition before the latest change, like
     /// [`HostState::before`](super::HostState::before) for services.
     pub before: BTreeMap<ObjectName, Option<Arc<Object>>>,
@@ -26,7 +26,7 @@ pub struct ObjectState {
 /// The stored state of one gateway or pipeline.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct KeptObject {
+pub struct StoredObject {
     /// The last good definition, which is used while the source has no valid one.
     pub definition: Arc<Object>,
     /// When the object was first missing from a source that had no rejected file. It is removed

@@ -49,7 +49,7 @@ pub enum Backing {
     /// Servers that something else runs, listed in the manifest's `endpoints`.
     Endpoints(BTreeSet<Endpoint>),
     /// Servers that something else runs, found by service discovery.
-    Discovered(Servers),
+    Discovered(DiscoveredServers),
     /// Containers that were found running after the revision's record was lost. They can keep
     /// serving, but cannot be replaced, because their settings are unknown.
     Adopted {
@@ -60,7 +60,7 @@ pub enum Backing {
 
 /// The servers that service discovery has found for a revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Servers {
+pub struct DiscoveredServers {
     /// Where they are looked up.
     pub source: Discover,
     /// The servers in the last lookup that succeeded.
@@ -70,7 +70,7 @@ pub struct Servers {
     pub unlisted: BTreeSet<Endpoint>,
 }
 
-impl Servers {
+impl DiscoveredServers {
     pub fn new(source: Discover, listed: BTreeSet<Endpoint>) -> Self {
         Self {
             source,
@@ -171,9 +171,9 @@ impl Revision {
 /// image's id, so it can be computed from the manifest alone, before any pull.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Settings(String);
+pub struct SettingsDigest(String);
 
-impl Settings {
+impl SettingsDigest {
     /// Computes the digest for the version `name` of `service`.
     ///
     /// The hashed JSON must never change for an existing manifest, or an upgrade of cutover would

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, Revision, Settings};
+use super::{Definition, Revision, SettingsDigest};
 use crate::{
     analysis::{Counts, Reading},
     base::{ImageId, InstanceId, RevisionId, Timestamp, VersionName},
@@ -105,7 +105,7 @@ pub type VersionSlot = Vec<RevisionId>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DesiredRevision {
     /// The digest of the version's settings.
-    pub settings: Settings,
+    pub settings: SettingsDigest,
     /// When the manifest began to ask for it.
     pub since: Timestamp,
     /// The revision's id, or `None` until the image's id is known.
@@ -179,9 +179,9 @@ pub struct Hold {
     /// When the hold began.
     pub since: Timestamp,
     /// The candidate's requests during the hold.
-    pub candidate: Tally,
+    pub candidate: RequestCounter,
     /// The serving revision's requests during the hold.
-    pub serving: Tally,
+    pub serving: RequestCounter,
     /// The step has passed, and waits only for someone to run `cutover promote`.
     pub awaits_approval: bool,
 }
@@ -200,16 +200,16 @@ pub struct PulledImage {
 /// Envoy's counters can start again from zero. So this adds up the growth between consecutive
 /// readings, instead of subtracting the first reading from the last.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct RequestCounter {
     /// The requests since the first reading.
     pub sum: Counts,
     /// The previous reading.
     last: Option<Reading>,
 }
 
-impl Tally {
+impl RequestCounter {
     /// Adds the growth since the previous reading. The first reading only sets the baseline.
-    pub fn take(&mut self, reading: &Reading) {
+    pub fn record(&mut self, reading: &Reading) {
         if let Some(last) = self.last.replace(reading.clone()) {
             self.sum = self.sum.plus(&reading.since(&last));
         }

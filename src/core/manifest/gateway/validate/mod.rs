@@ -9,7 +9,7 @@ use self::{
     tls::validate_tls,
 };
 use super::{
-    Gateway, Guard, Tracing,
+    Gateway, ListenerLimits, Tracing,
     raw::{self, EscapedSlashes, GatewayProtocol, OtlpProtocol},
 };
 use crate::{
@@ -51,13 +51,13 @@ pub fn validate(
     validator.at_most(2000, raw.routes.items().count(), "routes", raw.routes.at());
 
     let is_tcp = raw.protocol.get() == Some(&GatewayProtocol::Tcp);
-    let default = Guard::default();
-    let guard = Guard {
+    let default = ListenerLimits::default();
+    let guard = ListenerLimits {
         trusted_proxies: values!(raw.trusted_proxies),
         max_connections: value!(raw.max_connections).unwrap_or(default.max_connections),
         header_timeout: value!(raw.header_timeout).unwrap_or(default.header_timeout),
         idle_timeout: value!(raw.idle_timeout).unwrap_or(if is_tcp {
-            Guard::TCP_IDLE_TIMEOUT
+            ListenerLimits::TCP_IDLE_TIMEOUT
         } else {
             default.idle_timeout
         }),
@@ -91,7 +91,7 @@ pub fn validate(
         listen: listen?,
         tcp_service,
         tls,
-        guard,
+        limits: guard,
         before,
         routes,
         tracing,

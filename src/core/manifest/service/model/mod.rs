@@ -101,7 +101,7 @@ impl Service {
     }
 
     /// The volumes and bind mounts to which any version may write.
-    pub fn written_volumes(&self) -> impl Iterator<Item = &VolumeSource> {
+    pub fn writable_volumes(&self) -> impl Iterator<Item = &VolumeSource> {
         let containers = self.versions.values().filter_map(|version| match version {
             Version::Container(container) => Some(container),
             _ => None,

@@ -105,7 +105,7 @@ pub struct Retry {
 }
 
 impl Retry {
-    pub const MOST_ATTEMPTS: u32 = 5;
+    pub const MAX_ATTEMPTS: u32 = 5;
 }
 
 impl Default for Retry {

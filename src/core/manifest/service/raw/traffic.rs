@@ -133,4 +133,4 @@ pub struct Maintenance {
     pub body: Field<Body>,
 }
 
-scalar!(Attempts(u32) from String as u32, |text| integer_in(&text, 0..=service::Retry::MOST_ATTEMPTS.into()));
+scalar!(Attempts(u32) from String as u32, |text| integer_in(&text, 0..=service::Retry::MAX_ATTEMPTS.into()));

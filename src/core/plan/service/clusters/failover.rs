@@ -130,7 +130,7 @@ fn has_both_clusters(failover: &Failover, clusters: &RevisionClusters) -> bool {
 /// The list always has the maximum length, so that routes and clusters need not change together.
 fn attempts(failover: &Failover, retry: &Retry) -> Vec<RevisionId> {
     let on_primary = retry.attempts.div_ceil(2).max(1);
-    (0..=Retry::MOST_ATTEMPTS)
+    (0..=Retry::MAX_ATTEMPTS)
         .map(|attempt| {
             if attempt < on_primary {
                 &failover.primary

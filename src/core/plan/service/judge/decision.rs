@@ -8,7 +8,7 @@ use crate::{
     analysis::{Counts, Verdict},
     base::{RevisionId, Timestamp},
     manifest::Step,
-    state::stored::{Hold, RolloutProgress, Tally},
+    state::stored::{Hold, RequestCounter, RolloutProgress},
 };
 
 #[derive(Debug, PartialEq)]
@@ -95,8 +95,8 @@ impl Hold {
     pub fn new(since: Timestamp) -> Self {
         Self {
             since,
-            candidate: Tally::default(),
-            serving: Tally::default(),
+            candidate: RequestCounter::default(),
+            serving: RequestCounter::default(),
             awaits_approval: false,
         }
     }

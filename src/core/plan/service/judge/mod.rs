@@ -187,7 +187,7 @@ fn analyse(
             (&mut hold.serving, stable),
         ] {
             if let Some(reading) = readings.and_then(|readings| readings.get(id)) {
-                counter.take(reading);
+                counter.record(reading);
             }
         }
         candidate = hold.candidate.sum.clone();
