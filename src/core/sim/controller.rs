@@ -160,11 +160,8 @@ impl World {
         (committed.wrote_all_files && !(has_changed && self.maybe_crash())).then_some(has_changed)
     }
 
-    /// Adds the plan to the digest, and its steps and new status messages to the trace.
+    /// Adds the steps of the plan, and its new status messages, to the trace.
     fn trace_plan(&mut self, plan: &Plan) {
-        if let Some(digest) = &mut self.digest {
-            *digest = super::digest::chain(digest, plan);
-        }
         if self.trace.is_none() {
             return;
         }

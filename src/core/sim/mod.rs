@@ -36,7 +36,6 @@
 //! so keep a bug as a scripted test, and not as a seed.
 
 mod controller;
-mod digest;
 mod faults;
 mod gateways;
 mod invariants;

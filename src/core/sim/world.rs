@@ -77,8 +77,6 @@ pub struct World {
     pub stats: Stats,
     /// The log of the run, or `None` if tracing is off.
     pub trace: Option<Vec<String>>,
-    /// A digest of every plan so far, or `None` if it is not wanted.
-    pub digest: Option<String>,
 }
 
 /// A client request that is in flight on an instance.
@@ -165,7 +163,6 @@ impl World {
             checker: Checker::default(),
             stats: Stats::default(),
             trace: is_traced.then(Vec::new),
-            digest: None,
             rng,
         }
     }
