@@ -132,7 +132,7 @@ fn apply_to_service(
             let progress = current_rollout(&mut state)?;
             if progress.step >= steps {
                 return Err(format!(
-                    "{} has passed its last step; `cutover abort` turns it back",
+                    "{} has passed its last step; `cutover abort` rolls it back",
                     progress.candidate
                 ));
             }
@@ -140,7 +140,7 @@ fn apply_to_service(
             (
                 NoticeKind::OperatorCommand,
                 format!(
-                    "paused {}; it is still judged, and turned back if it fails",
+                    "paused {}; it is still judged, and is rolled back if it fails",
                     progress.candidate
                 ),
             )
@@ -225,7 +225,7 @@ fn promote(state: &mut ServiceState, full: bool) -> Result<String, Refusal> {
             .is_none_or(|revision| revision.run.peak_ready == 0)
     {
         return Err(format!(
-            "{candidate} has yet to get healthy, so there is no step to approve; --full skips them all"
+            "{candidate} has not become healthy yet, so there is no step to approve; --full skips them all"
         ));
     }
     let progress = current_rollout(state)?;
@@ -428,7 +428,7 @@ fn roll_back_all(
                 changed_fields(rolled_back, restored).join(", ")
             )
         }
-        (None, _) => format!("\n  {name}: brought back"),
+        (None, _) => format!("\n  {name}: restored"),
         (_, None) => format!("\n  {name}: removed"),
     };
     host.objects.roll_back();

@@ -218,7 +218,7 @@ impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::DockerDown(error) => write!(f, "Docker does not answer: {error}"),
-            Self::Observing => write!(f, "looking at what is running"),
+            Self::Observing => write!(f, "checking what is running"),
             Self::EnvoyStarting => write!(f, "waiting for Envoy to start"),
             Self::EnvoyDown(error) => write!(f, "Envoy is not available: {error}"),
             Self::EnvoyUpgrade { error } => {
@@ -251,15 +251,15 @@ impl fmt::Display for Condition {
             }
             Self::StillNeeded => write!(
                 f,
-                "no longer in the source; kept until others can do without it"
+                "no longer in the source; kept while another service or a gateway still needs it"
             ),
             Self::SourceUnusable => write!(
                 f,
-                "the source cannot be used; the last good definition is in force"
+                "the source cannot be used; the last good definition stays in effect"
             ),
             Self::DefinitionLost => write!(
                 f,
-                "running, but its definition is lost and the source gives none"
+                "running, but its definition is lost and the source has no usable one"
             ),
             Self::Image {
                 reference,
@@ -342,10 +342,10 @@ impl fmt::Display for Condition {
                 )
             }
             Self::Verifying { subject, error, .. } => {
-                write!(f, "trying {subject} through Envoy{}", Detail(error))
+                write!(f, "probing {subject} through Envoy{}", Detail(error))
             }
             Self::Warming { subject } => write!(f, "warming up {subject}"),
-            Self::TakingOver { subject } => write!(f, "handing over to {subject}"),
+            Self::TakingOver { subject } => write!(f, "moving the traffic to {subject}"),
             Self::RolloutStep {
                 subject,
                 step,

@@ -103,7 +103,7 @@ fn worker_health<'a>(
     match &container.docker_health {
         Some(DockerHealth::Healthy) => HealthState::Ready { address: None },
         Some(DockerHealth::Starting) => HealthState::Starting {
-            finding: Some("its HEALTHCHECK has yet to pass"),
+            finding: Some("its HEALTHCHECK has not passed yet"),
         },
         // Docker does not say since when the check fails, so the container's start is used.
         Some(DockerHealth::Unhealthy(output)) => HealthState::Failing {
@@ -117,7 +117,7 @@ fn worker_health<'a>(
                 HealthState::Ready { address: None }
             } else {
                 HealthState::Starting {
-                    finding: Some("it has yet to stay up"),
+                    finding: Some("it has not been running for long enough yet"),
                 }
             }
         }

@@ -140,7 +140,7 @@ fn describe(listener: &Listener) -> String {
         Listener::Http { address, .. } | Listener::Tcp { address, .. } => {
             format!("listen on {address}")
         }
-        Listener::Internal { .. } => "open a relay".to_owned(),
+        Listener::Internal { .. } => "open an internal listener".to_owned(),
         Listener::Egress { version, .. } => format!("open the egress socket of {version}"),
     }
 }

@@ -52,7 +52,7 @@ fn describe_change(
 ) {
     for (verb, change) in [
         ("add to", new.difference(old)),
-        ("take from", old.difference(new)),
+        ("remove from", old.difference(new)),
     ] {
         if let Some(servers) = short_list(change.map(Endpoint::to_string).collect()) {
             effects.step(
@@ -126,7 +126,10 @@ pub fn describe_unhealthy_servers(revisions: &Revisions, inventory: &Inventory<'
                 Origin::Container { .. } => None,
             });
         if let Some(servers) = short_list(unhealthy.collect()) {
-            messages.push(format!("{} goes without {servers}", revisions.label(id)));
+            messages.push(format!(
+                "{} has unhealthy servers that get no traffic: {servers}",
+                revisions.label(id)
+            ));
         }
     }
     messages

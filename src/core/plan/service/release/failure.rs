@@ -127,5 +127,5 @@ fn abort(
 }
 
 pub fn abort_message(revision: &str, cause: &str) -> String {
-    format!("{revision} was turned back: {cause}")
+    format!("{revision} was rolled back: {cause}")
 }

@@ -267,7 +267,7 @@ fn update_rollout(
     {
         record.state = ReleaseState::RollingOut(Box::new(RolloutProgress::new(candidate.clone())));
         let weights: Vec<_> = steps.iter().map(|step| step.weight.to_string()).collect();
-        let message = format!("rolling out {candidate} by way of {}", weights.join(", "));
+        let message = format!("rolling out {candidate} in steps of {}", weights.join(", "));
         effects.notice(NoticeKind::RolloutStarted, Some(candidate), message);
     }
 }

@@ -222,7 +222,7 @@ fn stop(
     retired.stopping.insert(instance.id.clone());
     let subject = service.revisions.label(id);
     let text = if instance.has_exited() {
-        format!("remove an ended instance of {subject}")
+        format!("remove an exited instance of {subject}")
     } else {
         format!("stop and remove an instance of {subject}")
     };

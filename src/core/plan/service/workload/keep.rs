@@ -125,7 +125,7 @@ fn abandon_stuck(
         {
             // One that is already draining was counted in an earlier pass.
             if instance.draining_since.is_none() {
-                let description = format!("never passed: {finding}");
+                let description = format!("never passed its health check: {finding}");
                 run.crash = Some(next_crash(
                     run.crash.as_ref(),
                     container,
