@@ -21,28 +21,19 @@ pub const SECRET: &str = "secret.json.j2";
 pub const VIRTUAL_HOST: &str = "virtual_host.json.j2";
 
 /// The name and the text of each built-in template.
+///
+/// `src/core/templates` is a symbolic link to the repository's `templates`, so that `cargo package`
+/// puts them into this crate.
 pub const EMBEDDED: [(&str, &str); 7] = [
-    (
-        BOOTSTRAP,
-        include_str!("../../../templates/bootstrap.json.j2"),
-    ),
-    (
-        CLUSTERS,
-        include_str!("../../../templates/clusters.json.j2"),
-    ),
-    (
-        LISTENERS,
-        include_str!("../../../templates/listeners.json.j2"),
-    ),
-    (
-        PIPELINES,
-        include_str!("../../../templates/pipelines.json.j2"),
-    ),
-    (ROUTES, include_str!("../../../templates/routes.json.j2")),
-    (SECRET, include_str!("../../../templates/secret.json.j2")),
+    (BOOTSTRAP, include_str!("../templates/bootstrap.json.j2")),
+    (CLUSTERS, include_str!("../templates/clusters.json.j2")),
+    (LISTENERS, include_str!("../templates/listeners.json.j2")),
+    (PIPELINES, include_str!("../templates/pipelines.json.j2")),
+    (ROUTES, include_str!("../templates/routes.json.j2")),
+    (SECRET, include_str!("../templates/secret.json.j2")),
     (
         VIRTUAL_HOST,
-        include_str!("../../../templates/virtual_host.json.j2"),
+        include_str!("../templates/virtual_host.json.j2"),
     ),
 ];
 
