@@ -5,7 +5,7 @@
 //!
 //! All decisions are made in the `cutover-core` crate, in `src/core`. Each module here may import
 //! that crate and the modules that are declared above it. The blank lines keep rustfmt from sorting
-//! them, and `tests/module_order.rs` checks the order.
+//! them, and `src/core/tests/module_order.rs` checks the order.
 
 #[doc(hidden)]
 pub mod adapters;

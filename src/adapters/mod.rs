@@ -13,14 +13,26 @@
 //! 8. [`discovery`]: the endpoints of services that run elsewhere.
 //! 9. [`acme`]: certificates from an ACME authority.
 //! 10. [`webhook`]: outgoing webhooks and Prometheus queries.
+//!
+//! They are declared in the same order, which `src/core/tests/module_order.rs` checks. The blank
+//! lines keep rustfmt from sorting them.
+
+pub mod os;
+
+pub mod store;
+
+pub mod docker;
+
+pub mod envoy;
+
+pub mod probe;
+
+pub mod source;
+
+pub mod kv;
+
+pub mod discovery;
 
 pub mod acme;
-pub mod discovery;
-pub mod docker;
-pub mod envoy;
-pub mod kv;
-pub mod os;
-pub mod probe;
-pub mod source;
-pub mod store;
+
 pub mod webhook;

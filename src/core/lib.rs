@@ -4,7 +4,7 @@
 //! passes in what it has observed and the current time, and carries out the plan that comes back.
 //!
 //! Each module may import only the modules that are declared above it. The blank lines keep rustfmt
-//! from sorting them, and `tests/module_order.rs` checks the order.
+//! from sorting them, and `src/core/tests/module_order.rs` checks the order.
 
 pub mod base;
 

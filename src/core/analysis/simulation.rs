@@ -178,6 +178,7 @@ fn four_times_the_latency_is_caught_within_200_requests() {
 
 #[test]
 #[ignore = "prints the table of docs/analysis.md"]
+#[expect(clippy::disallowed_macros, reason = "it prints a table for the docs")]
 fn table() {
     const RUNS: u64 = 500;
     let errors = [0.02, 0.03, 0.05, 0.1, 0.2, 1.0].map(|errors| {

@@ -248,6 +248,10 @@ fn a_preview_of_what_cannot_converge_ends_and_says_why() {
 }
 
 #[test]
+#[expect(
+    clippy::disallowed_methods,
+    reason = "the environment may ask for more services"
+)]
 fn many_services_come_up_and_go_together() {
     let count: usize =
         std::env::var("CUTOVER_PREVIEW_SERVICES").map_or(100, |count| count.parse().unwrap());

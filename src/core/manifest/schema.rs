@@ -77,6 +77,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[expect(clippy::disallowed_methods, reason = "it reads or updates the file")]
     fn the_copy_in_manifests_is_current() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../manifests/schema.json");
         let current = serde_json::to_string_pretty(&schema()).unwrap() + "\n";

@@ -67,6 +67,10 @@ const MAX_FAILURES: usize = 20;
 const TRACE_TAIL_LINES: usize = 60;
 
 /// The value of a numeric environment variable, if it is set.
+#[expect(
+    clippy::disallowed_methods,
+    reason = "the environment selects the seeds"
+)]
 fn env_number(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| {
         text.parse()
@@ -83,6 +87,10 @@ fn find_violation(world: &mut World) -> Option<String> {
 }
 
 /// Returns the total statistics, and the violation of each seed that failed.
+#[expect(
+    clippy::disallowed_macros,
+    reason = "a long run prints each failure at once"
+)]
 fn run_seeds(seeds: impl Iterator<Item = u64>) -> (Stats, Vec<(u64, String)>) {
     let mut stats = Stats::default();
     let failures = seeds.filter_map(|seed| {
@@ -107,6 +115,11 @@ fn trace(seed: u64, lines: usize) -> String {
 }
 
 #[test]
+#[expect(
+    clippy::disallowed_methods,
+    clippy::disallowed_macros,
+    reason = "it runs the seeds on every core, and prints their statistics"
+)]
 fn no_run_of_edits_and_faults_breaks_an_invariant() {
     let (seeds, lines) = match env_number("CUTOVER_SIM_SEED") {
         Some(seed) => (seed..=seed, usize::MAX),

@@ -1,12 +1,7 @@
 //! Renders each manifest in the repository's `tests/golden`, and compares the text with the snapshot
 //! beside it. `tests/envoy_config` checks that a real Envoy accepts the same manifests.
 //!
-//! To update the snapshots, run `INSTA_UPDATE=always cargo test -p cutover-core --test golden`.
-
-#![allow(
-    clippy::disallowed_methods,
-    reason = "this test reads its manifests from files"
-)]
+//! To update the snapshots, run `INSTA_UPDATE=always cargo test -p cutover-core golden`.
 
 use std::{fs, path::Path};
 
@@ -61,6 +56,10 @@ fn publish(manifest: &str) -> Published {
 }
 
 #[test]
+#[expect(
+    clippy::disallowed_methods,
+    reason = "it reads the manifests from files"
+)]
 fn the_rendered_files_match_the_snapshots() {
     let mut settings = insta::Settings::new();
     settings.set_snapshot_path(GOLDEN);
