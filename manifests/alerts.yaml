@@ -76,7 +76,7 @@ groups:
         for: 30m
         labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.instance }} is not as desired, though its services are"
+          summary: "{{ $labels.instance }} has not converged, although its services have"
           description: "`cutover status` names the gateway, or whatever else it waits for."
 
       - alert: CutoverServicePinned
@@ -85,7 +85,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.service }} has been rolled back for a day on {{ $labels.instance }}"
-          description: "The manifest does not say what is running. Mend it, or run `cutover retry`."
+          description: "The service is pinned to an earlier revision than its manifest asks for. Fix the manifest, or run `cutover retry`."
 
       - alert: CutoverManifestRejected
         expr: cutover_rejected_files > 0
@@ -100,5 +100,5 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations:
-          summary: "The controller on {{ $labels.instance }} has trouble with {{ $labels.source }}"
+          summary: "The controller on {{ $labels.instance }} reports an error from {{ $labels.source }}"
           description: "Run `cutover status` and `cutover doctor`."

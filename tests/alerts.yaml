@@ -1,4 +1,4 @@
-# For `promtool test rules`: what pages, and what must not.
+# Tests of the alert rules, for `promtool test rules`. They check which faults page someone, and which must not.
 rule_files: [../manifests/alerts.yaml]
 tests:
   - name: a failed canary, a trickle of errors, a worker scaled to zero and a host without Envoy page nobody
@@ -37,7 +37,7 @@ tests:
           - {labels: '{alertname="CutoverHighErrorRate"}', value: 1}
           - {labels: '{alertname="CutoverEnvoyDown"}', value: 1}
 
-  - name: a controller that answers but takes no passes is down
+  - name: a controller that responds but runs no passes is down
     interval: 1m
     input_series:
       - {series: 'up{job="cutover"}', values: 1x20}
@@ -48,7 +48,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="CutoverControllerDown"}', value: 1}
 
-  - name: a host that is stuck on no service, as on a gateway, is reported, and no other is reported twice
+  - name: CutoverHostStuck fires for a stuck gateway, and not where another alert explains the host
     interval: 1m
     input_series:
       - {series: 'cutover_converged{instance="gateway"}', values: 0x40}

@@ -3,7 +3,7 @@
   hosts: all
   become: true
   gather_facts: false
-  serial: 1 # One host at a time, and no further once one fails.
+  serial: 1 # Release to one host at a time, and stop at the first host that fails.
   vars:
     cutover_dir: /etc/cutover
     web_listen: 8080
@@ -16,7 +16,8 @@
         mode: "0600"
         validate: "cutover validate -f %s --as {{ (cutover_dir ~ '/web.yaml') | quote }}"
 
-    # A task and not a handler, so that a release which failed last time fails the play again.
-    - name: Wait until it is in force
+    # This is a task and not a handler, because a handler runs only if the file has changed. A release that failed in
+    # an earlier run must fail the play again.
+    - name: Wait until the service has converged
       ansible.builtin.command: cutover wait web --timeout 10m
       changed_when: false
