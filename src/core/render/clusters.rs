@@ -28,7 +28,7 @@ const NO_LIMIT: u32 = 1_000_000_000;
 
 #[derive(Serialize)]
 pub struct View {
-    /// The file's config version.
+    /// The file's config version. Users' templates refer to it by this name.
     serial: String,
     instance_clusters: Vec<InstanceClusterView>,
     failover_clusters: Vec<FailoverClusterView>,

@@ -10,7 +10,7 @@ use crate::{
 /// Exactly one of `pair` and `authorities` is set.
 #[derive(Serialize)]
 pub struct View<'a> {
-    /// The file's config version.
+    /// The file's config version. Users' templates refer to it by this name.
     serial: String,
     name: String,
     pair: Option<&'a KeyPair>,

@@ -19,16 +19,16 @@ use crate::{
 };
 
 /// The field that applies: the container's own if it is set, and otherwise the shared one.
-macro_rules! pick {
+macro_rules! effective {
     ($layers:ident.$key:ident) => {
         $layers.own.$key.or(&$layers.shared.$key)
     };
 }
 
-/// The values of the list that `pick!` chooses.
+/// The values of the list that `effective!` chooses.
 macro_rules! list {
     ($layers:ident.$key:ident) => {
-        pick!($layers.$key)
+        effective!($layers.$key)
             .items()
             .into_iter()
             .map(|(item, _)| item.0.clone())
@@ -86,10 +86,10 @@ pub fn validate(
 ) -> Container {
     Container {
         spec: spec(validator, layers),
-        replicas: value!(pick!(layers.replicas)).unwrap_or(1),
+        replicas: value!(effective!(layers.replicas)).unwrap_or(1),
         pull: pull_policy(validator, layers),
         from_env_file: BTreeSet::new(),
-        stop_timeout: value!(pick!(layers.stop_timeout)).unwrap_or(default_stop_timeout),
+        stop_timeout: value!(effective!(layers.stop_timeout)).unwrap_or(default_stop_timeout),
     }
 }
 
@@ -102,53 +102,53 @@ pub fn command(field: &Field<raw::Command>) -> Option<Vec<String>> {
 }
 
 fn spec(validator: &mut Validator, layers: Layers) -> ContainerSpec {
-    let network = value!(pick!(layers.network));
+    let network = value!(effective!(layers.network));
     let aliases: BTreeSet<_> = list!(layers.aliases);
     let is_built_in = matches!(
         network.as_deref(),
         None | Some("host" | "none" | "bridge" | "default")
     );
-    if !aliases.is_empty() && is_built_in && !pick!(layers.network).is_invalid() {
+    if !aliases.is_empty() && is_built_in && !effective!(layers.network).is_invalid() {
         let hint = "add one, like `network: backend`; it is created if missing";
         validator.report(
-            pick!(layers.aliases).at(),
+            effective!(layers.aliases).at(),
             "`aliases` needs a `network` of your own",
             hint,
         );
     }
     let listens = listens(validator, layers, network.as_deref());
-    let resources = pick!(layers.resources).get();
+    let resources = effective!(layers.resources).get();
     ContainerSpec {
-        image: value!(pick!(layers.image)).unwrap_or_default(),
-        entrypoint: command(pick!(layers.entrypoint)),
-        command: command(pick!(layers.command)),
+        image: value!(effective!(layers.image)).unwrap_or_default(),
+        entrypoint: command(effective!(layers.entrypoint)),
+        command: command(effective!(layers.command)),
         env: merged!(layers.env),
         secrets: BTreeMap::new(),
         volumes: volumes(validator, layers, &listens),
-        user: value!(pick!(layers.user)),
-        working_dir: value!(pick!(layers.working_dir)),
+        user: value!(effective!(layers.user)),
+        working_dir: value!(effective!(layers.working_dir)),
         network,
         aliases,
         labels: merged!(layers.labels),
         nano_cpus: resources.and_then(|resources| value!(resources.cpus)),
         memory_bytes: resources.and_then(|resources| value!(resources.memory)),
-        ulimits: pick!(layers.ulimits)
+        ulimits: effective!(layers.ulimits)
             .entries()
             .filter_map(|(name, limit, at)| Some((name.0.clone(), ulimit(validator, limit, at)?)))
             .collect(),
-        read_only: value!(pick!(layers.read_only)).unwrap_or_default(),
+        read_only: value!(effective!(layers.read_only)).unwrap_or_default(),
         cap_add: list!(layers.cap_add),
         cap_drop: list!(layers.cap_drop),
-        init: value!(pick!(layers.init)).unwrap_or_default(),
-        logging: pick!(layers.logging).get().and_then(logging),
-        stop_signal: value!(pick!(layers.stop_signal)),
+        init: value!(effective!(layers.init)).unwrap_or_default(),
+        logging: effective!(layers.logging).get().and_then(logging),
+        stop_signal: value!(effective!(layers.stop_signal)),
         listens,
     }
 }
 
 fn pull_policy(validator: &mut Validator, layers: Layers) -> Pull {
-    let pull = pick!(layers.pull);
-    let interval = pick!(layers.pull_interval);
+    let pull = effective!(layers.pull);
+    let interval = effective!(layers.pull_interval);
     // A version may opt out of a shared `pull: always` without unsetting the shared interval.
     let is_inherited = !layers.own.pull_interval.is_set() && layers.own.pull.is_set();
     if interval.is_set()
@@ -203,7 +203,7 @@ fn volumes(
     listens: &Listens,
 ) -> BTreeMap<String, Volume> {
     let mut volumes = BTreeMap::new();
-    for (Mount((target, volume)), at) in pick!(layers.volumes).items() {
+    for (Mount((target, volume)), at) in effective!(layers.volumes).items() {
         let mut volume = volume.clone();
         if let VolumeSource::Bind(path) = &mut volume.source {
             *path = normalise(&validator.path(path, at));
@@ -226,7 +226,12 @@ fn volumes(
             );
         }
     }
-    validator.at_most(256, volumes.len(), "volumes", pick!(layers.volumes).at());
+    validator.at_most(
+        256,
+        volumes.len(),
+        "volumes",
+        effective!(layers.volumes).at(),
+    );
     volumes
 }
 
@@ -253,11 +258,11 @@ fn ulimit(
 
 /// The env files and secrets that the container needs, from the lowest precedence to the highest.
 pub fn container_files(validator: &mut Validator, layers: Layers) -> Vec<(FileUse, PathBuf, Span)> {
-    let env_files = pick!(layers.env_file).items().into_iter();
+    let env_files = effective!(layers.env_file).items().into_iter();
     let mut files: Vec<_> = env_files
         .map(|(path, at)| (FileUse::Env, path, at))
         .collect();
-    match pick!(layers.secrets).get() {
+    match effective!(layers.secrets).get() {
         Some(ListOr::Other(named)) => {
             files.extend(
                 named

@@ -95,6 +95,7 @@ pub fn options(
         stream_idle_timeout: seconds(idle_timeout),
         common_http_protocol_options: json!({"idle_timeout": seconds(idle_timeout)}),
         early_header_mutation_extensions: [EarlyHeaderMutation {
+            // Only a label, but changing it would make Envoy drain every HTTP listener.
             name: "gate",
             typed_config: EarlyHeaderMutationConfig {
                 mutations: incoming_header_mutations(listener, &key, trusted.is_some()),

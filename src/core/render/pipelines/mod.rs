@@ -33,7 +33,7 @@ const STOPPED_STATE: &str = "cutover.stopped";
 
 #[derive(Serialize)]
 pub struct View {
-    /// The file's config version.
+    /// The file's config version. Users' templates refer to it by this name.
     serial: String,
     enter: Fragment,
     commit: Fragment,

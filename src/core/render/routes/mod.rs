@@ -50,7 +50,7 @@ use crate::{
 
 #[derive(Serialize)]
 pub struct View {
-    /// The file's config version.
+    /// The file's config version. Users' templates refer to it by this name.
     serial: String,
     name: String,
     options: Fragment,

@@ -98,7 +98,7 @@ pub enum Sticky {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Retry {
-    /// The number of tries after the first, up to [`Retry::MOST_ATTEMPTS`].
+    /// The number of tries after the first, up to [`Retry::MAX_ATTEMPTS`].
     pub attempts: u32,
     pub on: BTreeSet<u16>,
     pub per_try_timeout: Option<Duration>,

@@ -183,6 +183,6 @@ scalar!(Surge(Amount) from String as Numeric, |text| {
     }
     match percentage(&text)? {
         Weight::NONE => Err(ValueError::not(&text, "above zero", "use `strategy: recreate` to never run more")),
-        share => Ok(Amount::OfReplicas(share)),
+        weight => Ok(Amount::OfReplicas(weight)),
     }
 });
