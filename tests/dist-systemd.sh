@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs in the container that tests/dist.sh starts: the life of the package, from installation to purge.
+# Runs in the container that tests/dist.sh starts, and tests the package from installation to purge.
 set -eu
 
 if [ "${1:-}" = boot ]; then
@@ -19,7 +19,7 @@ eventually() (
         sleep 0.1
     done
 )
-# Not BusyBox's own. The real one would miss ldconfig, which the package does not need.
+# Use the real dpkg instead of BusyBox's. It would refuse to run without ldconfig, which the package does not need.
 dpkg() { /usr/bin/dpkg --force-bad-path "$@"; }
 property() { systemctl show --value --property "$1" cutover; }
 envoy_pid() { cutover status --json | sed -n '/"envoy"/,/}/s/.*"pid": \([0-9]*\).*/\1/p'; }
@@ -37,7 +37,7 @@ test -f /usr/share/bash-completion/completions/cutover
 systemd-analyze verify --man=no cutover.service
 systemd-analyze security --threshold=35 cutover | tail -1
 
-# A low port, in front of an endpoint that is found by name.
+# The unit must allow Envoy to listen on a port below 1024, and the controller to resolve a host name.
 mkdir /www
 echo hello >/www/index.html
 echo '127.0.0.1 site.test' >>/etc/hosts
@@ -58,7 +58,7 @@ controller=$(property MainPID)
 dpkg --install /cutover.deb
 controller_is_not "$controller"
 
-# The watchdog ends a controller that hangs, and only that.
+# The watchdog restarts a controller that hangs, and leaves Envoy running.
 mkdir -p /etc/systemd/system/cutover.service.d
 printf '%s\n' '[Service]' WatchdogSec=8s TimeoutAbortSec=1s >/etc/systemd/system/cutover.service.d/test.conf
 systemctl daemon-reload
@@ -70,7 +70,7 @@ journalctl --unit cutover | grep 'Watchdog timeout'
 cutover wait --timeout 60s
 [ "$(envoy_pid)" = "$envoy" ]
 
-# A controller in other namespaces hot-restarts the Envoy that the first one started.
+# A restarted controller is in new namespaces, and must still hot-restart the Envoy that the first one started.
 cp /usr/local/bin/envoy /usr/local/bin/newer-envoy
 echo >>/usr/local/bin/newer-envoy
 echo CUTOVER_ENVOY=/usr/local/bin/newer-envoy >>/etc/default/cutover

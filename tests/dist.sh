@@ -76,7 +76,7 @@ check_deb() {
     local deb
     deb=$(echo "$PWD"/target/dist/cutover_*.deb)
     tests/fetch-tools.sh systemd
-    # Nothing that boots a machine is wanted: only the service manager.
+    # Only the service manager is needed, so leave out the units and generators that boot a machine.
     tar -C "$tools/systemd" --exclude='*.wants' --exclude='*-generators' -c . | docker import - "$machine" >/dev/null
     # The capability lets systemd make the unit's mounts, and manage the container's own cgroup.
     docker run --detach --name "$machine" --network none --cgroupns private --cap-add SYS_ADMIN --cap-add SYS_PTRACE \

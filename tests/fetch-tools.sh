@@ -104,12 +104,13 @@ fetch() {
     starman) unpack "$into" starman ;;
     postgresql)
         unpack_with_shell "$into" postgresql
-        # A new volume takes its mode from the image, and PostgreSQL refuses to run as root.
+        # PostgreSQL refuses to run as root, so other users must be able to write here. A new volume takes its mode
+        # from this directory of the image.
         mkdir -m 1777 "$into/data"
         ;;
     registry) unpack "$into" docker-registry ;;
     etcd) unpack "$into" etcd-server etcd-client ;;
-    # Older than the change of its licence.
+    # This version of Consul was released before its licence changed.
     consul) fetch_from_conda "$into" consul 1.7.3 ;;
     go) unpack "$into" golang-go ;;
     pebble | wabt | haproxy | wrk) unpack "$into" "$tool" ;;
@@ -137,7 +138,7 @@ trap 'rm -rf "$scratch"' EXIT
 for tool in "$@"; do
     [[ -d $tools/$tool ]] && continue
     echo "fetching $tool" >&2
-    # A tool appears by rename, so that an interrupted fetch is never taken for a finished one.
+    # A tool is renamed into place last, so that an interrupted fetch is never taken for a finished one.
     mkdir "$scratch/$tool"
     fetch "$tool" "$scratch/$tool"
     mv "$scratch/$tool" "$tools/$tool"

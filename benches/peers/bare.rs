@@ -26,7 +26,7 @@ pub enum Routes {
 }
 
 impl Routes {
-    /// Like the routes that the host's controller has written.
+    /// Copies the routes that the host's controller has written.
     pub fn of(host: &Host) -> Self {
         let table = host
             .shell("cat state/envoy/routes-[0-9].json")

@@ -1,4 +1,4 @@
-//! Starting containers, beside bare calls of Docker's API.
+//! The time that cutover takes to start containers, compared with direct calls to Docker's API.
 
 use std::fs;
 use std::io::{Read, Write};

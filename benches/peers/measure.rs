@@ -1,4 +1,4 @@
-//! Reading a process's use of the machine, and printing times.
+//! Helpers that read a process's resource use, and print timings.
 
 use std::fs;
 use std::time::Duration;

@@ -15,7 +15,7 @@ use cutover_test_support::{
     Host, Process, Run, free_port, has_tool, signal, tool, unpacked, until,
 };
 
-/// Services beside `web` on its port, each with a host name and one endpoint.
+/// Extra services that share the port of `web`, each with a host name and one endpoint.
 pub fn neighbours(count: usize, endpoint: &str) -> String {
     let service = |n| {
         format!(
@@ -109,7 +109,7 @@ pub fn nginx<'a>(host: &'a Host, backends: &'a Backends) -> Proxy<'a> {
     await_response(port);
     let prepare_switch: PrepareSwitch<'a> = Box::new(move |version| {
         write(version);
-        // What `nginx -s reload` does, without the time that it takes to start.
+        // `nginx -s reload` sends the same signal, but starting that command would add to the time.
         let pid = master.0.pid();
         Box::new(move || signal(pid, Signal::HUP))
     });
@@ -133,14 +133,14 @@ pub fn haproxy<'a>(host: &'a Host, backends: &Backends) -> Proxy<'a> {
         })
         .concat();
     let defaults = "defaults\n mode http\n http-reuse always\n timeout connect 1s\n timeout client 1h\n timeout server 1h\n";
-    let front = format!(
+    let frontend = format!(
         "frontend web\n bind 127.0.0.1:{port}\n use_backend %[str(all),map($DIR/haproxy/map)]\n"
     );
     host.write_file("haproxy/map", "all a\n");
     host.write_file(
         "haproxy/conf",
         format!(
-            "global\n maxconn 1000\n stats socket $DIR/haproxy/api level admin\n{defaults}{front}{backend_sections}"
+            "global\n maxconn 1000\n stats socket $DIR/haproxy/api level admin\n{defaults}{frontend}{backend_sections}"
         ),
     );
     let process = unpacked("haproxy", "usr/sbin/haproxy")

@@ -1,4 +1,4 @@
-//! What many services cost.
+//! Measures the time, memory and CPU that the controller needs for many services.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -74,11 +74,11 @@ fn print_idle(host: &Host, title: &str, manifest: String) {
 /// The baseline: the percentage of a core that it takes to connect, send and read, with no parsing.
 fn bare_probes<S: Read + Write>(connect: impl Fn() -> io::Result<S>) -> f64 {
     /// The number of probes that the controller sends in one batch.
-    const TOGETHER: usize = 32;
+    const BATCH_SIZE: usize = 32;
     let used = || processor_time(std::process::id());
     let (start, before) = (Instant::now(), used());
-    for turn in 1..=WINDOW.as_secs() as usize * MANY / TOGETHER {
-        let mut streams: Vec<_> = (0..TOGETHER).map(|_| connect().unwrap()).collect();
+    for turn in 1..=WINDOW.as_secs() as usize * MANY / BATCH_SIZE {
+        let mut streams: Vec<_> = (0..BATCH_SIZE).map(|_| connect().unwrap()).collect();
         for stream in &mut streams {
             stream
                 .write_all(b"GET / HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")
@@ -87,7 +87,7 @@ fn bare_probes<S: Read + Write>(connect: impl Fn() -> io::Result<S>) -> f64 {
         for mut stream in streams {
             assert!(stream.read(&mut [0; 512]).unwrap() > 0);
         }
-        let next = Duration::from_secs_f64((turn * TOGETHER) as f64 / MANY as f64);
+        let next = Duration::from_secs_f64((turn * BATCH_SIZE) as f64 / MANY as f64);
         sleep(next.saturating_sub(start.elapsed()));
     }
     used()

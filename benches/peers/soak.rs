@@ -1,4 +1,4 @@
-//! Whether anything grows, or any request fails, over many changes under load.
+//! Makes many changes under load, and checks that no request fails and no resource use grows.
 
 use crate::measure::{descriptors, resident_megabytes};
 use cutover_test_support::{Host, web};
@@ -9,8 +9,9 @@ const WEIGHTS_IN_EACH: usize = 5;
 /// statistics is sped up too.
 const EVICTION_SECONDS: u32 = 5;
 const READ_EVERY: usize = 50;
-/// What must stay flat, and how far it may rise after the first reading. Counts get more room, since they
-/// depend on the connections and revisions of the moment.
+/// The measurements that must not grow, and how far each may rise above its first reading. Counts
+/// may rise further, because they depend on how many connections and revisions exist at that
+/// moment.
 const WATCHED: [(&str, f64); 6] = [
     ("the controller's MB", 1.1),
     ("the controller's descriptors", 1.5),
@@ -67,7 +68,7 @@ pub fn measure() {
     assert!(grown.is_empty(), "these have grown: {grown:?}");
 }
 
-/// In the order of `WATCHED`.
+/// Returns the current value of each measurement in `WATCHED`, in the same order.
 fn take_readings(host: &Host) -> [f64; WATCHED.len()] {
     let (controller, envoy) = (host.controller_pid(), host.envoy_pid());
     let state = host

@@ -9,7 +9,8 @@ use crate::measure::print_times;
 use crate::proxies;
 use cutover_test_support::{Connection, Host, get};
 
-/// The pause after each switch, so that every contender starts equally cold. Also, nginx's old workers go on accepting for 100 ms.
+/// The pause after each switch, so that every contender is equally idle before its next one. It
+/// also outlasts the 100 ms for which nginx's old workers go on accepting connections.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub fn one_service() {
@@ -46,7 +47,7 @@ pub fn among_many() {
 struct Row {
     times: Vec<Duration>,
     failed: usize,
-    /// Connections that were idle during a switch, and did not outlive it.
+    /// Connections that were idle during a switch, and were closed by it.
     closed: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Requests a second and their 99th percentile, by `wrk` on loopback.
+//! Measures requests per second and p99 latency, with `wrk` on loopback.
 
 use std::process::Command;
 use std::time::Duration;

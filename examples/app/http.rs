@@ -101,7 +101,8 @@ impl App {
         if !self.settings.delay.is_zero() {
             sleep(self.settings.delay).await;
         }
-        // Evenly spaced, so that a test sees the same failures on each run.
+        // The failures are evenly spaced and not random, so that a test sees the same ones on each
+        // run.
         let percent = self.settings.error_percent;
         (served + 1) * percent / 100 == served * percent / 100
     }

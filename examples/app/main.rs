@@ -1,7 +1,7 @@
 //! The sample application of the tests, the demo and the benchmark.
 //!
-//! It reports its version and instance in every response, and misbehaves on request. It has no handler for SIGTERM beyond
-//! exiting at once, so any request that is still in flight when it is stopped fails visibly.
+//! It reports its version and instance in every response, and misbehaves on request. On SIGTERM it
+//! exits at once, so any request that is still in flight when it is stopped fails visibly.
 
 mod grpc;
 mod http;
@@ -94,7 +94,8 @@ impl App {
                 let socket = TcpSocket::new_v4()?;
                 socket.set_reuseaddr(true)?;
                 socket.bind(([0, 0, 0, 0], *port).into())?;
-                // A benchmark uses one app for 1,000 services, and a dropped connect is resent after a second.
+                // The backlog is large because a benchmark uses one app for 1,000 services, and a
+                // connection attempt that the kernel drops is only retried after a second.
                 let listener = socket.listen(4096)?;
                 loop {
                     let (stream, _) = listener.accept().await?;

@@ -18,7 +18,8 @@ pub struct Settings {
     pub error_percent: u64,
     /// `APP_DELAY_MS`: added to each request but the health check.
     pub delay: Duration,
-    /// `APP_CRASH_AFTER`: exits with code 42 after this many requests; 0 is at start.
+    /// `APP_CRASH_AFTER`: exits with code 42 after this many requests. With 0 it exits as it
+    /// starts.
     pub crash_after: Option<u64>,
     /// `APP_UNHEALTHY`: fails the health check until asked for `/health/on`.
     pub unhealthy: bool,

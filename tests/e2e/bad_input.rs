@@ -72,7 +72,7 @@ fn a_file_is_not_read_while_its_writer_is_part_way_through() {
     host.deploy(web("v1 v2"));
     let containers = host.containers();
     let whole = host.expand(web("v1 v2 v3"));
-    // What comes before the second version is a valid manifest, which would remove that version.
+    // The text before `v2` is a valid manifest by itself, and applying it would remove `v2`.
     let (first, rest) = whole.split_at(whole.find("  v2:").unwrap());
     let mut file = File::create(host.path(host.source)).unwrap();
     file.write_all(first.as_bytes()).unwrap();

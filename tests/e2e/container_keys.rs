@@ -1,4 +1,4 @@
-//! Any image, with the settings that it has elsewhere.
+//! The `container` keys, which let an existing image run with the settings that it already has.
 
 use serde_json::json;
 

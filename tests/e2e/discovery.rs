@@ -47,7 +47,7 @@ fn a_changed_list_changes_the_endpoints_of_the_same_revision() {
         host.hold_request(),
     );
 
-    // The warm-up is too short to be caught by polling.
+    // The warm-up is too short for polling to see it, so the test follows `status --watch`.
     let mut watch = host.command("status --watch").start();
     until("the status is watched", || {
         !watch.output().stdout.is_empty()

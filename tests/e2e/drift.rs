@@ -13,7 +13,7 @@ fn a_container_that_is_killed_paused_or_removed_is_repaired() {
             .container("stopTimeout: 1s"),
     );
     for command in ["kill", "pause", "rm -f"] {
-        // A request that is sent to a frozen process can only wait for it.
+        // There is no load during `pause`, because a request to a paused container would hang.
         let load = (command != "pause").then(|| Load::of(host.port, &[get("/")]));
         docker(&format!("{command} {}", host.containers()[0])).exits(0);
         until(&format!("`docker {command}` is repaired"), || {
@@ -27,7 +27,8 @@ fn a_container_that_is_killed_paused_or_removed_is_repaired() {
     }
 }
 
-/// Each request makes a new connection to the application, so that a dead link shows at once.
+/// Each request makes a new connection to the application, so a broken link to its socket makes
+/// requests fail at once.
 fn without_keep_alive() -> Service {
     web("v1").with("upstream: {keepAlive: false}")
 }

@@ -59,7 +59,8 @@ fn nothing_is_stopped_while_envoy_has_missed_the_update() {
     load.assert_flawless();
 }
 
-/// A hot restart asks keep-alive clients to reconnect, so only failures count.
+/// Asserts that `change` causes a hot restart with no failed request. Closed connections are
+/// allowed, because a hot restart asks keep-alive clients to reconnect.
 fn assert_hot_restart(host: &Host, change: impl FnOnce()) {
     let (load, old, containers) = (host.load(), host.envoy_pid(), host.containers());
     let mut download = host.connect();

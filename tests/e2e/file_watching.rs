@@ -11,7 +11,8 @@ fn defaulting_to(version: &str) -> Service {
         .with(format!("default: {version}"))
 }
 
-/// Runs each script with a manifest in `next` that names the other default, and asserts that it takes over.
+/// Before each script, writes a manifest with the other default version to the file `next`. The
+/// script puts that file in place, and the new default must then serve.
 fn assert_each_takes_effect(source: &'static str, first: &str, scripts: &[&str]) {
     let mut host = Host::without_docker();
     host.source = source;

@@ -5,19 +5,19 @@ use rustix::process::Signal;
 use cutover_test_support::*;
 
 /// A host on which `v1` and `v2` are plain processes.
-fn member(name: &str, url: &str) -> (Host, [Process; 2]) {
-    member_on(Host::without_docker(), name, url)
+fn fleet_host(name: &str, url: &str) -> (Host, [Process; 2]) {
+    join_with_apps(Host::without_docker(), name, url)
 }
 
 /// A host with a short lease, so that the fleet notices sooner when it goes silent. Not for tests
 /// that kill etcd's leader, because the election can take longer than this lease.
-fn short_lease_member(name: &str, url: &str) -> (Host, [Process; 2]) {
+fn short_lease_host(name: &str, url: &str) -> (Host, [Process; 2]) {
     let mut host = Host::without_docker();
     host.set_env("CUTOVER_LEASE", "10s");
-    member_on(host, name, url)
+    join_with_apps(host, name, url)
 }
 
-fn member_on(host: Host, name: &str, url: &str) -> (Host, [Process; 2]) {
+fn join_with_apps(host: Host, name: &str, url: &str) -> (Host, [Process; 2]) {
     let host = host.join_fleet(name, "web", url);
     let apps = ["v1", "v2"].map(|version| host.start_app(version));
     (host, apps)
@@ -40,12 +40,12 @@ fn needing_approval(version: &str) -> Service {
 fn a_release_goes_on_when_etcd_loses_its_leader_and_fleet_commands_reach_every_host() {
     let mut etcd = Etcd::start(3);
     let publisher = Publisher::new(etcd.url("shop"));
-    let members = [
-        member("a", &publisher.url),
-        member("b", &publisher.url),
-        member("c", &publisher.url),
+    let hosts = [
+        fleet_host("a", &publisher.url),
+        fleet_host("b", &publisher.url),
+        fleet_host("c", &publisher.url),
     ];
-    let [a, b, c] = members.each_ref().map(|(host, _)| host);
+    let [a, b, c] = hosts.each_ref().map(|(host, _)| host);
     publisher.await_hosts(3);
     publisher
         .fleet("status")
@@ -65,7 +65,7 @@ fn a_release_goes_on_when_etcd_loses_its_leader_and_fleet_commands_reach_every_h
     publisher.await_approval(0);
     etcd.kill(etcd.leader());
     // A host that joins in mid-release gets the last good release.
-    let (late, _apps) = member("d", &publisher.url);
+    let (late, _apps) = fleet_host("d", &publisher.url);
     late.wait().exits(0);
     late.assert_serves("v1");
     // Reads go on once there is a new leader, but a write that went to the old one has to time out.
@@ -144,24 +144,24 @@ fn on_consul_a_bad_release_touches_only_the_first_wave_and_a_cut_off_host_catche
 fn on_etcd_a_bad_release_touches_only_the_first_wave_and_a_cut_off_host_catches_up() {
     let etcd = Etcd::start(3);
     let (port, relay) = (etcd.ports[0], Relay::to(etcd.ports[0]));
-    let far = relay.in_place_of(port, &format!("etcd://127.0.0.1:{port}/shop"));
-    bad_release_and_cut_off_host(&etcd.url("shop"), &far, &relay, || etcd.compact());
+    let relayed_url = relay.in_place_of(port, &format!("etcd://127.0.0.1:{port}/shop"));
+    bad_release_and_cut_off_host(&etcd.url("shop"), &relayed_url, &relay, || etcd.compact());
 }
 
-/// The third host reaches the store at `far`, through `relay`.
+/// The third host reaches the store at `relayed_url`, through `relay`.
 fn bad_release_and_cut_off_host(
     url: &str,
-    far: &str,
+    relayed_url: &str,
     relay: &Relay,
     before_reconnecting: impl FnOnce(),
 ) {
     let publisher = Publisher::new(url.to_owned());
-    let members = [
-        short_lease_member("a", url),
-        short_lease_member("b", url),
-        short_lease_member("c", far),
+    let hosts = [
+        short_lease_host("a", url),
+        short_lease_host("b", url),
+        short_lease_host("c", relayed_url),
     ];
-    let [a, b, c] = members.each_ref().map(|(host, _)| host);
+    let [a, b, c] = hosts.each_ref().map(|(host, _)| host);
     publisher.await_hosts(3);
     publisher.publish(release("v1"), "").exits(0);
     c.wait().exits(0);
@@ -232,7 +232,7 @@ fn bad_release_and_cut_off_host(
 fn publish_checks_every_role_and_every_live_host_and_reads_no_secret() {
     let etcd = Etcd::start(1);
     let publisher = Publisher::new(etcd.url("shop"));
-    let (host, _apps) = member("a", &publisher.url);
+    let (host, _apps) = fleet_host("a", &publisher.url);
     publisher.await_hosts(1);
     let job = service("job", "v1").with("nodes: {role: job}");
     publisher
@@ -318,9 +318,9 @@ fn a_fleet_hook_runs_on_one_host_and_its_result_holds_for_all() {
         Host::new().join_fleet("b", "web", &publisher.url),
     ];
     publisher.await_hosts(2);
-    let migrating = |version: &str, ending: &str| {
+    let migrating = |version: &str, last_command: &str| {
         let script = format!(
-            "echo $CUTOVER_VERSION hook >>/journal/log; until test -e /journal/go; do sleep 0.1; done; {ending}"
+            "echo $CUTOVER_VERSION hook >>/journal/log; until test -e /journal/go; do sleep 0.1; done; {last_command}"
         );
         web(version)
             .with("listen: 127.0.0.1:${node.labels.port}")
@@ -378,8 +378,11 @@ fn a_fleet_hook_runs_on_one_host_and_its_result_holds_for_all() {
 fn a_host_that_does_not_run_the_release_opens_no_wave_and_fails_it_in_time() {
     let etcd = Etcd::start(1);
     let publisher = Publisher::new(etcd.url("shop"));
-    let members = [member("a", &publisher.url), member("b", &publisher.url)];
-    let [a, b] = members.each_ref().map(|(host, _)| host);
+    let hosts = [
+        fleet_host("a", &publisher.url),
+        fleet_host("b", &publisher.url),
+    ];
+    let [a, b] = hosts.each_ref().map(|(host, _)| host);
     publisher.await_hosts(2);
     publisher.publish(release("v1"), "--wait").exits(0);
 
@@ -433,7 +436,7 @@ fn a_host_that_does_not_run_the_release_opens_no_wave_and_fails_it_in_time() {
 fn a_host_returns_to_its_last_good_release_though_the_store_has_lost_it() {
     let etcd = Etcd::start(1);
     let publisher = Publisher::new(etcd.url("shop"));
-    let (host, _apps) = member("a", &publisher.url);
+    let (host, _apps) = fleet_host("a", &publisher.url);
     publisher.await_hosts(1);
     publisher.publish(release("v1"), "--wait").exits(0);
     until(

@@ -6,7 +6,8 @@ use serde_json::json;
 
 use cutover_test_support::*;
 
-/// Both roles. The hosts' `v2` is healthy only where the test has made the file `journal/go`.
+/// A release with a service for the application hosts and one for the ingress. On an application
+/// host, `v2` is healthy only once the test has created the file `journal/go` there.
 fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
     let role = |name: &str| {
         service(name, versions)
@@ -21,25 +22,29 @@ fn release(image: &str, versions: &str, default: &str, canary: &str) -> String {
     if versions.contains("v2") {
         app = app.version("v2", "env: {APP_HEALTHY_IF: /journal/go}");
     }
-    let front = role("front")
+    let ingress_service = role("front")
         .with(format!("canary: {{{canary}}}"))
         .with("warmup: 500ms");
-    app.and(versions.split(' ').fold(front, |front, name| {
-        front.version(name, "discover: {fleet: web}")
-    }))
+    app.and(
+        versions
+            .split(' ')
+            .fold(ingress_service, |ingress_service, name| {
+                ingress_service.version(name, "discover: {fleet: web}")
+            }),
+    )
 }
 
 /// Waits until the ingress is converged with this many servers for each version.
 #[track_caller]
 fn await_servers(ingress: &Host, expected: &[u64]) {
     until("the ingress has found the hosts", || {
-        let front = ingress.service("front");
-        let ready = front["revisions"]
+        let ingress_service = ingress.service("front");
+        let ready = ingress_service["revisions"]
             .as_array()
             .into_iter()
             .flatten()
             .map(|revision| &revision["ready"]);
-        front["phase"] == "converged" && ready.eq(expected)
+        ingress_service["phase"] == "converged" && ready.eq(expected)
     });
 }
 
@@ -140,7 +145,7 @@ fn a_service_that_only_a_gateway_routes_to_is_discovered() {
     let app = service("web", "v1")
         .with("nodes: {role: web}")
         .endpoint("v1", "unix:${node.labels.dir}/v1.sock");
-    let front = service("front", "v1")
+    let ingress_service = service("front", "v1")
         .with("nodes: {role: front}")
         .with(listen)
         .version("v1", "discover: {fleet: web}");
@@ -148,7 +153,7 @@ fn a_service_that_only_a_gateway_routes_to_is_discovered() {
         "kind: Gateway\nname: public\nnodes: {{role: web}}\n{listen}\nroutes: [{{service: web}}]\n"
     );
     let publisher = Host::bare();
-    publisher.write(app.and(front.and(gateway)));
+    publisher.write(app.and(ingress_service.and(gateway)));
     publisher
         .cutover(&format!("publish --to {url} --wait --timeout 60s"))
         .exits(0);

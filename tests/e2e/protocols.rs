@@ -59,7 +59,7 @@ fn a_grpc_stream_stays_open_across_a_release() {
     until("v2 answers on the same channel", || {
         grpc_client.call().expect("no call fails") == "v2"
     });
-    // Five seconds of messages reach well past the switch.
+    // The stream sends messages for five seconds, which is well past the switch.
     for _ in 0..50 {
         assert!(
             grpc_client

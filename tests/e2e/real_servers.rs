@@ -4,7 +4,8 @@ use std::fs;
 
 use cutover_test_support::*;
 
-/// Replaces the server 20 times under load. The first replacement finds a download and an upload in flight.
+/// Replaces the server 20 times under load. A download and an upload are in flight during the first
+/// replacement.
 fn assert_replaced_flawlessly(host: &Host, manifest: impl Fn(&str) -> String) {
     host.deploy(manifest("v0"));
     let load = host.load();

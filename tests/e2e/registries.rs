@@ -14,7 +14,8 @@ fn with_short_start_timeout(service: Service) -> Service {
     service.with("health: {path: /healthz, startTimeout: 1s}")
 }
 
-/// A slow pull may outlast `startTimeout` before it fails.
+/// Waits until `web` has failed with these words in its message. If the pull is slow, the service
+/// may first fail on `startTimeout`, with another message.
 #[track_caller]
 fn await_failure(host: &Host, words: &str) -> Output {
     until("the pull has failed", || {
@@ -107,7 +108,8 @@ fn a_repair_ignores_a_moved_tag_and_pull_always_follows_it() {
             .container("pullInterval: 1s"),
     );
     host.await_serves("second");
-    // Pushed from under another name, so that only the registry sees the tag move.
+    // The image is pushed under another tag, which is then copied inside the registry. So `latest`
+    // moves in the registry, and not in the local Docker.
     registry.push("next", "third");
     host.shell(
         "cd registry/data/docker/registry/v2/repositories/web/_manifests/tags; cp -r next/. latest",

@@ -1,4 +1,4 @@
-//! The main job: a new version takes over, and no request fails.
+//! Releases: a new version replaces the old one, and no request fails.
 
 use rustix::process::Signal;
 use tokio_tungstenite::tungstenite;

@@ -86,7 +86,8 @@ fn a_busy_replica_gets_fewer_requests() {
         .iter()
         .filter(|response| response.instance() == busy)
         .count();
-    // Round robin would give it 200 requests. The less busy of two random choices gives it 100.
+    // Round robin would give the busy replica 200 requests. Envoy takes the less busy of two random
+    // replicas, which gives it about 100.
     assert!(
         to_busy < 150,
         "the busy replica got {to_busy} of 400 requests"

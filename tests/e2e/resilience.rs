@@ -1,4 +1,4 @@
-//! Timeouts, retries, limits and maintenance, toward the application.
+//! Timeouts, retries, limits and maintenance mode, on Envoy's connections to the application.
 
 use std::collections::BTreeSet;
 use std::thread;

@@ -52,7 +52,7 @@ fn the_tutorial_leads_from_nothing_to_a_canary_a_release_and_a_rollback() {
         );
     }
     host.defer("docker image rm -f cutover-hello:1 cutover-hello:2");
-    // `make test-dist` names each binary that it has installed.
+    // `make test-dist` runs this test with each binary that it has installed.
     let binary = env::var_os("CUTOVER_TEST_BINARY").map_or_else(|| built("cutover"), PathBuf::from);
     let installed = tempfile::tempdir().unwrap();
     fs::copy(binary, installed.path().join("cutover")).unwrap();

@@ -92,7 +92,8 @@ fn the_new_binary_takes_over_a_host_in_mid_rollout_without_disturbing_it() {
     assert_eq!(certificate_serial(&host, acme_port), certificate);
     assert_eq!(order_count(&mut pebble_server), 1);
 
-    // An upgrade may hot-restart Envoy, which asks clients to reconnect. So only failures count.
+    // An upgrade may hot-restart Envoy, which asks clients to reconnect. So closed connections are
+    // allowed, and failed requests are not.
     web_load.finish().assert_none_failed("");
     let api_report = api_load.finish();
     api_report.assert_none_failed("");

@@ -304,6 +304,6 @@ fn envoy_agrees_with_the_reference_interpreter() {
     assert_eq!(
         Vec::from_iter(results).join(" "),
         all,
-        "the generator should reach every ending"
+        "the generator should reach every result"
     );
 }

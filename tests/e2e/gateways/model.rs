@@ -154,7 +154,8 @@ fn action(rng: &mut Rng, is_terminal: bool) -> Action {
     }
 }
 
-/// Built from the end, so that each jump has its targets to choose from.
+/// A random pipeline. It is built from the last step to the first, so that the steps which a jump
+/// may target already exist.
 pub fn pipeline(rng: &mut Rng, falls_through: bool) -> Vec<Step> {
     let mut steps: Vec<Step> = Vec::new();
     let length = if falls_through {

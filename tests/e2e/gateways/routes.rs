@@ -177,7 +177,8 @@ fn the_body_limit_is_exact_however_the_body_comes() {
                     "{version} {body}"
                 );
             }
-            // The client may be cut off while it still sends.
+            // Envoy may close the connection while the client is still sending, and then the client
+            // sees no response.
             assert!(
                 send("/large", (3 << 20) + 1).is_none_or(|response| response.ends_with(" 413"))
             );
@@ -277,14 +278,14 @@ fn fifty_edits_under_load_fail_no_request_and_keep_a_websocket() {
 #[test]
 fn every_kind_of_route_to_a_service_follows_its_release() {
     let host = Host::new();
-    let front = gateway(
+    let public_gateway = gateway(
         "routes: [{hosts: piped, pipeline: piped}, {hosts: relayed, pipeline: relayed}, {service: web}]",
     ) + &pipeline("piped", "[{proxy: {service: web}}]")
         + &pipeline(
             "relayed",
             "[{proxy: {service: web}, jumpIf: {failureCode: sorry, unavailable: sorry}}, {name: sorry, respond: {body: sorry}}]",
         );
-    let deploy = |service: Service| host.deploy(format!("{service}{front}"));
+    let deploy = |service: Service| host.deploy(format!("{service}{public_gateway}"));
     let requests = ["plain", "piped", "relayed"].map(|name| get("/").host(name));
     deploy(service("web", "v1 v2").with("canary: {v2: 30}"));
     assert_eq!(
@@ -316,7 +317,7 @@ fn every_kind_of_route_to_a_service_follows_its_release() {
     held.send_head(&get("/events/100000").host("relayed"))
         .unwrap();
     held.await_response().unwrap();
-    host.apply(format!("{}{front}", service("web", "v3")));
+    host.apply(format!("{}{public_gateway}", service("web", "v3")));
     until("v1 is held up by its request", || {
         host.service("web")["message"]
             .as_str()
@@ -334,7 +335,7 @@ fn every_kind_of_route_to_a_service_follows_its_release() {
         .version("v4", "env: {APP_ERROR_PERCENT: '50'}")
         .with(rollout);
     let load = Load::of(host.port, &requests[2..]);
-    host.apply(format!("{failing}{front}"));
+    host.apply(format!("{failing}{public_gateway}"));
     host.await_phase("web", "failed");
     load.assert_flawless();
     deploy(service("web", "v3").with("maintenance: {status: 503, body: closed}"));

@@ -1,4 +1,4 @@
-//! Real clients, brokers, authorizers and modules.
+//! Gateways with third-party software: an MQTT broker, a gRPC client, OPA and a Wasm module.
 
 use std::process::Command;
 
@@ -88,8 +88,8 @@ fn grpc_shares_a_port_with_http_and_passes_a_pipeline() {
     );
     host.write_file(
         "health.proto",
-        "syntax = 'proto3'; package grpc.health.v1; message Ask {} message Told { int32 status = 1; }
-         service Health { rpc Check(Ask) returns (Told); }",
+        "syntax = 'proto3'; package grpc.health.v1; message Request {} message Response { int32 status = 1; }
+         service Health { rpc Check(Request) returns (Response); }",
     );
     let check = |flags| {
         let call = "-plaintext -proto health.proto 127.0.0.1:$PORT grpc.health.v1.Health/Check";

@@ -96,7 +96,7 @@ impl Host {
     /// Builds the sample image with one more Dockerfile instruction.
     #[track_caller]
     pub fn derive_image(&self, name: &str, instruction: &str) -> String {
-        // The label keeps apart the ids of different tests' images.
+        // The label gives each test's image a different id, even if their content is the same.
         self.write_file(
             "build/Dockerfile",
             format!("FROM $IMAGE\nLABEL test=$OWNER\n{instruction}\n"),

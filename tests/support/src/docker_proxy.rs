@@ -117,7 +117,7 @@ impl Drop for DockerProxy {
     fn drop(&mut self) {
         self.shared.state.lock().unwrap().ended = true;
         self.inject(Fault::Down);
-        // Wakes the listener, so that it sees the end.
+        // This connection wakes the listening thread, which then sees `ended` and exits.
         let _ = UnixStream::connect(&self.socket);
     }
 }
@@ -140,7 +140,8 @@ impl Shared {
         daemon.shutdown(Shutdown::Both).and(outcome)
     }
 
-    /// Clients do not pipeline, so a request always begins a read.
+    /// Docker's clients do not pipeline requests, so each request starts at the beginning of a
+    /// read.
     fn forward(
         &self,
         number: usize,

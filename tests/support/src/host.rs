@@ -72,7 +72,7 @@ impl Host {
     /// A host with neither Docker nor Envoy.
     pub fn bare() -> Self {
         failure::record_panics();
-        // Short, because the paths of sockets in it are limited to 108 bytes.
+        // The folder's name is short, because the path of a socket in it is limited to 108 bytes.
         let folder = tempfile::Builder::new().prefix("co-").tempdir().unwrap();
         let dir = folder.path().canonicalize().unwrap();
         fs::create_dir(dir.join("journal")).unwrap();
@@ -332,7 +332,8 @@ impl Drop for Host {
             self.shell(
                 "docker ps -aq --filter label=cutover.owner=$OWNER | xargs -r docker rm -fv",
             );
-            // Docker has addresses for only about thirty networks.
+            // Docker has addresses for only about thirty networks, so a test must not leave its own
+            // behind.
             self.shell("docker network rm cutover-$OWNER");
         }
         for script in self.clean_ups.take() {

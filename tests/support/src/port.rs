@@ -1,4 +1,4 @@
-//! Ports that nothing else takes between choosing one and binding it.
+//! Chooses ports that nothing else will take before the test binds them.
 
 use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
@@ -7,7 +7,8 @@ use std::sync::Mutex;
 
 /// A loopback port below the ephemeral range, reserved against other test processes until this one exits.
 pub fn free_port() -> u16 {
-    // The kernel lets one socket have an abstract name, and frees it however its process ends.
+    // A port is reserved by binding an abstract Unix socket that is named after it. Only one socket
+    // can have that name, and the kernel frees it when the process ends, even by a crash.
     static CLAIMS: Mutex<Vec<UnixDatagram>> = Mutex::new(Vec::new());
     for _ in 0..1000 {
         let port = fastrand::u16(20_000..32_000);

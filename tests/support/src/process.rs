@@ -24,7 +24,8 @@ pub trait Run {
 impl Run for Command {
     #[track_caller]
     fn start(&mut self) -> Process {
-        // Files, not pipes: a pipe fills up, and a detached grandchild would hold it open.
+        // The output goes to files, because a pipe can fill up, and a detached grandchild would
+        // hold it open.
         let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
         self.stdin(Stdio::null())
             .stdout(stdout.try_clone().unwrap())

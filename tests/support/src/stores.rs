@@ -175,7 +175,7 @@ impl Consul {
         Self::launch("dc1", true)
     }
 
-    /// Another datacenter, which this one can reach.
+    /// Starts a server in another datacenter, and joins it to this one.
     pub fn federated(&self, datacenter: &str) -> Self {
         let other = Self::launch(datacenter, false);
         self.ctl(&format!("join -wan 127.0.0.1:{}", other.wan_port))

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// Generous, because it is only ever reached by a test that fails.
+/// How long a wait may last. It is generous, because only a test that fails waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
