@@ -30,26 +30,26 @@ const NO_LIMIT: u32 = 1_000_000_000;
 pub struct View {
     /// The file's config version. Users' templates refer to it by this name.
     serial: String,
-    instance_clusters: Vec<InstanceClusterView>,
-    failover_clusters: Vec<FailoverClusterView>,
-}
-
-/// A cluster whose endpoints are instances: a [`RevisionCluster`] or a [`TcpSplit`].
-#[derive(Serialize)]
-struct InstanceClusterView {
-    name: String,
-    stat_name: String,
-    options: Fragment,
-    endpoints: Fragment,
+    clusters: Vec<ClusterView>,
 }
 
 #[derive(Serialize)]
-struct FailoverClusterView {
+struct ClusterView {
     name: String,
     stat_name: String,
     options: Fragment,
-    /// The cluster for each attempt.
-    attempts: Fragment,
+    #[serde(flatten)]
+    targets: Targets,
+}
+
+/// Where a cluster sends its requests.
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Targets {
+    /// The instances of a [`RevisionCluster`] or a [`TcpSplit`].
+    Endpoints(Fragment),
+    /// For a [`FailoverCluster`], the cluster for each attempt.
+    Attempts(Fragment),
 }
 
 pub fn view(file: &ClustersFile) -> View {
@@ -75,8 +75,10 @@ pub fn view(file: &ClustersFile) -> View {
     }
     View {
         serial: file.config_version.0.to_string(),
-        instance_clusters,
-        failover_clusters,
+        clusters: instance_clusters
+            .into_iter()
+            .chain(failover_clusters)
+            .collect(),
     }
 }
 
@@ -84,7 +86,7 @@ fn revision_cluster(
     service: &ServiceName,
     revision: &RevisionId,
     cluster: &RevisionCluster,
-) -> InstanceClusterView {
+) -> ClusterView {
     let options = InstanceOptions {
         lb_policy: "LEAST_REQUEST",
         connect_timeout: seconds(cluster.upstream.connect_timeout),
@@ -100,15 +102,15 @@ fn revision_cluster(
             .map(|endpoint| LbEndpoint::new(service, &cluster.version, endpoint))
             .collect(),
     };
-    InstanceClusterView {
+    ClusterView {
         name: revision_cluster_name(service, revision),
         stat_name: endpoints_stat_name(revision.key(), cluster.endpoints.keys()),
         options: Fragment::fields(&options, 4),
-        endpoints: Fragment::value(&[endpoints], 4),
+        targets: Targets::Endpoints(Fragment::value(&[endpoints], 4)),
     }
 }
 
-fn tcp_cluster(service: &ServiceName, split: &TcpSplit) -> InstanceClusterView {
+fn tcp_cluster(service: &ServiceName, split: &TcpSplit) -> ClusterView {
     let options = InstanceOptions {
         lb_policy: if split.sticky {
             "RING_HASH"
@@ -138,11 +140,11 @@ fn tcp_cluster(service: &ServiceName, split: &TcpSplit) -> InstanceClusterView {
             });
         }
     }
-    InstanceClusterView {
+    ClusterView {
         name: tcp_split_name(service),
         stat_name: endpoints_stat_name("tcp", split.endpoints.keys()),
         options: Fragment::fields(&options, 4),
-        endpoints: Fragment::value(&priorities, 4),
+        targets: Targets::Endpoints(Fragment::value(&priorities, 4)),
     }
 }
 
@@ -154,7 +156,7 @@ fn failover_cluster<'a>(
     cluster: &FailoverCluster,
     clusters: &'a ServiceClusters,
     options_cache: &mut FailoverOptionsCache<'a>,
-) -> FailoverClusterView {
+) -> ClusterView {
     let primary = &cluster.failover.primary;
     let fallback = cluster
         .attempts
@@ -172,13 +174,13 @@ fn failover_cluster<'a>(
             name: revision_cluster_name(service, revision),
         })
         .collect();
-    FailoverClusterView {
+    ClusterView {
         name: failover_cluster_name(service, &cluster.failover),
         // The name omits the fallback, so that a revision keeps one set of counters when its
         // fallback changes.
         stat_name: format!("{FAILOVER_STAT_PREFIX}{}", primary.key()),
         options: options.clone(),
-        attempts: Fragment::value(&attempts, 6),
+        targets: Targets::Attempts(Fragment::value(&attempts, 6)),
     }
 }
 

@@ -6,6 +6,9 @@
 //!   policy, such as retries, headers and timeouts, in types that serialize to Envoy's JSON.
 //! - The template gives the outline of the file, and places the view's values in it.
 //!
+//! The bootstrap is the exception. No manifest affects it, so its few constant settings are written
+//! in its template, where an operator can change them with `--templates`.
+//!
 //! The other modules are shared: `templates` runs the template engine, `json` lays out the pieces of
 //! JSON that views pass to templates, `envoy` has the Envoy messages that several files use,
 //! `headers` names cutover's internal headers, and `scripts` has the Lua.

@@ -12,6 +12,9 @@ use crate::{
 pub struct View<'a> {
     /// The file's config version. Users' templates refer to it by this name.
     serial: String,
+    /// A line to put before the PEM text, which PEM parsers ignore. It differs for each write. If
+    /// Envoy reads content that it has rejected before, it sees no change and reports success.
+    stamp: String,
     name: String,
     pair: Option<&'a KeyPair>,
     authorities: Option<&'a Secret>,
@@ -25,6 +28,7 @@ pub fn view(id: SecretId, file: &SecretFile) -> Option<View<'_>> {
     };
     Some(View {
         serial: file.config_version.0.to_string(),
+        stamp: format!("write {}\n", file.config_version.0),
         name: id.to_string(),
         pair,
         authorities,

@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 
 use minijinja::{
-    AutoEscape, Environment, UndefinedBehavior, Value, syntax::SyntaxConfig, value::Serde,
+    AutoEscape, Environment, State, UndefinedBehavior, Value,
+    syntax::SyntaxConfig,
+    value::{Kwargs, Serde},
 };
 use serde::{Serialize, de::IgnoredAny};
 
@@ -91,7 +93,7 @@ impl Templates {
         let mut environment = Environment::new();
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
         environment.set_auto_escape_callback(|_| AutoEscape::Json);
-        environment.add_filter("drop_last_comma", drop_last_comma);
+        environment.add_function("each", each);
         // For overrides that put text into a header's value.
         environment.add_filter("literal", escape_format);
         if let Ok(syntax) = SyntaxConfig::builder().keep_trailing_newline(true).build() {
@@ -147,11 +149,18 @@ impl Templates {
     }
 }
 
-/// Lets a template write a comma after every item of a list, although JSON allows none after the
-/// last.
-fn drop_last_comma(items: &str) -> Value {
-    let items = items.trim_end();
-    Value::from_safe_string(items.strip_suffix(',').unwrap_or(items).to_owned())
+/// Renders the body of `{% call(item) each(items) %}` for each item, as the items of a JSON list. It
+/// is a `for` loop that also writes the commas, so that no template has to.
+fn each(state: &mut State, items: Value, call: Kwargs) -> Result<Value, minijinja::Error> {
+    let body: Value = call.get("caller")?;
+    let mut text = String::new();
+    for (index, item) in items.try_iter()?.enumerate() {
+        if index > 0 {
+            text.push(',');
+        }
+        text.push_str(body.call(state, &[item])?.as_str().unwrap_or_default());
+    }
+    Ok(Value::from_safe_string(text))
 }
 
 #[cfg(test)]
@@ -204,9 +213,8 @@ mod tests {
     }
 
     #[test]
-    fn only_the_comma_after_the_last_item_is_dropped() {
-        let text =
-            "[{% filter drop_last_comma %}{% for x in all %}{{ x }},{% endfor %}{% endfilter %}]";
+    fn each_puts_commas_between_the_items() {
+        let text = "[{% call(x) each(all) %}{{ x }}{% endcall %}]";
         assert_eq!(render(text, json!({"all": []})).unwrap(), "[]");
         assert_eq!(
             render(text, json!({"all": [1, "a,"]})).unwrap(),

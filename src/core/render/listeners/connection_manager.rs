@@ -62,7 +62,7 @@ struct EarlyHeaderMutationConfig {
 /// `trusted` is set if the peers are those trusted proxies. Returns `None` for a TCP listener.
 pub fn options(
     listener: &Listener,
-    guard: &ListenerLimits,
+    limits: &ListenerLimits,
     trusted: Option<&[CidrRange]>,
     layout: &Layout,
 ) -> Option<Options> {
@@ -72,7 +72,7 @@ pub fn options(
     let idle_timeout = match key {
         // Zero disables the timeout. The request is already subject to the gateway's.
         ListenerKey::Internal(_) => Duration::ZERO,
-        ListenerKey::Public(_) | ListenerKey::Egress(_) => guard.idle_timeout,
+        ListenerKey::Public(_) | ListenerKey::Egress(_) => limits.idle_timeout,
     };
     let tracing = match listener {
         Listener::Http { address, options } => options
@@ -88,10 +88,10 @@ pub fn options(
             "config_source": {"path_config_source": {"path": routes_file.to_string_lossy()}},
         }),
         client_address: client_address(&key, trusted),
-        public: matches!(key, ListenerKey::Public(_)).then(|| public_options(guard)),
+        public: matches!(key, ListenerKey::Public(_)).then(|| public_options(limits)),
         client_certificate: client_certificate(listener),
         tracing,
-        request_headers_timeout: seconds(guard.header_timeout),
+        request_headers_timeout: seconds(limits.header_timeout),
         stream_idle_timeout: seconds(idle_timeout),
         common_http_protocol_options: json!({"idle_timeout": seconds(idle_timeout)}),
         early_header_mutation_extensions: [EarlyHeaderMutation {
@@ -149,12 +149,12 @@ fn client_address(key: &ListenerKey, trusted: Option<&[CidrRange]>) -> Value {
     }
 }
 
-fn public_options(guard: &ListenerLimits) -> PublicOptions {
+fn public_options(limits: &ListenerLimits) -> PublicOptions {
     PublicOptions {
         append_x_forwarded_port: true,
         normalize_path: true,
         merge_slashes: true,
-        path_with_escaped_slashes_action: if guard.keeps_escaped_slashes {
+        path_with_escaped_slashes_action: if limits.keeps_escaped_slashes {
             "KEEP_UNCHANGED"
         } else {
             "UNESCAPE_AND_REDIRECT"

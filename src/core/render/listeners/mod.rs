@@ -121,17 +121,17 @@ impl<'a> Builder<'a> {
     }
 
     fn listener(&self, listener: &Listener) -> ListenerView {
-        let guard = listener
+        let limits = listener
             .options()
             .map_or_else(ListenerLimits::default, |options| options.limits.clone());
 
         // Trusted proxies get a filter chain of their own. The last chain is for all other peers.
         let mut filter_chains = Vec::new();
-        if !guard.trusted_proxies.is_empty() {
-            let trusted = cidr_ranges(&guard.trusted_proxies);
-            filter_chains.push(self.filter_chain(listener, &guard, Some(&trusted)));
+        if !limits.trusted_proxies.is_empty() {
+            let trusted = cidr_ranges(&limits.trusted_proxies);
+            filter_chains.push(self.filter_chain(listener, &limits, Some(&trusted)));
         }
-        filter_chains.push(self.filter_chain(listener, &guard, None));
+        filter_chains.push(self.filter_chain(listener, &limits, None));
 
         ListenerView {
             name: listener.name(),
@@ -144,7 +144,7 @@ impl<'a> Builder<'a> {
     fn filter_chain(
         &self,
         listener: &Listener,
-        guard: &ListenerLimits,
+        limits: &ListenerLimits,
         trusted: Option<&[CidrRange]>,
     ) -> FilterChainView {
         let mut options = json!({});
@@ -153,12 +153,12 @@ impl<'a> Builder<'a> {
         }
         if !listener.certificates().is_empty() {
             options["transport_socket"] = tls_transport_socket(listener, self.layout);
-            options["transport_socket_connect_timeout"] = seconds(guard.header_timeout).into();
+            options["transport_socket_connect_timeout"] = seconds(limits.header_timeout).into();
         }
 
         let http = |parts: &HttpParts| ProxyView::Http {
             options: Fragment::fields(
-                &connection_manager::options(listener, guard, trusted, self.layout),
+                &connection_manager::options(listener, limits, trusted, self.layout),
                 12,
             ),
             protocol_options: self.protocol_options.clone(),
@@ -174,15 +174,15 @@ impl<'a> Builder<'a> {
                 } else {
                     &self.plain
                 };
-                let filters = [&connection_limit(guard), &self.peer_filter];
+                let filters = [&connection_limit(limits), &self.peer_filter];
                 (Fragment::items(&filters, 10), http(parts))
             }
             Listener::Tcp { service, .. } => {
                 let proxy = ProxyView::Tcp {
-                    options: Fragment::fields(&tcp_proxy_options(service, guard), 12),
+                    options: Fragment::fields(&tcp_proxy_options(service, limits), 12),
                     access_logs: self.tcp_access_logs.clone(),
                 };
-                (Fragment::items(&[connection_limit(guard)], 10), proxy)
+                (Fragment::items(&[connection_limit(limits)], 10), proxy)
             }
             Listener::Egress { .. } => (Fragment::items(&no_filters, 10), http(&self.plain)),
             Listener::Internal { .. } => (Fragment::items(&no_filters, 10), http(&self.internal)),
@@ -251,20 +251,20 @@ fn tls_transport_socket(listener: &Listener, layout: &Layout) -> Value {
     extension("tls", config)
 }
 
-fn connection_limit(guard: &ListenerLimits) -> Value {
+fn connection_limit(limits: &ListenerLimits) -> Value {
     let config = typed(
         "envoy.extensions.filters.network.connection_limit.v3.ConnectionLimit",
-        json!({"stat_prefix": "cutover", "max_connections": guard.max_connections}),
+        json!({"stat_prefix": "cutover", "max_connections": limits.max_connections}),
     );
     extension("envoy.filters.network.connection_limit", config)
 }
 
-fn tcp_proxy_options(service: &ServiceName, guard: &ListenerLimits) -> Value {
+fn tcp_proxy_options(service: &ServiceName, limits: &ListenerLimits) -> Value {
     json!({
         "stat_prefix": "tcp",
         "cluster": tcp_split_name(service),
         "max_connect_attempts": 6,
-        "idle_timeout": seconds(guard.idle_timeout),
+        "idle_timeout": seconds(limits.idle_timeout),
         // Only a sticky service's cluster uses the hash. Every listener computes it, so that turning
         // `sticky` on or off does not change the listener.
         "hash_policy": [{"source_ip": {}}],
