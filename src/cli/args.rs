@@ -176,7 +176,7 @@ pub struct Validate {
     pub file: Source,
     /// Check the file as if it were at DEST
     #[arg(long = "as", value_name = "DEST")]
-    pub stands_at: Option<PathBuf>,
+    pub destination: Option<PathBuf>,
     #[command(flatten)]
     pub node: Node,
     #[command(flatten)]

@@ -31,11 +31,11 @@ pub fn source_parser() -> impl TypedValueParser<Value = Source> {
 /// arguments.
 pub async fn open(
     source: &Source,
-    stands_at: Option<&Path>,
+    destination: Option<&Path>,
     host: HostFacts,
     remove_after: Duration,
 ) -> anyhow::Result<Manifests> {
-    let mut manifests = Manifests::new(source.clone(), stands_at, remove_after);
+    let mut manifests = Manifests::new(source.clone(), destination, remove_after);
     manifests.set_host(host);
     manifests.fetch().await?;
     Ok(manifests)

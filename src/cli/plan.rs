@@ -8,7 +8,7 @@ use cutover_core::{
     base::ServiceName,
     dry_run::{self, Preview},
     manifest::{Object, Service},
-    plan::{Action, Desired, Step, changed_fields, changed_keys},
+    plan::{Action, Desired, Step, object_changes, service_changes},
     render::Renderer,
     state::{
         layout::Layout,
@@ -168,7 +168,7 @@ fn changes(desired: &Desired, stored: &StoredState) -> Vec<Change> {
             .map(|service| (&service.name, service))
             .collect(),
         &desired.services,
-        changed_fields,
+        service_changes,
     );
     let objects = differences(
         stored
@@ -179,7 +179,7 @@ fn changes(desired: &Desired, stored: &StoredState) -> Vec<Change> {
             .map(|(name, kept)| (name, &kept.definition))
             .collect(),
         &desired.objects,
-        changed_keys,
+        object_changes,
     );
     services
         .into_iter()

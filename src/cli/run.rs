@@ -210,6 +210,7 @@ async fn wait_until_settled(mut statuses: Statuses, grace_period: Duration) -> C
             }
             let has_error = !status.errors.is_empty()
                 || status
+                    .objects
                     .gateways
                     .iter()
                     .any(|gateway| gateway.phase >= Phase::Degraded)

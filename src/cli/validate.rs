@@ -18,7 +18,13 @@ pub async fn validate(args: &Validate) -> Outcome {
     } else {
         HostFacts::default()
     };
-    let mut manifests = open(&args.file, args.stands_at.as_deref(), host, Duration::ZERO).await?;
+    let mut manifests = open(
+        &args.file,
+        args.destination.as_deref(),
+        host,
+        Duration::ZERO,
+    )
+    .await?;
     let Some(Desired {
         services, objects, ..
     }) = accept_every_role(&mut manifests, &args.format).await?

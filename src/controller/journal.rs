@@ -149,7 +149,8 @@ impl Journal {
         }
         let degraded = |status: &Status| -> BTreeMap<_, _> {
             let objects = status
-                .objects()
+                .objects
+                .iter()
                 .filter(|(_, object)| object.phase == Phase::Degraded);
             objects
                 .map(|(name, object)| (name, object.message.clone()))

@@ -31,11 +31,11 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    /// Reads nothing yet. `stands_at` is the value of `validate --as`, and `remove_after` is how
+    /// Reads nothing yet. `destination` is the value of `validate --as`, and `remove_after` is how
     /// long a service must be absent from the source before it is removed.
-    pub fn new(source: Source, stands_at: Option<&Path>, remove_after: Duration) -> Self {
+    pub fn new(source: Source, destination: Option<&Path>, remove_after: Duration) -> Self {
         Self {
-            reader: source.reader(stands_at),
+            reader: source.reader(destination),
             source,
             reading: Reading::default(),
             desired: Desired {

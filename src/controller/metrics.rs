@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use cutover_core::{
     base::ServiceName,
-    manifest::Step,
+    manifest::RolloutStep,
     state::{
         status::{Phase, Status},
         stored::StoredState,
@@ -39,7 +39,7 @@ pub struct ServiceMetrics {
     /// The seconds from leaving the phase `converged` to reaching it again.
     pub times_to_converge: Histogram,
     /// The steps of the rollout that the status shows. It is empty if there is none.
-    pub steps: Vec<Step>,
+    pub steps: Vec<RolloutStep>,
     unconverged_since: Option<Instant>,
 }
 

@@ -113,8 +113,7 @@ pub fn build_status(plan: Plan, inputs: &StatusInputs<'_>, earlier: Option<&Stat
             version: inputs.envoy.version.clone(),
         },
         services,
-        gateways: plan.gateways,
-        pipelines: plan.pipelines,
+        objects: plan.objects,
         is_current: manifests.being_written().is_empty()
             && !inputs.is_busy
             && manifests.source().waiting_for().is_none(),

@@ -113,7 +113,7 @@ fn worst_phase(status: &Status) -> (Phase, String) {
     if !status.converged {
         candidates.push((Phase::Progressing, status.message.clone()));
     }
-    for (name, object) in status.objects() {
+    for (name, object) in status.objects.iter() {
         candidates.push((object.phase, format!("{name}: {}", object.message)));
     }
     for service in &status.services {

@@ -78,14 +78,14 @@ fn manifests_in(folder: &Path) -> io::Result<Vec<OsString>> {
 
 impl Location {
     /// `path` is `None` if the text does not come from the disk.
-    pub fn new(path: Option<&Path>, stands_at: Option<&Path>) -> Self {
+    pub fn new(path: Option<&Path>, destination: Option<&Path>) -> Self {
         let root = path.map(absolute);
-        let shown = stands_at.or(path).unwrap_or(Path::new(STDIN));
+        let shown = destination.or(path).unwrap_or(Path::new(STDIN));
         Self {
             root,
             shown: shown.to_owned(),
             apparent_path: absolute(shown),
-            has_destination: stands_at.is_some(),
+            has_destination: destination.is_some(),
         }
     }
 

@@ -91,14 +91,14 @@ impl Reading {
 }
 
 impl Reader {
-    /// Reads a file or a directory. With `stands_at`, names and relative paths are those that it
+    /// Reads a file or a directory. With `destination`, names and relative paths are those that it
     /// would have if it were there.
-    pub fn for_path(path: &Path, stands_at: Option<&Path>) -> Self {
-        Self::new(Location::new(Some(path), stands_at))
+    pub fn for_path(path: &Path, destination: Option<&Path>) -> Self {
+        Self::new(Location::new(Some(path), destination))
     }
 
-    pub fn for_stdin(stands_at: Option<&Path>) -> Self {
-        Self::new(Location::new(None, stands_at))
+    pub fn for_stdin(destination: Option<&Path>) -> Self {
+        Self::new(Location::new(None, destination))
     }
 
     /// Reads text that is already in memory. See [`Self::set_texts`].

@@ -45,6 +45,7 @@ pub async fn readyz(State(app): State<Arc<AppState>>) -> HealthResponse {
 /// itself.
 fn serves_by_gateways_alone(status: &Status) -> bool {
     let works = status
+        .objects
         .gateways
         .iter()
         .any(|gateway| gateway.phase < Phase::Degraded);

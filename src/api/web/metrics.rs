@@ -51,8 +51,8 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> Response {
     if let Some(status) = app.status() {
         scrape.host(&status);
         scrape.services(&status.services);
-        scrape.gateways(&status.gateways);
-        scrape.outcomes(&status.pipelines, &*app.sampler.outcomes().await);
+        scrape.gateways(&status.objects.gateways);
+        scrape.outcomes(&status.objects.pipelines, &*app.sampler.outcomes().await);
     }
     match scrape.text() {
         Ok(text) => (

@@ -19,7 +19,7 @@ use axum::{
 };
 use cutover_core::{
     base::{RevisionId, ServiceName, Timestamp, VersionName},
-    manifest::Step,
+    manifest::RolloutStep,
     state::{
         layout::Layout,
         status::{Percent, Status},
@@ -85,7 +85,7 @@ struct Document<'a> {
     history: u128,
     status: &'a Status,
     /// The steps of each service that has a rollout with steps.
-    steps: BTreeMap<ServiceName, Vec<RolloutStep>>,
+    steps: BTreeMap<ServiceName, Vec<StepView>>,
     /// For each service, a chart line for each revision that has had requests.
     lines: BTreeMap<&'a ServiceName, Vec<Line<'a>>>,
     /// The latest events, newest first.
@@ -102,19 +102,19 @@ struct Line<'a> {
 
 /// A rollout step as the page shows it.
 #[derive(Serialize)]
-struct RolloutStep {
+struct StepView {
     weight: Percent,
     hold: Option<String>,
     approve: bool,
 }
 
-impl From<Step> for RolloutStep {
+impl From<RolloutStep> for StepView {
     fn from(
-        Step {
+        RolloutStep {
             weight,
             hold,
             approve,
-        }: Step,
+        }: RolloutStep,
     ) -> Self {
         let hold = (!hold.is_zero()).then(|| humantime::format_duration(hold).to_string());
         Self {
@@ -152,7 +152,7 @@ async fn state_json(State(app): State<Arc<AppState>>) -> Response {
         if !service.steps.is_empty() {
             steps.insert(
                 name,
-                service.steps.into_iter().map(RolloutStep::from).collect(),
+                service.steps.into_iter().map(StepView::from).collect(),
             );
         }
     }

@@ -113,7 +113,7 @@ impl Sampler {
             .statuses
             .borrow()
             .as_ref()
-            .is_some_and(|status| !status.pipelines.is_empty());
+            .is_some_and(|status| !status.objects.pipelines.is_empty());
         if has_pipelines {
             match self.admin.outcomes().await {
                 Ok(outcomes) => *self.outcomes.lock().await = outcomes,

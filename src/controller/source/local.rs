@@ -62,10 +62,10 @@ impl SourceKind for LocalSource {
         matches!(self, Self::Path(path) if matches!(path.try_exists(), Ok(false)))
     }
 
-    fn reader(&self, stands_at: Option<&Path>) -> Reader {
+    fn reader(&self, destination: Option<&Path>) -> Reader {
         match self {
-            Self::Path(path) => Reader::for_path(path, stands_at),
-            Self::Stdin => Reader::for_stdin(stands_at),
+            Self::Path(path) => Reader::for_path(path, destination),
+            Self::Stdin => Reader::for_stdin(destination),
         }
     }
 

@@ -49,8 +49,8 @@ pub trait SourceKind: Send + Sync {
     /// Whether the source is known not to exist, as opposed to being invalid or out of reach.
     fn is_missing(&self) -> bool;
 
-    /// Makes the reader for this source. `stands_at` is the value of `validate --as`.
-    fn reader(&self, stands_at: Option<&Path>) -> Reader;
+    /// Makes the reader for this source. `destination` is the value of `validate --as`.
+    fn reader(&self, destination: Option<&Path>) -> Reader;
 
     /// Downloads the content for the reader's host, for a command that reads the source only once.
     fn fetch<'a>(&'a mut self, reader: &'a mut Reader) -> BoxFuture<'a, anyhow::Result<()>>;

@@ -6,7 +6,7 @@ use super::{Preview, preview::Forecast};
 use crate::{
     base::Timestamp,
     manifest::{objects_from, services_from},
-    plan::{Command, Desired, apply_command, changed_fields, plan_switch},
+    plan::{Command, Desired, apply_command, plan_switch, service_changes},
     state::{
         observed::{EnvoyProcess, Observed},
         stored::StoredState,
@@ -417,7 +417,7 @@ fn a_version_of_another_kind_is_named_by_its_new_key() {
     {
         let key = new.split(':').next().unwrap();
         assert_eq!(
-            changed_fields(&service(old), &service(new)),
+            service_changes(&service(old), &service(new)),
             [format!("versions.v1.{key}")]
         );
     }

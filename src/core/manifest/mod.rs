@@ -66,8 +66,8 @@ pub use self::{
     schema::schema,
     service::{
         Analysis, BackendApi, Check, CheckKind, CircuitBreaker, Draft, Health, Hook, Maintenance,
-        Notify, NotifyFormat, Protocol, Reference, Retry, Rollout, Service, Step, Sticky, Strategy,
-        Upstream, Version, VersionHeader,
+        Notify, NotifyFormat, Protocol, Reference, Retry, Rollout, RolloutStep, Service, Sticky,
+        Strategy, Upstream, Version, VersionHeader,
     },
     values::{Endpoint, as_in_manifest},
 };

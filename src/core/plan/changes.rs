@@ -31,7 +31,7 @@ macro_rules! differing {
 }
 
 /// The keys in which two definitions of a service differ.
-pub fn changed_fields(old: &Service, new: &Service) -> Vec<String> {
+pub fn service_changes(old: &Service, new: &Service) -> Vec<String> {
     let mut changes = Vec::new();
     for name in keys(&old.versions, &new.versions) {
         match (old.versions.get(name), new.versions.get(name)) {
@@ -69,8 +69,8 @@ pub fn changed_fields(old: &Service, new: &Service) -> Vec<String> {
     changes
 }
 
-/// Those of the [`changed_fields`] that only the controller acts on, and so no other step mentions.
-pub fn controller_only_fields(changes: &[String]) -> Vec<&str> {
+/// Those of the [`service_changes`] that only the controller acts on, and so no other step mentions.
+pub fn controller_only_keys(changes: &[String]) -> Vec<&str> {
     let is_controller_only = |field: &&str| {
         CONTROLLER_ONLY.contains(field)
             || field.ends_with(".pull")
@@ -105,7 +105,7 @@ fn version_changes(old: &Version, new: &Version) -> Vec<String> {
 }
 
 /// The keys in which two definitions of a gateway or a pipeline differ.
-pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
+pub fn object_changes(old: &Object, new: &Object) -> Vec<String> {
     let mut keys = Vec::new();
     match (&old.spec, &new.spec) {
         (Spec::Gateway(old), Spec::Gateway(new)) => {
@@ -113,7 +113,7 @@ pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
                 listen,
                 tcp_service,
                 tls,
-                limits: guard,
+                limits,
                 before,
                 routes,
                 tracing,
@@ -121,7 +121,7 @@ pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
             let differences = [
                 (*listen != new.listen, "listen"),
                 (*tls != new.tls, "tls"),
-                (*guard != new.limits, "limits or trustedProxies"),
+                (*limits != new.limits, "limits or trustedProxies"),
                 (*before != new.before, "before"),
                 (
                     (routes, tcp_service) != (&new.routes, &new.tcp_service),
@@ -136,15 +136,16 @@ pub fn changed_keys(old: &Object, new: &Object) -> Vec<String> {
                     .map(|(_, key)| key.to_owned()),
             );
         }
-        (Spec::Pipeline(old), Spec::Pipeline(new)) if old != new => {
+        (Spec::Pipeline(old), Spec::Pipeline(new)) => {
             let changed = new.steps.iter().filter(|step| !old.steps.contains(step));
             keys.extend(changed.map(|step| format!("steps.{}", step.name)));
             // Steps were only removed or reordered.
-            if keys.is_empty() {
+            if keys.is_empty() && old != new {
                 keys.push("steps".to_owned());
             }
         }
-        _ => {}
+        // An object's name includes its kind, so its two definitions are of the same kind.
+        (Spec::Gateway(_) | Spec::Pipeline(_), _) => {}
     }
     let rewritten = new
         .files

@@ -11,7 +11,7 @@ use super::service::{ReleaseState, abort_message};
 use crate::{
     base::{RevisionId, ServiceName, Timestamp},
     manifest::Service,
-    plan::{Notice, NoticeKind, changed_fields},
+    plan::{Notice, NoticeKind, service_changes},
     state::stored::{
         DesiredRevision, Failure, HostState, Override, Pin, PreStart, RolloutProgress, RunState,
         ServiceState, StoredState, Update,
@@ -425,7 +425,7 @@ fn roll_back_all(
         (Some(rolled_back), Some(restored)) => {
             format!(
                 "\n  {name}: {}",
-                changed_fields(rolled_back, restored).join(", ")
+                service_changes(rolled_back, restored).join(", ")
             )
         }
         (None, _) => format!("\n  {name}: restored"),
@@ -444,4 +444,134 @@ fn roll_back_all(
     Ok(format!(
         "pinned to the previous desired state, each until its manifest changes or `cutover retry`:{names}"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::plan::testing::{TestHost, V1, V2, web};
+
+    const ROLLOUT: &str = "rollout: {steps: [{weight: 10, hold: 1m}, {weight: 30, hold: 1m}, {weight: 50, hold: 1m}]}";
+
+    /// Stores the command's updates, and returns the kinds of its notices.
+    fn run(host: &mut TestHost, command: &Command) -> Result<Vec<NoticeKind>, Refusal> {
+        let outcome = apply_command(
+            command,
+            &host.model.stored,
+            &host.desired.services,
+            host.model.now,
+        )?;
+        for update in outcome.updates {
+            host.model.stored.apply(update);
+        }
+        Ok(outcome.notices.iter().map(|notice| notice.kind).collect())
+    }
+
+    fn progress(host: &TestHost) -> &RolloutProgress {
+        host.web_state().rollout.as_ref().unwrap()
+    }
+
+    #[test]
+    fn promote_passes_one_step_or_with_full_all_of_them() {
+        for (full, step) in [(false, 1), (true, 3)] {
+            let mut host = TestHost::holding(ROLLOUT);
+            run(
+                &mut host,
+                &Command::Promote {
+                    service: "web".into(),
+                    full,
+                },
+            )
+            .unwrap();
+            assert_eq!((progress(&host).step, &progress(&host).hold), (step, &None));
+        }
+    }
+
+    #[test]
+    fn the_time_of_a_pause_does_not_count_towards_the_hold() {
+        let mut host = TestHost::holding(ROLLOUT);
+        let began = host.model.now;
+        let pause = Duration::from_secs(30);
+        host.advance_time(Duration::from_secs(5));
+        run(&mut host, &Command::Pause("web".into())).unwrap();
+        host.advance_time(pause);
+        run(&mut host, &Command::Resume("web".into())).unwrap();
+        assert_eq!(progress(&host).paused_at, None);
+        assert_eq!(progress(&host).hold.as_ref().unwrap().since, began + pause);
+    }
+
+    #[test]
+    fn abort_fails_the_candidate_once_and_retry_clears_the_failure() {
+        let mut host = TestHost::holding(ROLLOUT);
+        let abort = Command::Abort("web".into());
+        assert_eq!(run(&mut host, &abort), Ok(vec![NoticeKind::RolloutFailed]));
+        let failure = host.web_state().failure.as_ref().unwrap();
+        assert_eq!(failure.desired.revision, Some(host.revision_of("v2")));
+        assert_eq!(run(&mut host, &abort), Ok(Vec::new()));
+
+        run(&mut host, &Command::Retry("web".into())).unwrap();
+        assert_eq!(
+            ReleaseState::load(host.web_state()),
+            ReleaseState::Following
+        );
+    }
+
+    #[test]
+    fn rollback_pins_the_previous_revision() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.converge_on(&web(&[V2]));
+        run(
+            &mut host,
+            &Command::Rollback {
+                service: "web".into(),
+                to: None,
+            },
+        )
+        .unwrap();
+        let pin = host.web_state().pin.as_ref().unwrap();
+        assert_eq!(pin.to, host.revision_of("v1"));
+        assert_eq!(pin.instead_of.revision, Some(host.revision_of("v2")));
+    }
+
+    #[test]
+    fn rollback_all_restores_the_definitions_from_before_the_last_change() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        let restored = host.web_state().definition.clone();
+        host.converge_on(&web(&[V2]));
+        let rolled_back = host.web_state().definition.clone();
+        run(&mut host, &Command::RollbackAll).unwrap();
+        assert_eq!(
+            host.model.stored.host.overrides,
+            [(
+                "web".into(),
+                Override {
+                    rolled_back,
+                    restored
+                }
+            )]
+            .into()
+        );
+    }
+
+    #[test]
+    fn a_command_with_nothing_to_act_on_is_refused() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        for command in [
+            Command::Promote {
+                service: "web".into(),
+                full: true,
+            },
+            Command::Pause("web".into()),
+            Command::Abort("web".into()),
+            Command::Rollback {
+                service: "web".into(),
+                to: None,
+            },
+            Command::Retry("unknown".into()),
+        ] {
+            assert!(run(&mut host, &command).is_err(), "{command:?}");
+        }
+    }
 }

@@ -68,3 +68,163 @@ pub fn commit_switch(plan: &Plan, executor: &mut impl Executor) -> Committed {
         has_changed: !written.is_empty() || !plan.updates.is_empty(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{
+        base::Timestamp,
+        plan::Action,
+        state::observed::{JobKey, JobOutput},
+        xds::FileId,
+    };
+
+    #[derive(Debug, PartialEq)]
+    enum Call {
+        Write(FileId),
+        Record(Vec<Action>),
+        Store { updates: usize },
+        Start(JobKey),
+    }
+
+    #[derive(Default)]
+    struct Recorder {
+        calls: Vec<Call>,
+        unwritable: Option<FileId>,
+        jobs: Jobs,
+    }
+
+    impl Executor for Recorder {
+        fn write_file(&mut self, file: &File) -> bool {
+            self.calls.push(Call::Write(file.id()));
+            self.unwritable != Some(file.id())
+        }
+
+        fn record_events(&mut self, _: &[Notice], steps: &[&Step]) {
+            self.calls
+                .push(Call::Record(steps.iter().map(|step| step.action).collect()));
+        }
+
+        fn store(&mut self, updates: &[Update]) {
+            self.calls.push(Call::Store {
+                updates: updates.len(),
+            });
+        }
+
+        fn jobs(&mut self) -> &mut Jobs {
+            &mut self.jobs
+        }
+
+        fn start_job(&mut self, job: &Job) {
+            self.calls.push(Call::Start(job.key()));
+        }
+    }
+
+    fn full_plan() -> Plan {
+        let step = |action| Step::new(action, String::new());
+        Plan {
+            files: vec![
+                File::Clusters(Arc::default()),
+                File::Pipelines(Arc::default()),
+                File::Listeners(Arc::default()),
+            ],
+            steps: vec![
+                step(Action::StartEnvoy),
+                step(Action::AddCluster).in_file(FileId::Clusters),
+                step(Action::Listen).in_file(FileId::Listeners),
+            ],
+            updates: vec![Update::Host(Arc::default())],
+            jobs: vec![Job::StartEnvoy],
+            ..Plan::default()
+        }
+    }
+
+    #[test]
+    fn files_come_first_then_events_then_the_stored_state_and_jobs_last() {
+        let mut recorder = Recorder::default();
+        let committed = commit(&full_plan(), &mut recorder);
+        assert_eq!(
+            recorder.calls,
+            [
+                Call::Write(FileId::Clusters),
+                Call::Write(FileId::Pipelines),
+                Call::Write(FileId::Listeners),
+                Call::Record(vec![Action::StartEnvoy, Action::AddCluster, Action::Listen]),
+                Call::Store { updates: 1 },
+                Call::Start(JobKey::StartEnvoy),
+            ]
+        );
+        assert_eq!(
+            committed,
+            Committed {
+                wrote_all_files: true,
+                has_changed: true
+            }
+        );
+    }
+
+    #[test]
+    fn a_failed_write_skips_only_the_later_files_and_their_steps() {
+        let mut recorder = Recorder {
+            unwritable: Some(FileId::Pipelines),
+            ..Recorder::default()
+        };
+        let committed = commit(&full_plan(), &mut recorder);
+        assert_eq!(
+            recorder.calls,
+            [
+                Call::Write(FileId::Clusters),
+                Call::Write(FileId::Pipelines),
+                Call::Record(vec![Action::StartEnvoy, Action::AddCluster]),
+                Call::Store { updates: 1 },
+                Call::Start(JobKey::StartEnvoy),
+            ]
+        );
+        assert_eq!(
+            committed,
+            Committed {
+                wrote_all_files: false,
+                has_changed: true
+            }
+        );
+    }
+
+    #[test]
+    fn a_commit_that_writes_and_stores_nothing_is_no_change() {
+        let mut recorder = Recorder {
+            unwritable: Some(FileId::Clusters),
+            ..Recorder::default()
+        };
+        let plan = Plan {
+            updates: Vec::new(),
+            ..full_plan()
+        };
+        assert_eq!(
+            commit(&plan, &mut recorder),
+            Committed {
+                wrote_all_files: false,
+                has_changed: false
+            }
+        );
+    }
+
+    #[test]
+    fn only_a_full_commit_drops_the_records_of_jobs_that_are_not_in_use() {
+        let mut recorder = Recorder::default();
+        for key in [JobKey::StartEnvoy, JobKey::ReplaceEnvoy] {
+            recorder
+                .jobs
+                .end(key, Ok(JobOutput::Nothing), (Timestamp(1), Timestamp(1)), 0);
+        }
+        let plan = Plan {
+            jobs_in_use: [JobKey::StartEnvoy].into(),
+            ..Plan::default()
+        };
+        commit_switch(&plan, &mut recorder);
+        assert_eq!(recorder.jobs.len(), 2);
+        commit(&plan, &mut recorder);
+        assert_eq!(Vec::from_iter(recorder.jobs.keys()), [&JobKey::StartEnvoy]);
+    }
+}

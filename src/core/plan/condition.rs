@@ -10,7 +10,8 @@ use crate::{
     state::status::Phase,
 };
 
-/// A condition is shown to people in `status`. No stage reads one to make a decision.
+/// A condition is shown to people in `status`. Only its [phase](Self::phase) affects a decision: other
+/// services and gateways wait on the phase of a service.
 ///
 /// `subject` names a revision by its version, such as `v2`, or the hook of a revision.
 #[derive(Clone, Debug, PartialEq)]

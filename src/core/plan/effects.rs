@@ -2,6 +2,9 @@
 //!
 //! [`Effects`] is write-only. What its methods return comes from the observed state, never from what
 //! another stage has added, and its content can be read only by consuming it at the end of the pass.
+//!
+//! [`ServiceEffects::into_phase`] is the one exception. A service waits for its dependency until
+//! `status` shows that dependency as converged, so both must use the same phase.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -322,5 +325,111 @@ impl<'a> Deref for ServiceEffects<'_, 'a> {
 impl DerefMut for ServiceEffects<'_, '_> {
     fn deref_mut(&mut self) -> &mut Self::Target {
         self.effects
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::testing::{TestHost, WORKER},
+        state::observed::JobErrorKind,
+    };
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn run(host: &TestHost, request: JobRequest) -> Collected {
+        host.run_stage(|_, effects| effects.run_job(request).starts_now)
+            .1
+    }
+
+    #[test]
+    fn the_next_pass_is_at_the_earliest_deadline_that_has_not_come() {
+        let host = TestHost::new(WORKER);
+        let now = host.model.now;
+        let deadlines = [now + 2 * SECOND, now + SECOND, now, now + 3 * SECOND];
+        let (timers, effects) =
+            host.run_stage(|_, effects| deadlines.map(|time| effects.wait_until(time)));
+        assert_eq!(
+            timers,
+            [
+                Timer::Pending,
+                Timer::Pending,
+                Timer::Elapsed,
+                Timer::Pending
+            ]
+        );
+        assert_eq!(effects.plan.wake_at, Some(now + SECOND));
+    }
+
+    #[test]
+    fn a_job_that_two_stages_request_starts_once() {
+        let ((), effects) = TestHost::new(WORKER).run_stage(|_, effects| {
+            for _ in 0..2 {
+                let step = Step::new(Action::StartEnvoy, String::new());
+                effects.run_job(JobRequest::once(Job::StartEnvoy).with_step(step));
+            }
+        });
+        assert_eq!(effects.job_keys(), [JobKey::StartEnvoy]);
+        assert_eq!(effects.step_actions(), [Action::StartEnvoy]);
+    }
+
+    #[test]
+    fn a_failed_job_is_retried_after_its_backoff() {
+        let mut host = TestHost::new(WORKER);
+        host.end_job(JobKey::StartEnvoy, Err(JobErrorKind::Envoy.error("exited")));
+        // Half of the first backoff, which is the least that the jitter can leave.
+        let backoff = Duration::from_millis(50);
+        let effects = run(&host, JobRequest::once(Job::StartEnvoy));
+        assert_eq!(effects.job_keys(), []);
+        assert_eq!(effects.plan.wake_at, Some(host.model.now + backoff));
+
+        host.advance_time(backoff);
+        assert_eq!(
+            run(&host, JobRequest::once(Job::StartEnvoy)).job_keys(),
+            [JobKey::StartEnvoy]
+        );
+    }
+
+    #[test]
+    fn a_job_that_succeeded_runs_again_only_if_its_result_is_too_old() {
+        let mut host = TestHost::new(WORKER);
+        host.end_job(JobKey::StartEnvoy, Ok(JobOutput::Nothing));
+        host.advance_time(SECOND);
+        let starts = |request| run(&host, request).plan.jobs.len();
+        assert_eq!(starts(JobRequest::once(Job::StartEnvoy)), 0);
+        assert_eq!(starts(JobRequest::every(2 * SECOND, Job::StartEnvoy)), 0);
+        assert_eq!(starts(JobRequest::every(SECOND, Job::StartEnvoy)), 1);
+        assert_eq!(
+            starts(JobRequest::once(Job::StartEnvoy).not_before(host.model.now)),
+            1
+        );
+    }
+
+    #[test]
+    fn a_job_that_needs_docker_keeps_its_record_and_waits_while_docker_is_down() {
+        let mut host = TestHost::new(WORKER);
+        host.model.observed.docker_error = Some("refused".to_owned());
+        let pull = Job::Pull("web:1".to_owned());
+        let effects = run(&host, JobRequest::once(pull.clone()));
+        assert_eq!(effects.job_keys(), []);
+        assert_eq!(effects.plan.jobs_in_use, [pull.key()].into());
+    }
+
+    #[test]
+    fn a_service_has_each_condition_once_and_the_phase_of_the_worst() {
+        let (phase, effects) = TestHost::new(WORKER).run_stage(|_, effects| {
+            let mut effects = effects.for_service(&"worker".into());
+            effects.report(Condition::DefinitionLost);
+            effects.report(Condition::Confirmation);
+            effects.report(Condition::Confirmation);
+            effects.report_if_first(Condition::Observing);
+            effects.into_phase()
+        });
+        assert_eq!(phase, Phase::Degraded);
+        assert_eq!(
+            effects.conditions_of("worker"),
+            [Condition::DefinitionLost, Condition::Confirmation]
+        );
     }
 }

@@ -84,3 +84,93 @@ fn hot_restart(input: &Input<'_>, effects: &mut Effects<'_>) {
     }
     effects.report_host(Condition::EnvoyUpgrade { error });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::{
+            effects::Collected,
+            testing::{TestHost, V1, WORKER, web},
+        },
+        state::observed::JobKey,
+        xds::FileId,
+    };
+
+    fn run(host: &TestHost) -> (EnvoyPlan, Collected) {
+        host.run_stage(|input, effects| supervise(input, &Objects::default(), effects))
+    }
+
+    #[test]
+    fn a_host_with_only_workers_needs_no_envoy() {
+        let (plan, effects) = run(&TestHost::new(WORKER));
+        assert!(!plan.is_about_to_start);
+        assert_eq!(effects.job_keys(), []);
+        assert_eq!(effects.plan.conditions, []);
+    }
+
+    #[test]
+    fn envoy_starts_only_after_its_listeners_are_written() {
+        let mut host = TestHost::new(&web(&[V1]));
+        let (plan, effects) = run(&host);
+        assert!(plan.is_about_to_start);
+        assert_eq!(effects.job_keys(), []);
+        assert_eq!(effects.plan.conditions, [Condition::EnvoyStarting]);
+
+        host.run_pass();
+        assert_eq!(run(&host).1.job_keys(), [JobKey::StartEnvoy]);
+    }
+
+    #[test]
+    fn an_outdated_envoy_is_replaced_only_when_it_has_confirmed_every_file() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.model.observed.envoy.process = EnvoyProcess::Running {
+            pid: 1,
+            outdated: true,
+            predecessor: None,
+        };
+        assert_eq!(run(&host).1.job_keys(), [JobKey::ReplaceEnvoy]);
+
+        host.unconfirm(FileId::Clusters);
+        let (_, effects) = run(&host);
+        assert_eq!(effects.job_keys(), []);
+        assert_eq!(
+            effects.plan.conditions,
+            [Condition::EnvoyUpgrade { error: None }]
+        );
+    }
+
+    fn host_with_predecessor(busy: bool) -> TestHost {
+        let mut host = TestHost::converged(&web(&[V1, "drain: {timeout: 7s}"]));
+        let predecessor = Some(ObservedPredecessor {
+            busy,
+            since: host.model.now,
+        });
+        host.model.observed.envoy.process = EnvoyProcess::Running {
+            pid: 1,
+            outdated: false,
+            predecessor,
+        };
+        host
+    }
+
+    #[test]
+    fn an_idle_predecessor_is_stopped_at_once() {
+        assert_eq!(
+            run(&host_with_predecessor(false)).1.job_keys(),
+            [JobKey::StopPredecessor]
+        );
+    }
+
+    #[test]
+    fn a_busy_predecessor_is_stopped_after_the_drain_timeout() {
+        let mut host = host_with_predecessor(true);
+        let timeout = Duration::from_secs(7);
+        let (_, effects) = run(&host);
+        assert_eq!(effects.job_keys(), []);
+        assert_eq!(effects.plan.wake_at, Some(host.model.now + timeout));
+
+        host.advance_time(timeout);
+        assert_eq!(run(&host).1.job_keys(), [JobKey::StopPredecessor]);
+    }
+}

@@ -10,7 +10,8 @@
 //! - A stage reads the results of earlier stages by `&`, and gets `&mut` only to its own part of
 //!   the stored state.
 //! - Jobs, wake-ups, events and conditions go to `Effects`, which a stage cannot read. Whatever a
-//!   later stage needs to know is a field of a result.
+//!   later stage needs to know is a field of a result. One such field, `Decided::phase`, is the worst
+//!   phase among the conditions that the service has reported.
 //! - A function named `is_…` or `has_…` has no effect.
 //!
 //! `service/mod.rs` lists the stages of one service.
@@ -38,7 +39,7 @@ mod testing;
 
 use std::collections::BTreeMap;
 
-pub use changes::{changed_fields, changed_keys};
+pub use changes::{object_changes, service_changes};
 pub use command::{Command, CommandOutcome, apply_command};
 pub use commit::{Committed, Executor, commit, commit_switch};
 pub use condition::Condition;

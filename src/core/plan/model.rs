@@ -12,7 +12,7 @@ use crate::{
     manifest::{Discover, Object, ObjectName, Service, Version},
     state::{
         observed::{CertificateOrder, FleetHook, JobKey},
-        status::{ObjectStatus, Phase, ServiceStatus},
+        status::{ObjectStatuses, Phase, ServiceStatus},
         stored::Update,
     },
     xds::File,
@@ -75,8 +75,7 @@ pub struct Plan {
     pub notices: Vec<Notice>,
     pub fleet_hooks: Vec<FleetHook>,
     pub services: Vec<ServiceStatus>,
-    pub gateways: Vec<ObjectStatus>,
-    pub pipelines: Vec<ObjectStatus>,
+    pub objects: ObjectStatuses,
     /// What the host as a whole is waiting for. A service's conditions are in its status.
     pub conditions: Vec<Condition>,
     /// When to plan again even if nothing else happens, because a deadline passes then.
@@ -89,13 +88,15 @@ pub struct Plan {
 
 impl Plan {
     pub fn is_converged(&self) -> bool {
-        let mut objects = self.gateways.iter().chain(&self.pipelines);
         self.conditions.is_empty()
             && self.files.is_empty()
             && self
                 .services
                 .iter()
                 .all(|service| service.phase == Phase::Converged)
-            && objects.all(|object| object.phase == Phase::Converged)
+            && self
+                .objects
+                .iter()
+                .all(|(_, object)| object.phase == Phase::Converged)
     }
 }

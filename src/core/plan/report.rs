@@ -1,6 +1,6 @@
 //! The last stage: turns the results and the collected effects of a pass into a [`Plan`].
 //!
-//! This is the only stage that reads conditions. It makes them into the statuses that people see.
+//! It makes the conditions that the other stages have reported into the statuses that people see.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
@@ -12,7 +12,7 @@ use super::{
     specs::Objects,
 };
 use crate::{
-    manifest::{ObjectName, Spec},
+    manifest::ObjectName,
     state::{
         status::{ObjectStatus, Phase},
         stored::{HostState, Update},
@@ -76,7 +76,11 @@ fn has_settled(plan: &Plan) -> bool {
         && plan.files.is_empty()
         && plan.updates.is_empty()
         && plan.services.iter().all(|service| is_final(service.phase))
-        && plan.gateways.iter().all(|gateway| is_final(gateway.phase))
+        && plan
+            .objects
+            .gateways
+            .iter()
+            .all(|gateway| is_final(gateway.phase))
 }
 
 fn report_objects(
@@ -104,10 +108,7 @@ fn report_objects(
             listen: object.definition.gateway().map(|gateway| gateway.listen),
             stale: object.is_stale,
         };
-        match object.definition.spec {
-            Spec::Gateway(_) => plan.gateways.push(status),
-            Spec::Pipeline(_) => plan.pipelines.push(status),
-        }
+        plan.objects.push(&object.definition.spec, status);
     }
 }
 
@@ -135,4 +136,81 @@ fn pipeline_conditions(
         }
     }
     inherited
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{
+        specs,
+        testing::{TestHost, V1, web},
+    };
+
+    const GATEWAY: &str = "{kind: Gateway, name: public, listen: 9090, routes: [{pipeline: api}]}\n---\n\
+    {kind: Pipeline, name: api, steps: [{respond: {status: 200}}]}";
+
+    /// The phases of the gateway and of its pipeline, when the gateway has these conditions.
+    fn phases(conditions: &[Condition]) -> (Phase, Phase) {
+        let (plan, _) = TestHost::new(GATEWAY).run_stage(|input, earlier| {
+            let mut host = specs::load_host_state(input);
+            let objects = specs::select_objects(input, &mut host, earlier);
+            let mut effects = Effects::new(input);
+            let (gateway, _) = objects.iter().next().unwrap();
+            for condition in conditions {
+                effects.report_object(gateway, condition.clone());
+            }
+            build_plan(input, effects, Vec::new(), Vec::new(), &objects, host)
+        });
+        (
+            plan.objects.gateways[0].phase,
+            plan.objects.pipelines[0].phase,
+        )
+    }
+
+    #[test]
+    fn a_gateway_has_the_phase_of_its_worst_condition() {
+        assert_eq!(phases(&[]), (Phase::Converged, Phase::Converged));
+        let conditions = [
+            Condition::StillNeeded,
+            Condition::PortTaken("in use".to_owned()),
+        ];
+        assert_eq!(phases(&conditions), (Phase::Degraded, Phase::Converged));
+    }
+
+    #[test]
+    fn a_pipeline_waits_until_envoy_has_confirmed_its_gateway() {
+        assert_eq!(
+            phases(&[Condition::Confirmation]),
+            (Phase::Progressing, Phase::Progressing)
+        );
+    }
+
+    #[test]
+    fn a_waiting_service_counts_as_settled_only_beside_a_failed_one() {
+        let host = TestHost::converged(&web(&[V1]));
+        let settles_with = |phases: [Phase; 2]| {
+            let mut plan = host.plan();
+            plan.services.push(plan.services[0].clone());
+            for (service, phase) in plan.services.iter_mut().zip(phases) {
+                service.phase = phase;
+            }
+            has_settled(&plan)
+        };
+        assert!(settles_with([Phase::Waiting, Phase::Failed]));
+        assert!(!settles_with([Phase::Waiting, Phase::Converged]));
+        assert!(!settles_with([Phase::Progressing, Phase::Failed]));
+    }
+
+    #[test]
+    fn the_host_is_stored_as_settled_once_and_then_nothing_is_stored() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        assert_eq!(host.plan().updates.len(), 0);
+
+        Arc::make_mut(&mut host.model.stored.host).settled = false;
+        let updates = host.plan().updates;
+        assert!(
+            matches!(updates.as_slice(), [Update::Host(state)] if state.settled),
+            "{updates:?}"
+        );
+    }
 }

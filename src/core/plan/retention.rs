@@ -33,3 +33,39 @@ impl Retention {
             .is_none_or(|at| at == self.now || (at > self.cutoff && self.now.since(at) < RETENTION))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RETIRED: Timestamp = Timestamp(1 << 40);
+
+    #[test]
+    fn a_name_in_use_is_kept_whatever_the_limit() {
+        assert!(Retention::new(vec![RETIRED], 0, RETIRED + RETENTION).keeps(None));
+    }
+
+    #[test]
+    fn a_retired_name_is_kept_for_a_minute() {
+        let is_kept_after = |seconds| {
+            Retention::new(vec![RETIRED], 8, RETIRED + Duration::from_secs(seconds))
+                .keeps(Some(RETIRED))
+        };
+        assert_eq!([59, 60].map(is_kept_after), [true, false]);
+    }
+
+    #[test]
+    fn over_the_limit_the_oldest_names_go_first() {
+        let times = [2, 1, 3].map(|seconds| RETIRED + Duration::from_secs(seconds));
+        let retention = Retention::new(times.to_vec(), 2, RETIRED + Duration::from_secs(4));
+        assert_eq!(
+            times.map(|time| retention.keeps(Some(time))),
+            [true, false, true]
+        );
+    }
+
+    #[test]
+    fn a_name_that_is_retired_in_this_pass_is_kept_even_over_the_limit() {
+        assert!(Retention::new(vec![RETIRED; 3], 1, RETIRED).keeps(Some(RETIRED)));
+    }
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{source::Source, world::World};
 use crate::{
     base::InstanceId,
-    plan::{Command, apply_command, changed_fields},
+    plan::{Command, apply_command, service_changes},
     state::observed::{ContainerState, EnvoyProcess},
     xds::Published,
 };
@@ -77,7 +77,7 @@ impl World {
                     .source
                     .services
                     .get(name)
-                    .map(|old| changed_fields(old, new))
+                    .map(|old| service_changes(old, new))
                 {
                     Some(changes) if changes.is_empty() => {}
                     changes => self.log(format_args!("EDIT {name}: {changes:?}")),

@@ -13,7 +13,7 @@ use crate::{
     base::{ServiceName, VersionName, Weight},
     manifest::{
         Analysis, Container, Endpoint, Hook, Maintenance, Object, ObjectName, Protocol, Rollout,
-        Service, Step, Strategy, Version, services_from,
+        RolloutStep, Service, Strategy, Version, services_from,
     },
     plan::Desired,
 };
@@ -356,7 +356,7 @@ fn random_version(may_be_broken: bool, rng: &mut Rng) -> Version {
 }
 
 fn random_rollout(rng: &mut Rng) -> Rollout {
-    let step = |weight| Step {
+    let step = |weight| RolloutStep {
         weight: Weight::from_hundredths(weight),
         hold: Duration::from_secs(rng.u64(..3)),
         approve: rng.u8(..5) == 0,

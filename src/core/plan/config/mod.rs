@@ -236,3 +236,6 @@ fn required_tables(input: &Input<'_>, listeners: &Listeners) -> impl Iterator<It
         .chain(loaded)
         .chain(keys.map(|key| key.table()))
 }
+
+#[cfg(test)]
+mod tests;

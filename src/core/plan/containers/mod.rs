@@ -15,3 +15,6 @@ pub use lifecycle::{
     Completion, await_completion, describe_exit, next_crash, removal, restart_time,
 };
 pub use logs::read_log_excerpt;
+
+#[cfg(test)]
+mod tests;

@@ -63,3 +63,6 @@ pub fn assign_listeners(
     let routings = drafts.into_iter().map(|draft| draft.routing).collect();
     (Listeners { open, gateways }, routings)
 }
+
+#[cfg(test)]
+mod tests;

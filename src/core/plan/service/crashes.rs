@@ -65,3 +65,56 @@ pub fn record_crashes(
     }
     crashed
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{plan::service::testing::*, state::observed::JobKey};
+
+    fn crashed() -> (TestHost, InstanceId) {
+        let mut host = serving("");
+        let instance = host.containers_of("v1").remove(0);
+        set_container_state(&mut host, &instance, CRASHED);
+        (host, instance)
+    }
+
+    #[test]
+    fn a_crashed_container_is_left_alone_until_its_log_is_read() {
+        let (host, instance) = crashed();
+        let next = next_pass(&host);
+        assert_eq!(next.effects.jobs, [JobKey::ReadLog(instance)]);
+        assert_eq!(next.run("v1").state.crash, None);
+        assert_eq!(next.stopping, []);
+    }
+
+    #[test]
+    fn a_crash_is_recorded_and_announced_once_its_log_is_read() {
+        let (mut host, instance) = crashed();
+        host.run_pass();
+        let next = next_pass(&host);
+        let crash = next.run("v1").state.crash.clone().unwrap();
+        assert_eq!(
+            (&crash.instance, crash.at, crash.streak),
+            (&instance, host.model.now, 1)
+        );
+        assert_eq!(next.effects.notices, [NoticeKind::Crashed]);
+        assert_eq!(next.stopping, [instance]);
+    }
+
+    #[test]
+    fn a_log_that_cannot_be_read_does_not_delay_the_record() {
+        let (mut host, instance) = crashed();
+        host.fail_job(JobKey::ReadLog(instance.clone()));
+        assert_eq!(next_pass(&host).stopping, [instance]);
+    }
+
+    #[test]
+    fn the_exit_of_an_instance_that_was_told_to_stop_is_no_crash() {
+        let (mut host, instance) = crashed();
+        host.run_pass();
+        stored(&mut host).stopping.insert(instance);
+        let next = next_pass(&host);
+        assert_eq!(next.run("v1").state.crash, None);
+        assert_eq!(next.effects.notices, []);
+    }
+}

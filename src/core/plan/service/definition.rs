@@ -3,12 +3,16 @@
 
 use std::sync::Arc;
 
-use super::{input::ServiceInput, release::ReleaseState, state::StateParts};
+use super::{
+    input::ServiceInput,
+    release::{ReleaseRecord, ReleaseState},
+    revisions::{Revisions, Runs},
+};
 use crate::{
     manifest::{Service, Version},
     plan::{
         Action, NoticeKind,
-        changes::{changed_fields, controller_only_fields},
+        changes::{controller_only_keys, service_changes},
         effects::ServiceEffects,
     },
     state::stored::{Backing, PreStart},
@@ -16,7 +20,9 @@ use crate::{
 
 pub fn apply_edit(
     input: &ServiceInput<'_>,
-    state: &mut StateParts,
+    release: &mut ReleaseRecord,
+    revisions: &mut Revisions,
+    runs: &mut Runs,
     effects: &mut ServiceEffects<'_, '_>,
 ) {
     let Some(new) = &input.spec.definition else {
@@ -29,39 +35,44 @@ pub fn apply_edit(
     if old == new {
         return;
     }
-    let changes = changed_fields(old, new);
+    let changes = service_changes(old, new);
     if !changes.is_empty() {
         effects.notice(NoticeKind::Changed, None, changes.join(", "));
     }
-    let settings = controller_only_fields(&changes);
+    let settings = controller_only_keys(&changes);
     if !settings.is_empty() {
         effects.step(
             Action::Configure,
             format!("apply the new {}", settings.join(", ")),
         );
     }
-    scale_substitute(old, new, state);
+    scale_substitute(old, new, release, revisions);
     if old.pre_start != new.pre_start {
-        retry_failed_hooks(state);
+        retry_failed_hooks(release, runs);
     }
 }
 
 /// While a pin or a failure keeps the manifest's default from serving, an edit of its `replicas` is
 /// applied to the revision that serves in its place.
-fn scale_substitute(old: &Service, new: &Service, state: &mut StateParts) {
+fn scale_substitute(
+    old: &Service,
+    new: &Service,
+    release: &ReleaseRecord,
+    revisions: &mut Revisions,
+) {
     let Some(replicas) = default_replicas(new) else {
         return;
     };
     if old.default != new.default || default_replicas(old) == Some(replicas) {
         return;
     }
-    let substitute = match &state.release.state {
+    let substitute = match &release.state {
         ReleaseState::Pinned(pin) => Some(&pin.to),
-        ReleaseState::Aborted(_) => state.release.stable(),
+        ReleaseState::Aborted(_) => release.stable(),
         ReleaseState::Following | ReleaseState::RollingOut(_) => None,
     };
     if let Some(Backing::Container { container, .. }) =
-        substitute.and_then(|id| state.revisions.backing_mut(id))
+        substitute.and_then(|id| revisions.backing_mut(id))
     {
         Arc::make_mut(container).replicas = replicas;
     }
@@ -75,15 +86,96 @@ fn default_replicas(service: &Service) -> Option<u32> {
 }
 
 /// A hook that has been edited may now succeed, so every revision whose hook failed tries again.
-fn retry_failed_hooks(state: &mut StateParts) {
-    for (id, run) in state.runs.iter_mut() {
+fn retry_failed_hooks(release: &mut ReleaseRecord, runs: &mut Runs) {
+    for (id, run) in runs.iter_mut() {
         if !matches!(run.pre_start, PreStart::Failed(_)) {
             continue;
         }
         run.pre_start = PreStart::Due;
-        let failure = state.release.state.failure();
+        let failure = release.state.failure();
         if failure.is_some_and(|failure| failure.desired.revision.as_ref() == Some(id)) {
-            state.release.state = ReleaseState::Following;
+            release.state = ReleaseState::Following;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::service::state::StateParts;
+    use crate::plan::service::testing::*;
+
+    fn apply(host: &TestHost) -> (StateParts, Emitted) {
+        let ((), state, effects) = run_on_stored(host, |input, state, effects| {
+            let StateParts {
+                release,
+                revisions,
+                runs,
+                ..
+            } = state;
+            apply_edit(input, release, revisions, runs, effects);
+        });
+        (state, effects)
+    }
+
+    fn replicas(state: &StateParts, version: &str) -> u32 {
+        let id = revision_of(&state.revisions, version);
+        state.revisions.container(&id).unwrap().replicas
+    }
+
+    #[test]
+    fn a_definition_is_announced_only_when_it_is_new_or_edited() {
+        let mut host = TestHost::new(&manifest("v1", 1, ""));
+        assert_eq!(apply(&host).1.notices, [NoticeKind::Changed]);
+        converge(&mut host);
+        assert_eq!(apply(&host).1, Emitted::default());
+        host.edit(&manifest("v2", 1, ""));
+        assert_eq!(apply(&host).1.notices, [NoticeKind::Changed]);
+    }
+
+    #[test]
+    fn only_an_edit_of_the_controllers_own_settings_is_a_step_by_itself() {
+        let mut host = serving("");
+        host.edit(&manifest("v1", 1, "drain: {timeout: 7s}"));
+        assert_eq!(apply(&host).1.actions, [Action::Configure]);
+        host.edit(&manifest("v2", 1, ""));
+        assert_eq!(apply(&host).1.actions, []);
+    }
+
+    #[test]
+    fn an_edit_of_replicas_scales_the_pinned_revision() {
+        let mut host = pinned("");
+        host.edit(&manifest("v2", 3, ""));
+        assert_eq!(replicas(&apply(&host).0, "v1"), 3);
+    }
+
+    #[test]
+    fn an_edit_of_replicas_scales_the_stable_revision_only_after_an_abort() {
+        for (mut host, expected) in [(rolling_out(), 1), (aborted(), 3)] {
+            host.edit(&manifest("v2", 3, ROLLOUT));
+            assert_eq!(replicas(&apply(&host).0, "v1"), expected);
+        }
+    }
+
+    #[test]
+    fn the_replicas_of_another_default_do_not_scale_the_pinned_revision() {
+        let mut host = pinned("");
+        host.edit(&manifest("v3", 3, ""));
+        assert_eq!(replicas(&apply(&host).0, "v1"), 1);
+    }
+
+    #[test]
+    fn an_edit_of_the_hook_retries_the_release_that_it_failed() {
+        let mut host = aborted();
+        let id = next_pass(&host).id("v2");
+        let failed = PreStart::Failed("exited".to_owned());
+        stored(&mut host).revisions.get_mut(&id).unwrap().pre_start = failed.clone();
+        host.edit(&manifest("v2", 2, ROLLOUT));
+        assert_eq!(apply(&host).0.runs.get(&id).pre_start, failed);
+
+        host.edit(&manifest("v2", 1, &format!("{ROLLOUT}\n{HOOK}")));
+        let (state, _) = apply(&host);
+        assert_eq!(state.runs.get(&id).pre_start, PreStart::Due);
+        assert_eq!(state.release.state, ReleaseState::Following);
     }
 }

@@ -142,3 +142,112 @@ fn short_list(mut items: Vec<String>) -> Option<String> {
     }
     (!items.is_empty()).then(|| items.join(", "))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{
+        manifest::Discover,
+        plan::service::testing::*,
+        state::{observed::Lookup, stored::DiscoveredServers},
+    };
+
+    const DISCOVERED: &str = "versions: {v1: {discover: {dns: 'web.test:80'}}}";
+
+    fn servers(revisions: &Revisions) -> DiscoveredServers {
+        revisions.discovered().next().unwrap().1.clone()
+    }
+
+    /// Sets the result of the lookup, and returns its source.
+    fn set_lookup(host: &mut TestHost, lookup: Lookup) -> Discover {
+        let source = servers(&next_pass(host).revisions).source;
+        host.model.observed.lookups.insert(source.clone(), lookup);
+        source
+    }
+
+    #[test]
+    fn a_new_revision_waits_for_its_first_lookup() {
+        let next = next_pass(&TestHost::new(&web_with(DISCOVERED)));
+        let source = servers(&next.revisions).source;
+        assert!(next.awaits_lookup);
+        assert_eq!(next.effects.lookups, [source.clone()].into());
+        assert_eq!(
+            next.effects.conditions,
+            [Condition::Lookup {
+                subject: "v1".to_owned(),
+                source
+            }]
+        );
+    }
+
+    #[test]
+    fn a_new_list_changes_the_servers_of_the_same_revision() {
+        let mut host = TestHost::converged(&web_with(DISCOVERED));
+        let before = next_pass(&host);
+        let listed = BTreeSet::from([Endpoint::Tcp {
+            host: "10.0.0.2".to_owned(),
+            port: 80,
+        }]);
+        let source = set_lookup(&mut host, Ok(Arc::new(listed.clone())));
+        let next = next_pass(&host);
+        let unlisted = servers(&before.revisions).listed;
+        assert_eq!(
+            servers(&next.revisions),
+            DiscoveredServers {
+                source,
+                listed,
+                unlisted
+            }
+        );
+        assert_eq!(next.id("v1"), before.id("v1"));
+        assert_eq!(next.effects.actions, [Action::UpdateCluster; 2]);
+    }
+
+    #[test]
+    fn a_failed_lookup_is_reported_and_changes_no_server() {
+        let mut host = TestHost::converged(&web_with(DISCOVERED));
+        let before = servers(&next_pass(&host).revisions);
+        let error = "timeout".to_owned();
+        let source = set_lookup(&mut host, Err(error.clone()));
+        let next = next_pass(&host);
+        assert_eq!(servers(&next.revisions), before);
+        assert!(!next.awaits_lookup);
+        assert_eq!(
+            next.effects.conditions,
+            [Condition::LookupFailed {
+                subject: "v1".to_owned(),
+                source,
+                error,
+                kept: 1
+            }]
+        );
+    }
+
+    #[test]
+    fn an_empty_list_leaves_the_default_its_servers() {
+        let mut host = TestHost::converged(&web_with(DISCOVERED));
+        let kept = next_pass(&host).kept;
+        set_lookup(&mut host, Ok(Arc::default()));
+        let next = next_pass(&host);
+        assert_eq!(next.kept, kept);
+        assert!(matches!(
+            next.effects.conditions[..],
+            [Condition::LookupFailed { kept: 1, .. }]
+        ));
+    }
+
+    #[test]
+    fn an_empty_first_list_is_reported_as_no_servers() {
+        let mut host = TestHost::new(&web_with(DISCOVERED));
+        let source = set_lookup(&mut host, Ok(Arc::default()));
+        assert_eq!(
+            next_pass(&host).effects.conditions,
+            [Condition::NoServers {
+                subject: "v1".to_owned(),
+                source
+            }]
+        );
+    }
+}

@@ -351,3 +351,112 @@ fn is_routable(
             || failover
                 .is_some_and(|failover| failover.retired.is_none() && is_loaded(failover.since)))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::plan::service::testing::*;
+
+    /// Reads something from the inventory, given the revision of `v1`.
+    fn read<T>(host: &TestHost, read: impl FnOnce(&Inventory<'_>, &RevisionId) -> T) -> T {
+        run_on_stored(host, |input, state, effects| {
+            read(
+                &observe(input, state, effects),
+                &revision_of(&state.revisions, "v1"),
+            )
+        })
+        .0
+    }
+
+    fn completeness(host: &TestHost) -> (bool, Vec<Condition>) {
+        let (is_complete, _, effects) = run_on_stored(host, |input, state, effects| {
+            observe(input, state, effects).is_complete
+        });
+        (is_complete, effects.conditions)
+    }
+
+    fn ready_and_serving(host: &TestHost) -> (u32, bool) {
+        read(host, |inventory, id| {
+            (inventory.ready(id), inventory.can_serve(id))
+        })
+    }
+
+    #[test]
+    fn instances_are_listed_in_the_order_of_their_slots() {
+        let host = TestHost::converged(&manifest("v1", 4, ""));
+        let slots = read(&host, |inventory, id| {
+            Vec::from_iter(inventory.of(id).iter().filter_map(Instance::slot))
+        });
+        assert_eq!(slots, [0, 1, 2, 3]);
+    }
+
+    #[test]
+    fn the_container_of_a_hook_is_not_an_instance() {
+        let mut host = TestHost::new(&manifest("v1", 1, HOOK));
+        await_container(&mut host, "v1");
+        let counts = read(&host, |inventory, id| {
+            (inventory.hooks.len(), inventory.of(id).len())
+        });
+        assert_eq!(counts, (1, 0));
+    }
+
+    #[test]
+    fn only_a_service_with_containers_waits_for_docker() {
+        let mut host = serving("");
+        host.model.observed.containers = None;
+        assert_eq!(completeness(&host), (false, vec![Condition::Observing]));
+
+        let mut host =
+            TestHost::converged(&web_with("versions: {v1: {endpoints: ['10.0.0.1:80']}}"));
+        host.model.observed.containers = None;
+        assert_eq!(completeness(&host), (true, vec![]));
+    }
+
+    #[test]
+    fn only_an_instance_that_envoy_has_must_be_probed_before_anything_is_decided() {
+        let mut host = TestHost::new(&manifest("v1", 1, ""));
+        await_container(&mut host, "v1");
+        assert_eq!(completeness(&host), (true, vec![]));
+        converge(&mut host);
+        host.model.observed.probes = Arc::default();
+        assert_eq!(completeness(&host), (false, vec![Condition::Observing]));
+    }
+
+    #[test]
+    fn a_ready_instance_can_serve_only_once_envoy_has_it() {
+        let mut host = TestHost::new(&manifest("v1", 1, ""));
+        await_container(&mut host, "v1");
+        host.run_pass();
+        assert_eq!(ready_and_serving(&host), (1, false));
+        converge(&mut host);
+        assert_eq!(ready_and_serving(&host), (1, true));
+    }
+
+    #[test]
+    fn an_instance_that_was_told_to_stop_is_not_ready_though_it_passes_its_probe() {
+        let mut host = serving("");
+        let instances = host.containers_of("v1");
+        stored(&mut host).stopping.extend(instances);
+        assert_eq!(ready_and_serving(&host), (0, false));
+    }
+
+    #[test]
+    fn an_external_server_that_is_down_is_not_required_while_another_serves() {
+        let mut host = TestHost::converged(&web_with(
+            "versions: {v1: {endpoints: ['10.0.0.1:80', '10.0.0.2:80']}}",
+        ));
+        let required = |host: &TestHost| {
+            let revisions = next_pass(host).revisions;
+            read(host, |inventory, id| {
+                inventory.required_to_take_over(&revisions, id)
+            })
+        };
+        let servers = next_pass(&host).kept;
+        host.fail_probe(&servers[0], false);
+        assert_eq!(required(&host), 1);
+        host.fail_probe(&servers[1], false);
+        assert_eq!(required(&host), 2);
+    }
+}

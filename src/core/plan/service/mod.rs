@@ -16,6 +16,8 @@ mod revisions;
 mod route_action;
 mod state;
 mod status;
+#[cfg(test)]
+mod testing;
 mod traffic;
 mod warming;
 mod workload;
@@ -35,17 +37,23 @@ use super::{effects::Effects, input::Input, specs::ServiceSpec};
 ///
 /// For a service that is frozen or leaving, the stages after `observe` decide nothing.
 pub fn decide<'a>(
-    host: &'a Input<'a>,
+    host_input: &'a Input<'a>,
     spec: ServiceSpec,
     effects: &mut Effects<'_>,
 ) -> Decided<'a> {
     let mut service_effects = effects.for_service(&spec.name);
     let effects = &mut service_effects;
-    let input = ServiceInput::new(host, spec);
+    let input = ServiceInput::new(host_input, spec);
 
     // Bring the stored state up to date with the manifest, and with what is found running.
     let mut state = StateParts::load(input.stored);
-    definition::apply_edit(&input, &mut state, effects);
+    definition::apply_edit(
+        &input,
+        &mut state.release,
+        &mut state.revisions,
+        &mut state.runs,
+        effects,
+    );
     revisions::adopt_running(&input, &mut state.revisions, &mut state.runs);
     discovery::apply_lookups(&input, &state.release, &mut state.revisions, effects);
     let inventory = inventory::observe(&input, &state, effects);

@@ -150,3 +150,96 @@ pub fn request_probes(service: &Decided<'_>, effects: &mut ServiceEffects<'_, '_
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{
+        plan::{
+            effects::Collected,
+            testing::{TestHost, V1, V2, WORKER, web},
+        },
+        state::observed::{JobErrorKind, JobKey, JobOutput},
+    };
+
+    fn verify(host: &TestHost) -> (Verified, Collected) {
+        host.after_listeners("web", |service, _, effects| {
+            verify_via_envoy(&service, effects)
+        })
+    }
+
+    /// A host on which Envoy has just loaded the cluster of `v2`, which is to replace `v1`.
+    fn unverified() -> (TestHost, JobKey) {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.edit(&web(&[V2]));
+        host.run_until(|plan| plan.has_step(Action::Verify));
+        let key = JobKey::ProbeViaEnvoy(host.revision_of("v2"));
+        (host, key)
+    }
+
+    #[test]
+    fn a_revision_is_probed_through_envoy_only_when_its_cluster_is_loaded() {
+        let (mut host, key) = unverified();
+        assert_eq!(verify(&host).1.job_keys(), [key]);
+        host.unconfirm(FileId::Clusters);
+        assert_eq!(verify(&host).1.job_keys(), []);
+    }
+
+    #[test]
+    fn a_revision_is_reached_when_the_probe_through_envoy_passes() {
+        let (mut host, key) = unverified();
+        assert_eq!(verify(&host).0.reached, []);
+        host.end_job(key, Ok(JobOutput::Nothing));
+        let (verified, _) = verify(&host);
+        assert_eq!(verified.reached, [host.revision_of("v2")]);
+        assert!(verified.awaits_revision);
+    }
+
+    #[test]
+    fn a_revision_that_envoy_cannot_reach_is_reported_as_failed_after_the_start_timeout() {
+        let (mut host, key) = unverified();
+        host.end_job(key, Err(JobErrorKind::ProbeFailed.error("refused")));
+        let has_timed_out = |host: &TestHost| match verify(host).1.conditions_of("web") {
+            [Condition::Verifying { timed_out, .. }] => *timed_out,
+            other => panic!("{other:?}"),
+        };
+        assert!(!has_timed_out(&host));
+        assert!(!verify(&host).0.awaits_revision);
+
+        let v2 = host.revision_of("v2");
+        let timeout = host.web_state().revisions[&v2].health.start_timeout;
+        host.advance_time(timeout + Duration::from_secs(1));
+        assert!(has_timed_out(&host));
+    }
+
+    fn probes(host: &TestHost, name: &str) -> Vec<Probe> {
+        let ((), effects) = host.after_listeners(name, |service, _, effects| {
+            request_probes(&service, effects)
+        });
+        effects.plan.probes
+    }
+
+    #[test]
+    fn an_instance_is_probed_with_the_address_at_which_envoy_has_it() {
+        let host = TestHost::converged(&web(&[V1]));
+        let instance = host.instance_of("v1");
+        let clusters = host
+            .model
+            .observed
+            .published
+            .clusters_of(&"web".into())
+            .unwrap();
+        let address = clusters.endpoint(&instance).unwrap().address.clone();
+        let probed = probes(&host, "web")
+            .into_iter()
+            .map(|probe| (probe.instance, probe.serving));
+        assert_eq!(Vec::from_iter(probed), [(instance, Some(address))]);
+    }
+
+    #[test]
+    fn a_worker_is_not_probed() {
+        assert_eq!(probes(&TestHost::converged(WORKER), "worker"), []);
+    }
+}

@@ -228,3 +228,137 @@ fn update_in_place(spec: &mut RevisionSpec, service: &Service, version: &Version
         _ => {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::service::{state::StateParts, testing::*},
+        state::observed::JobKey,
+    };
+
+    fn resolve(host: &TestHost) -> (StateParts, Emitted) {
+        let ((), state, effects) = run_on_stored(host, |input, state, effects| {
+            resolve_revisions(
+                input,
+                &state.release,
+                &mut state.revisions,
+                &mut state.runs,
+                effects,
+            );
+        });
+        (state, effects)
+    }
+
+    fn desired_v1(host: &TestHost) -> Option<RevisionId> {
+        resolve(host).0.revisions.desired_id(&"v1".into()).cloned()
+    }
+
+    fn push_tag_again(host: &mut TestHost) {
+        host.model
+            .host
+            .images
+            .insert("web:v1".to_owned(), "sha256:new".into());
+    }
+
+    #[test]
+    fn a_version_has_no_revision_until_its_image_is_known() {
+        let host = TestHost::new(&manifest("v1", 1, ""));
+        let (state, effects) = resolve(&host);
+        assert_eq!(state.revisions.desired[&"v1".into()].revision, None);
+        assert_eq!(effects.jobs, [JobKey::InspectImage("web:v1".to_owned())]);
+        assert_eq!(
+            effects.conditions,
+            [Condition::Image {
+                reference: "web:v1".to_owned(),
+                is_pulling: false,
+                progress: None
+            }]
+        );
+    }
+
+    #[test]
+    fn external_servers_resolve_at_once_and_run_no_hook() {
+        let versions = "versions: {v1: {endpoints: ['10.0.0.1:80']}, v2: {image: web}}";
+        let (state, _) = resolve(&TestHost::new(&web_with(&format!(
+            "{versions}\ndefault: v1\n{HOOK}"
+        ))));
+        let id = state.revisions.desired_id(&"v1".into()).unwrap();
+        assert_eq!(state.runs.get(id).pre_start, PreStart::Done);
+    }
+
+    #[test]
+    fn only_an_image_that_was_pulled_is_recorded_for_removal() {
+        let mut host = TestHost::new(&manifest("v1", 1, ""));
+        push_tag_again(&mut host);
+        converge(&mut host);
+        host.edit(&manifest("v2", 1, ""));
+        let next = run_until(&mut host, |next| next.revisions.specs.len() == 2);
+        let pulled = PulledImage {
+            reference: "web:v2".to_owned(),
+            id: host.model.host.images["web:v2"].clone(),
+        };
+        assert_eq!(next.revisions.pulled_images, [pulled]);
+    }
+
+    #[test]
+    fn an_edit_of_replicas_updates_the_revision_in_place_and_keeps_its_image() {
+        let mut host = serving("");
+        let id = desired_v1(&host).unwrap();
+        push_tag_again(&mut host);
+        host.edit(&manifest("v1", 3, ""));
+        let (state, effects) = resolve(&host);
+        assert_eq!(state.revisions.desired_id(&"v1".into()), Some(&id));
+        assert_eq!(state.revisions.container(&id).unwrap().replicas, 3);
+        assert_eq!(effects, Emitted::default());
+    }
+
+    #[test]
+    fn pull_always_makes_a_new_revision_of_a_tag_that_was_pushed_again() {
+        let mut host = TestHost::converged(&web_with(
+            "versions: {v1: {image: 'web:v1', pull: always, pullInterval: 1m}}",
+        ));
+        push_tag_again(&mut host);
+        host.advance_time(seconds(60));
+        host.run_pass();
+        let revisions = resolve(&host).0.revisions;
+        let id = revisions.desired_id(&"v1".into()).unwrap();
+        assert_eq!(revisions.image_id(id), Some(&"sha256:new".into()));
+        assert_eq!(revisions.specs.len(), 2);
+    }
+
+    #[test]
+    fn a_failed_pull_does_not_disturb_a_version_that_has_its_image() {
+        let mut host =
+            TestHost::converged(&web_with("versions: {v1: {image: 'web:v1', pull: always}}"));
+        let id = desired_v1(&host).unwrap();
+        host.fail_job(JobKey::Pull("web:v1".to_owned()));
+        assert_eq!(desired_v1(&host), Some(id));
+        assert_eq!(resolve(&host).1.conditions, []);
+    }
+
+    #[test]
+    fn a_first_pull_that_keeps_failing_times_out_with_the_start_timeout() {
+        let mut host = TestHost::new(&web_with("versions: {v1: {image: 'web:v1', pull: always}}"));
+        host.run_pass();
+        host.fail_job(JobKey::Pull("web:v1".to_owned()));
+        let cannot_pull = |timed_out| Condition::CannotPull {
+            reference: "web:v1".to_owned(),
+            error: "refused".to_owned(),
+            timed_out,
+        };
+        assert_eq!(resolve(&host).1.conditions, [cannot_pull(false)]);
+        host.advance_time(START_TIMEOUT);
+        assert_eq!(resolve(&host).1.conditions, [cannot_pull(true)]);
+    }
+
+    #[test]
+    fn an_adopted_revision_with_the_manifests_settings_can_be_started_again() {
+        let mut host = serving("");
+        let (id, revision) = stored(&mut host).revisions.pop_first().unwrap();
+        host.model.stored.services.clear();
+        let next = next_pass(&host);
+        assert_eq!(next.revisions.desired_id(&"v1".into()), Some(&id));
+        assert_eq!(next.revisions.specs[&id].backing, revision.backing);
+    }
+}

@@ -230,3 +230,63 @@ pub fn adopt_running(input: &ServiceInput<'_>, revisions: &mut Revisions, runs: 
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::service::{state::StateParts, testing::*},
+        state::stored::StoredState,
+    };
+
+    fn adopt(host: &TestHost) -> StateParts {
+        run_on_stored(host, |input, state, _| {
+            adopt_running(input, &mut state.revisions, &mut state.runs)
+        })
+        .1
+    }
+
+    #[test]
+    fn a_container_without_a_record_is_adopted_with_its_hook_done() {
+        let mut host = serving(HOOK);
+        let before = next_pass(&host);
+        let id = before.id("v1");
+        let image_id = before.revisions.image_id(&id).unwrap().clone();
+        host.model.stored = StoredState::default();
+        let state = adopt(&host);
+        assert_eq!(
+            state.revisions.specs[&id].backing,
+            Backing::Adopted { image_id }
+        );
+        assert_eq!(state.runs.get(&id).pre_start, PreStart::Done);
+    }
+
+    #[test]
+    fn a_revision_that_has_only_a_hook_container_is_adopted_with_its_hook_due() {
+        let mut host = TestHost::new(&manifest("v1", 1, HOOK));
+        await_container(&mut host, "v1");
+        host.model.stored = StoredState::default();
+        let state = adopt(&host);
+        let id = revision_of(&state.revisions, "v1");
+        assert_eq!(state.runs.get(&id).pre_start, PreStart::Due);
+    }
+
+    #[test]
+    fn external_servers_are_adopted_from_their_cluster() {
+        let mut host =
+            TestHost::converged(&web_with("versions: {v1: {endpoints: ['10.0.0.1:80']}}"));
+        let (id, revision) = stored(&mut host).revisions.pop_first().unwrap();
+        let state = adopt(&host);
+        assert_eq!(state.revisions.specs[&id].backing, revision.backing);
+        assert_eq!(state.runs.get(&id).pre_start, PreStart::Done);
+    }
+
+    #[test]
+    fn a_revision_that_has_a_record_keeps_it() {
+        let mut host = serving("");
+        let (id, revision) = stored(&mut host).revisions.clone().pop_first().unwrap();
+        let state = adopt(&host);
+        assert_eq!(state.revisions.specs[&id].backing, revision.backing);
+        assert_eq!(state.runs.get(&id).state, revision.run);
+    }
+}

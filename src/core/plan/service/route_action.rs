@@ -124,3 +124,84 @@ fn is_loaded(input: &ServiceInput<'_>, failover: &Failover) -> bool {
     input.host.is_confirmed(FileId::Clusters, cluster.since)
         || named.any(|named| named.since >= cluster.since)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{
+        Action,
+        testing::{TestHost, V1, V1_AND_V2, percent, web},
+    };
+
+    fn public_action(host: &TestHost) -> RouteAction {
+        host.after_decide("web", |service, _| service.public_action())
+            .0
+    }
+
+    fn target(host: &TestHost, version: &str, fallback: &str, weight: u32) -> WeightedTarget {
+        WeightedTarget {
+            failover: Failover {
+                primary: host.revision_of(version),
+                fallback: host.revision_of(fallback),
+            },
+            version: version.into(),
+            weight: percent(weight),
+        }
+    }
+
+    #[test]
+    fn each_revision_of_a_split_falls_back_to_the_other() {
+        let host = TestHost::converged(&web(&[V1_AND_V2, "canary: {v2: 20}"]));
+        assert_eq!(
+            public_action(&host).proxy().unwrap().split,
+            [target(&host, "v2", "v1", 20), target(&host, "v1", "v2", 80)]
+        );
+    }
+
+    #[test]
+    fn a_route_names_a_cluster_only_when_envoy_has_loaded_it() {
+        let mut host = TestHost::new(&web(&[V1]));
+        host.run_until(|plan| plan.has_step(Action::Route));
+        assert_eq!(
+            public_action(&host).proxy().unwrap().split,
+            [target(&host, "v1", "v1", 100)]
+        );
+
+        host.unconfirm(FileId::Clusters);
+        assert_eq!(public_action(&host), RouteAction::Unavailable);
+    }
+
+    #[test]
+    fn a_cluster_that_a_route_already_names_stays_while_envoy_cannot_be_asked() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.model.observed.envoy.loaded = None;
+        assert_eq!(
+            public_action(&host).proxy().unwrap().split,
+            [target(&host, "v1", "v1", 100)]
+        );
+    }
+
+    #[test]
+    fn maintenance_answers_in_place_of_a_healthy_revision() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.edit(&web(&[V1, "maintenance: {status: 418, body: later}"]));
+        assert_eq!(
+            public_action(&host),
+            RouteAction::Maintenance(Maintenance {
+                status: 418,
+                body: "later".into()
+            })
+        );
+    }
+
+    #[test]
+    fn a_version_gets_a_header_route_only_if_the_split_leads_elsewhere() {
+        let host = TestHost::converged(&web(&[V1_AND_V2]));
+        let (action, _) = host.after_decide("web", |service, _| service.egress_action());
+        let route = HeaderRoute {
+            requested_version: "v2".into(),
+            target: target(&host, "v2", "v1", 100),
+        };
+        assert_eq!(action.proxy().unwrap().header_routes, [route]);
+    }
+}

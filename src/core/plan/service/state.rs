@@ -129,3 +129,67 @@ impl StateParts {
         state
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{plan::service::testing::*, state::stored::Standby};
+
+    #[track_caller]
+    fn assert_round_trip(host: &mut TestHost) {
+        let (state, ..) = run_on_stored(host, |input, _, _| {
+            StateParts::load(input.stored).into_state(&input.spec)
+        });
+        assert_eq!(state, *stored(host));
+    }
+
+    #[test]
+    fn every_field_survives_a_round_trip() {
+        let mut host = serving("");
+        let id = next_pass(&host).id("v1");
+        let state = stored(&mut host);
+        state
+            .version_slots
+            .insert("v2".into(), vec!["canary".into()]);
+        state.history.push("earlier".into());
+        state.was_reverted = true;
+        state.standby = Some(Standby {
+            revision: "standby".into(),
+            until: Timestamp(1),
+        });
+        state.warming.insert("warming".into(), Timestamp(2));
+        state.draining.insert("draining".into(), Timestamp(3));
+        state.stopping.insert("stopping".into());
+        let revision = state.revisions.get_mut(&id).unwrap();
+        revision.egress.insert("db".into());
+        revision.run.starting_since = Some(Timestamp(4));
+        assert_round_trip(&mut host);
+    }
+
+    #[test]
+    fn a_rollout_a_failure_and_a_pin_each_survive_a_round_trip() {
+        assert_round_trip(&mut rolling_out());
+        assert_round_trip(&mut aborted());
+        assert_round_trip(&mut pinned(""));
+    }
+
+    #[test]
+    fn a_deleted_service_keeps_its_definition_and_the_time_of_its_deletion() {
+        let mut host = serving("");
+        host.desired.services.clear();
+        stored(&mut host).absent_since = Some(host.model.now);
+        host.advance_time(seconds(1));
+        assert_round_trip(&mut host);
+    }
+
+    #[test]
+    fn a_pin_outranks_a_failure_and_a_failure_outranks_a_rollout() {
+        let mut state = stored(&mut rolling_out()).clone();
+        let failure = stored(&mut aborted()).failure.clone().unwrap();
+        let pin = stored(&mut pinned("")).pin.clone().unwrap();
+        state.failure = Some(failure.clone());
+        assert_eq!(ReleaseState::load(&state), ReleaseState::Aborted(failure));
+        state.pin = Some(pin.clone());
+        assert_eq!(ReleaseState::load(&state), ReleaseState::Pinned(pin));
+    }
+}

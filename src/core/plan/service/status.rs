@@ -324,3 +324,125 @@ fn revision_status(
         errors: counts.map(|counts| counts.errors),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::{
+            Action,
+            service::{ImagesInUse, finish},
+            testing::{TestHost, V1, V1_AND_V2, V2, WORKER, percent, web},
+        },
+        xds::FileId,
+    };
+
+    /// What is reported for `web` when its stages have reported `conditions`.
+    fn run(host: &TestHost, conditions: Vec<Condition>) -> Plan {
+        let mut plan = Plan::default();
+        host.after_listeners("web", |service, routing, effects| {
+            let finished = finish(service, routing, &ImagesInUse::default(), effects);
+            report(finished, conditions, &mut plan);
+        });
+        plan
+    }
+
+    fn status(host: &TestHost) -> ServiceStatus {
+        run(host, Vec::new()).services.remove(0)
+    }
+
+    #[test]
+    fn a_service_has_the_phase_of_its_worst_condition() {
+        let host = TestHost::converged(&web(&[V1]));
+        assert_eq!(status(&host).phase, Phase::Converged);
+        let conditions = vec![
+            Condition::Confirmation,
+            Condition::DefinitionLost,
+            Condition::StillNeeded,
+        ];
+        assert_eq!(run(&host, conditions).services[0].phase, Phase::Degraded);
+    }
+
+    #[test]
+    fn a_problem_of_docker_or_envoy_degrades_a_service_that_needs_them() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.model.observed.docker_error = Some("refused".to_owned());
+        assert_eq!(status(&host).phase, Phase::Degraded);
+
+        host.model.observed.docker_error = None;
+        host.model.observed.envoy.admin_error = Some("refused".to_owned());
+        assert_eq!(status(&host).phase, Phase::Degraded);
+    }
+
+    #[test]
+    fn the_traffic_shown_is_what_envoy_has_confirmed() {
+        let mut host = TestHost::converged(&web(&[V1_AND_V2, "canary: {v2: 20}"]));
+        host.edit(&web(&[V1_AND_V2, "canary: {v2: 50}"]));
+        assert_eq!(
+            status(&host).traffic,
+            [
+                ("v1".into(), Percent(percent(80))),
+                ("v2".into(), Percent(percent(20)))
+            ]
+            .into()
+        );
+
+        let table = *host.model.observed.published.tables.keys().next().unwrap();
+        host.unconfirm(FileId::Routes(table));
+        let status = status(&host);
+        assert_eq!(status.traffic, BTreeMap::new());
+        assert!(status.traffic_is_unconfirmed);
+    }
+
+    #[test]
+    fn a_replaced_revision_is_shown_as_retiring_while_it_drains() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.edit(&web(&[V2]));
+        host.run_until(|plan| plan.has_step(Action::Drain));
+        let revisions = status(&host).revisions.into_iter();
+        let shown =
+            revisions.map(|revision| (revision.id, revision.role, revision.instances[0].state));
+        assert_eq!(
+            Vec::from_iter(shown),
+            [
+                (host.revision_of("v2"), Role::Default, InstanceState::Ready),
+                (
+                    host.revision_of("v1"),
+                    Role::Retiring,
+                    InstanceState::Draining
+                ),
+            ]
+        );
+    }
+
+    #[test]
+    fn the_state_is_stored_only_when_it_changes() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        assert_eq!(run(&host, Vec::new()).updates.len(), 0);
+
+        host.edit(&web(&[V2]));
+        let updates = run(&host, Vec::new()).updates;
+        let [Update::Service(name, Some(state))] = updates.as_slice() else {
+            panic!("{updates:?}");
+        };
+        assert_eq!(state.definition.as_ref(), host.desired.services.get(name));
+    }
+
+    #[test]
+    fn a_leaving_service_is_forgotten_only_when_nothing_of_it_is_left() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.edit(WORKER);
+        host.desired.remove_after = std::time::Duration::ZERO;
+        host.run_until(|plan| plan.has_step(Action::Stop));
+        assert_eq!(run(&host, Vec::new()).services.len(), 1);
+
+        host.run_pass();
+        let plan = run(&host, Vec::new());
+        assert_eq!(plan.services, []);
+        assert!(matches!(
+            plan.updates.as_slice(),
+            [Update::Service(_, None)]
+        ));
+        assert_eq!(plan.notices[0].kind, NoticeKind::Removed);
+    }
+}

@@ -230,3 +230,81 @@ fn fill_up(parts: Split, default: &RevisionId) -> Split {
     }
     split
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::testing::{TestHost, V1, V1_AND_V2, percent, web};
+
+    fn traffic(host: &TestHost) -> Traffic {
+        host.after_decide("web", |service, _| service.traffic).0
+    }
+
+    fn with_canary() -> (TestHost, RevisionId, RevisionId) {
+        let host = TestHost::converged(&web(&[V1_AND_V2, "canary: {v2: 20}"]));
+        let (v1, v2) = (host.revision_of("v1"), host.revision_of("v2"));
+        (host, v1, v2)
+    }
+
+    #[test]
+    fn a_canary_gets_its_weight_of_outside_requests_and_no_egress_calls() {
+        let (host, v1, v2) = with_canary();
+        let traffic = traffic(&host);
+        assert_eq!(
+            traffic.split,
+            [(v2.clone(), percent(20)), (v1.clone(), percent(80))]
+        );
+        assert_eq!(traffic.egress_split, [(v1.clone(), Weight::ALL)]);
+        assert_eq!(traffic.fallbacks, [v1, v2]);
+    }
+
+    #[test]
+    fn the_default_gets_the_weight_and_the_name_of_an_unhealthy_canary() {
+        let (mut host, v1, _) = with_canary();
+        host.fail_probe_of("v2");
+        let traffic = traffic(&host);
+        assert_eq!(traffic.split, [(v1.clone(), Weight::ALL)]);
+        assert_eq!(
+            traffic.by_version,
+            [("v1".into(), v1.clone()), ("v2".into(), v1)].into()
+        );
+    }
+
+    #[test]
+    fn a_canary_gets_everything_while_the_default_is_unhealthy() {
+        let (mut host, _, v2) = with_canary();
+        host.fail_probe_of("v1");
+        assert_eq!(traffic(&host).split, [(v2, Weight::ALL)]);
+    }
+
+    #[test]
+    fn the_default_keeps_its_traffic_when_nothing_is_healthy() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.fail_probe_of("v1");
+        assert_eq!(
+            traffic(&host).split,
+            [(host.revision_of("v1"), Weight::ALL)]
+        );
+    }
+
+    #[test]
+    fn a_mirror_gets_copies_and_is_never_a_fallback() {
+        let host = TestHost::converged(&web(&[V1_AND_V2, "mirror: {v2: 10}"]));
+        let traffic = traffic(&host);
+        assert_eq!(traffic.mirrors, [(host.revision_of("v2"), percent(10))]);
+        assert_eq!(traffic.split, [(host.revision_of("v1"), Weight::ALL)]);
+        assert_eq!(traffic.fallbacks, [host.revision_of("v1")]);
+    }
+
+    #[test]
+    fn a_candidate_gets_the_weight_of_its_rollout_step() {
+        let host = TestHost::holding("rollout: {steps: [{weight: 10, hold: 1m}]}");
+        assert_eq!(
+            traffic(&host).split,
+            [
+                (host.revision_of("v2"), percent(10)),
+                (host.revision_of("v1"), percent(90))
+            ]
+        );
+    }
+}

@@ -118,3 +118,70 @@ fn weight_after(elapsed: Duration, warmup: Duration) -> u32 {
     let steps = elapsed.as_millis() * u128::from(FULL_WEIGHT - 1) / warmup.as_millis().max(1);
     u32::try_from(steps + 1).map_or(FULL_WEIGHT, |weight| weight.min(FULL_WEIGHT))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::service::testing::*;
+
+    const WARMUP: &str = "warmup: 9s";
+
+    /// The next pass begins the warm-up of a second instance.
+    fn scaling_up() -> (TestHost, InstanceId) {
+        let mut host = serving(WARMUP);
+        host.edit(&manifest("v1", 2, WARMUP));
+        run_until(&mut host, |next| !next.warming.since.is_empty());
+        let instance = host.containers_of("v1").remove(1);
+        (host, instance)
+    }
+
+    fn warms_up(mut host: TestHost) -> bool {
+        converge(&mut host)
+            .iter()
+            .any(|pass| !pass.warming.since.is_empty())
+    }
+
+    #[test]
+    fn an_instance_that_joins_others_begins_at_the_lowest_weight() {
+        let (host, instance) = scaling_up();
+        let next = next_pass(&host);
+        assert_eq!(next.warming.endpoint_weight(&instance), 1);
+        assert_eq!(next.warming.since, [(instance, host.model.now)].into());
+        assert_eq!(
+            next.effects.conditions,
+            [Condition::Warming {
+                subject: "v1".to_owned()
+            }]
+        );
+    }
+
+    #[test]
+    fn the_weight_rises_evenly_with_a_wake_up_for_each_step() {
+        let (mut host, instance) = scaling_up();
+        host.run_pass();
+        host.advance_time(seconds(4));
+        let next = next_pass(&host);
+        assert_eq!(next.warming.endpoint_weight(&instance), 5);
+        assert_eq!(
+            next.effects.wake_at,
+            Some(host.model.now + Duration::from_millis(1001))
+        );
+    }
+
+    #[test]
+    fn the_warm_up_ends_at_the_full_weight() {
+        let (mut host, instance) = scaling_up();
+        host.run_pass();
+        host.advance_time(seconds(9));
+        let next = next_pass(&host);
+        assert_eq!(next.warming.endpoint_weight(&instance), FULL_WEIGHT);
+        assert_eq!(next.warming.since, BTreeMap::new());
+    }
+
+    #[test]
+    fn a_release_warms_up_but_a_first_deploy_and_a_rollback_do_not() {
+        assert!(warms_up(releasing(1, WARMUP)));
+        assert!(!warms_up(TestHost::new(&manifest("v1", 2, WARMUP))));
+        assert!(!warms_up(pinned(WARMUP)));
+    }
+}

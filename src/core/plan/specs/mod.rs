@@ -36,3 +36,6 @@ fn await_removal(
         left: due.since(input.now),
     })
 }
+
+#[cfg(test)]
+mod tests;

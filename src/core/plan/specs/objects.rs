@@ -8,7 +8,7 @@ use std::{
 use super::await_removal;
 use crate::{
     manifest::{Object, ObjectName},
-    plan::{Action, Condition, Step, changes::changed_keys, effects::Effects, input::Input},
+    plan::{Action, Condition, Step, changes::object_changes, effects::Effects, input::Input},
     state::stored::{HostState, StoredObject},
 };
 
@@ -150,7 +150,7 @@ fn describe_change(old: Option<&Object>, new: Option<&Object>) -> Option<String>
         (None, _) => Some("add it".to_owned()),
         (_, None) => Some("remove it".to_owned()),
         (Some(old), Some(new)) => {
-            let keys = changed_keys(old, new);
+            let keys = object_changes(old, new);
             (!keys.is_empty()).then(|| format!("apply the new {}", keys.join(", ")))
         }
     }

@@ -198,7 +198,7 @@ pub enum JobOutput {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct JobError {
-    /// The class of the error, which is what the planner decides by.
+    /// The class of the error. The planner retries every class alike.
     pub kind: JobErrorKind,
     /// The error and all its causes, for people to read.
     pub message: String,

@@ -17,7 +17,7 @@ pub use text::{columns, json_name, printable};
 
 use crate::{
     base::{Owner, ServiceName},
-    manifest::ObjectName,
+    manifest::{Kind, ObjectName, Spec},
     state::observed::FleetHook,
     yaml::Problem,
 };
@@ -41,18 +41,48 @@ pub struct Status {
     pub envoy: EnvoyStatus,
     /// The services, sorted by name.
     pub services: Vec<ServiceStatus>,
-    /// The gateways.
-    #[serde(default)]
-    pub gateways: Vec<ObjectStatus>,
-    /// The pipelines.
-    #[serde(default)]
-    pub pipelines: Vec<ObjectStatus>,
+    /// The gateways and pipelines.
+    #[serde(flatten)]
+    pub objects: ObjectStatuses,
     /// The controller has read the whole source, and has saved all of its decisions to disk.
     #[serde(rename = "current")]
     pub is_current: bool,
     /// `None` on a host that is not in a fleet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fleet: Option<FleetStatus>,
+}
+
+/// The status of every object. The JSON has a list for each kind.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ObjectStatuses {
+    /// The gateways.
+    pub gateways: Vec<ObjectStatus>,
+    /// The pipelines.
+    pub pipelines: Vec<ObjectStatus>,
+}
+
+impl ObjectStatuses {
+    /// Adds the status of an object with this `spec` to the list of its kind.
+    pub fn push(&mut self, spec: &Spec, status: ObjectStatus) {
+        match spec {
+            Spec::Gateway(_) => self.gateways.push(status),
+            Spec::Pipeline(_) => self.pipelines.push(status),
+        }
+    }
+
+    /// Each object, with a name that includes its kind, such as `gateway/public`.
+    pub fn iter(&self) -> impl Iterator<Item = (ObjectName, &ObjectStatus)> {
+        let Self {
+            gateways,
+            pipelines,
+        } = self;
+        let lists = [(Kind::Gateway, gateways), (Kind::Pipeline, pipelines)];
+        lists.into_iter().flat_map(|(kind, list)| {
+            list.iter()
+                .map(move |status| (ObjectName::new(kind, &status.name), status))
+        })
+    }
 }
 
 /// The status of a gateway or a pipeline.
@@ -77,19 +107,6 @@ impl Status {
     /// progress output leaves it out.
     pub const SAVING: &str = "saving the state";
 
-    /// Each gateway and pipeline, with a name that includes its kind, such as `gateway/public`.
-    pub fn objects(&self) -> impl Iterator<Item = (ObjectName, &ObjectStatus)> {
-        let gateways = self
-            .gateways
-            .iter()
-            .map(|status| (ObjectName::gateway(&status.name), status));
-        gateways.chain(
-            self.pipelines
-                .iter()
-                .map(|status| (ObjectName::pipeline(&status.name), status)),
-        )
-    }
-
     /// The services that have one of these names, or all services if `names` is empty.
     pub fn services_named(&self, names: &[String]) -> impl Iterator<Item = &ServiceStatus> {
         let is_named =
@@ -110,7 +127,8 @@ impl Status {
                 .iter()
                 .any(|name| name == object.as_str() || name == object.short())
         };
-        self.objects()
+        self.objects
+            .iter()
             .filter(move |(object, _)| names.is_empty() || is_named(object))
     }
 

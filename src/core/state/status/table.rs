@@ -24,7 +24,7 @@ pub fn table(status: &Status) -> String {
                 .map(|row| (row, phase_style(service.phase))),
         );
     }
-    for (name, object) in status.objects() {
+    for (name, object) in status.objects.iter() {
         let mut row = HEADINGS.map(|_| String::new());
         row[0] = name.to_string();
         row[1] = json_name(object.phase);
@@ -90,7 +90,7 @@ fn notes(status: &Status) -> Vec<(String, Style, String)> {
         );
         note(service.name.as_str(), service.phase, &message);
     }
-    for (name, object) in status.objects() {
+    for (name, object) in status.objects.iter() {
         note(name.as_str(), object.phase, &object.message);
     }
     note("host", Phase::Progressing, &status.message);
@@ -174,7 +174,7 @@ fn traffic_bar(weight: Weight) -> String {
 /// One line for the whole host, such as `1 failed, 3 converged; 1 error`.
 pub fn summary(status: &Status) -> String {
     let mut phases = BTreeMap::<_, usize>::new();
-    let objects = status.objects().map(|(_, object)| object.phase);
+    let objects = status.objects.iter().map(|(_, object)| object.phase);
     for phase in status
         .services
         .iter()

@@ -11,7 +11,7 @@ use crate::base::{Secret, Weight};
 pub struct Rollout {
     /// Every weight is above zero, and none is lower than the one before. With no steps, a healthy
     /// revision gets all the traffic at once.
-    pub steps: Vec<Step>,
+    pub steps: Vec<RolloutStep>,
     /// This is `None` only with `analysis: false`, or for a protocol that has no requests to
     /// analyse.
     pub analysis: Option<Analysis>,
@@ -23,7 +23,7 @@ pub struct Rollout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step {
+pub struct RolloutStep {
     pub weight: Weight,
     pub hold: Duration,
     pub approve: bool,

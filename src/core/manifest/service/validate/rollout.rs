@@ -6,7 +6,7 @@ use super::{ServiceValidator, traffic::switched};
 use crate::{
     base::Weight,
     manifest::{
-        service::{Analysis, Check, CheckKind, Notify, NotifyFormat, Rollout, Step, raw},
+        service::{Analysis, Check, CheckKind, Notify, NotifyFormat, Rollout, RolloutStep, raw},
         validator::value,
         values::Percent,
     },
@@ -35,8 +35,8 @@ impl ServiceValidator<'_> {
         }
     }
 
-    fn steps(&mut self, rollout: &raw::Rollout) -> Vec<Step> {
-        let mut steps: Vec<Step> = Vec::new();
+    fn steps(&mut self, rollout: &raw::Rollout) -> Vec<RolloutStep> {
+        let mut steps: Vec<RolloutStep> = Vec::new();
         for (step, at) in rollout.steps.items() {
             let Some(&Percent(weight)) = self.base.require(&step.weight, at, "weight: 5") else {
                 continue;
@@ -57,7 +57,7 @@ impl ServiceValidator<'_> {
             }
             let hold = value!(step.hold).unwrap_or_default();
             let approve = value!(step.approve).unwrap_or_default();
-            steps.push(Step {
+            steps.push(RolloutStep {
                 weight,
                 hold,
                 approve,

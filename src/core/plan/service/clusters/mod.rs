@@ -238,3 +238,6 @@ fn describe_changes(
         );
     }
 }
+
+#[cfg(test)]
+mod tests;

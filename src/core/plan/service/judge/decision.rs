@@ -7,7 +7,7 @@ use humantime::format_duration;
 use crate::{
     analysis::{Counts, Verdict},
     base::{RevisionId, Timestamp},
-    manifest::Step,
+    manifest::RolloutStep,
     state::stored::{Hold, RequestCounter, RolloutProgress},
 };
 
@@ -30,7 +30,7 @@ pub enum StepDecision {
 /// after the end of its hold a step may wait for enough data.
 pub fn decide_step(
     progress: &RolloutProgress,
-    step: &Step,
+    step: &RolloutStep,
     deadline: Duration,
     verdict: Option<&Verdict>,
     now: Timestamp,
@@ -107,7 +107,7 @@ mod tests {
     use super::*;
     use crate::base::Weight;
 
-    const STEP: Step = Step {
+    const STEP: RolloutStep = RolloutStep {
         weight: Weight::from_hundredths(500),
         hold: Duration::from_secs(10),
         approve: false,
@@ -120,7 +120,12 @@ mod tests {
         }
     }
 
-    fn at(seconds: u64, progress: &RolloutProgress, step: &Step, verdict: Verdict) -> StepDecision {
+    fn at(
+        seconds: u64,
+        progress: &RolloutProgress,
+        step: &RolloutStep,
+        verdict: Verdict,
+    ) -> StepDecision {
         decide_step(
             progress,
             step,
@@ -148,7 +153,7 @@ mod tests {
             at(
                 10,
                 &holding(),
-                &Step {
+                &RolloutStep {
                     approve: true,
                     ..STEP
                 },

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     analysis::{Counts, Evidence, Reading, Verdict, crashes, judge},
     base::{RevisionId, Timestamp, Weight},
-    manifest::{Analysis, Rollout, Service, Step},
+    manifest::{Analysis, Rollout, RolloutStep, Service},
     plan::{
         Action, CheckSubject, Condition, Job, NoticeKind,
         effects::{JobRequest, ServiceEffects},
@@ -50,7 +50,7 @@ struct CurrentStep<'a> {
     service: &'a Decided<'a>,
     definition: &'a Service,
     rollout: &'a Rollout,
-    step: &'a Step,
+    step: &'a RolloutStep,
     /// Counted from 1.
     number: usize,
 }
@@ -353,4 +353,142 @@ fn describe_hold(current: &CurrentStep<'_>, progress: &RolloutProgress) -> Strin
         text += ", and wait for approval";
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::{
+            effects::Collected,
+            testing::{TestHost, V1, V1_AND_V2, V2, web},
+        },
+        state::observed::JobKey,
+    };
+
+    const ROLLOUT: &str =
+        "rollout: {steps: [{weight: 10, hold: 1m}, {weight: 50, hold: 1m}], analysis: false}";
+    const HOLD: Duration = Duration::from_secs(60);
+
+    fn run(host: &TestHost, routes_are_live: bool) -> (Judgement, Collected) {
+        host.after_listeners("web", |service, _, effects| {
+            judge_rollout(&service, routes_are_live, effects)
+        })
+    }
+
+    fn progress(judgement: &Judgement) -> &RolloutProgress {
+        judgement.next_state.as_ref().unwrap().rollout().unwrap()
+    }
+
+    fn notices(effects: &Collected) -> Vec<NoticeKind> {
+        effects
+            .plan
+            .notices
+            .iter()
+            .map(|notice| notice.kind)
+            .collect()
+    }
+
+    /// Makes Envoy's statistics show these numbers of requests and errors for each version.
+    fn set_counts(host: &mut TestHost, versions: &[(&str, u64, u64)]) {
+        let mut readings = Readings::new();
+        for &(version, requests, errors) in versions {
+            let reading = readings.entry(host.revision_of(version)).or_default();
+            reading.insert(
+                "cluster",
+                Counts {
+                    requests,
+                    errors,
+                    ..Counts::default()
+                },
+            );
+        }
+        host.end_job(
+            JobKey::ReadStats("web".into()),
+            Ok(JobOutput::Counts(readings)),
+        );
+    }
+
+    #[test]
+    fn a_hold_begins_only_when_the_routes_of_its_step_are_live() {
+        let mut host = TestHost::converged(&web(&[V1]));
+        host.edit(&web(&[V2, ROLLOUT]));
+        host.run_until(|plan| plan.has_step(Action::Hold));
+        assert_eq!(progress(&run(&host, false).0).hold, None);
+
+        let (judgement, effects) = run(&host, true);
+        assert_eq!(progress(&judgement).hold, Some(Hold::new(host.model.now)));
+        assert_eq!(effects.plan.wake_at, Some(host.model.now + HOLD));
+    }
+
+    #[test]
+    fn a_step_passes_when_its_hold_is_over() {
+        let mut host = TestHost::holding(ROLLOUT);
+        assert_eq!(progress(&run(&host, true).0).step, 0);
+
+        host.advance_time(HOLD);
+        let (judgement, effects) = run(&host, true);
+        assert_eq!(progress(&judgement).step, 1);
+        assert_eq!(notices(&effects), [NoticeKind::StepPassed]);
+    }
+
+    #[test]
+    fn a_step_does_not_pass_while_its_candidate_is_down() {
+        let mut host = TestHost::holding(ROLLOUT);
+        host.advance_time(HOLD);
+        host.fail_probe_of("v2");
+        let (judgement, _) = run(&host, true);
+        assert_eq!(progress(&judgement).step, 0);
+        assert_eq!(
+            judgement.status.unwrap().verdict.as_deref(),
+            Some("tooLittleData")
+        );
+    }
+
+    #[test]
+    fn a_step_that_needs_approval_waits_and_announces_that_once() {
+        let mut host = TestHost::holding(
+            "rollout: {steps: [{weight: 10, hold: 1m, approve: true}], analysis: false}",
+        );
+        host.advance_time(HOLD);
+        assert_eq!(notices(&run(&host, true).1), [NoticeKind::ApprovalAwaited]);
+
+        host.run_pass();
+        let (judgement, effects) = run(&host, true);
+        assert_eq!(
+            judgement.status.unwrap().state,
+            RolloutState::AwaitingApproval
+        );
+        assert_eq!(notices(&effects), []);
+    }
+
+    #[test]
+    fn a_candidate_with_more_errors_than_the_stable_revision_is_aborted() {
+        let mut host = TestHost::holding(
+            "rollout: {steps: [{weight: 10, hold: 1m}], analysis: {minRequests: 100, maxErrorIncrease: 1%}}",
+        );
+        set_counts(&mut host, &[("v1", 0, 0), ("v2", 0, 0)]);
+        host.run_pass();
+        set_counts(&mut host, &[("v1", 9000, 0), ("v2", 1000, 500)]);
+        let state = run(&host, true).0.next_state.unwrap();
+        assert_eq!(
+            state.failure().unwrap().desired.revision,
+            Some(host.revision_of("v2"))
+        );
+    }
+
+    #[test]
+    fn only_mirrored_revisions_have_their_requests_counted_for_the_status() {
+        let mut host = TestHost::converged(&web(&[V1_AND_V2, "mirror: {v2: 10}"]));
+        set_counts(&mut host, &[("v1", 70, 0), ("v2", 7, 2)]);
+        let counts = Counts {
+            requests: 7,
+            errors: 2,
+            ..Counts::default()
+        };
+        assert_eq!(
+            run(&host, true).0.mirror_counts,
+            [(host.revision_of("v2"), counts)].into()
+        );
+    }
 }

@@ -129,3 +129,97 @@ fn abort(
 pub fn abort_message(revision: &str, cause: &str) -> String {
     format!("{revision} was rolled back: {cause}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::service::testing::*;
+
+    fn fail(host: &TestHost, version: &str, cause: FailureCause) -> (Option<Failure>, Emitted) {
+        let (failure, collected) = host.after_decide("web", |service, effects| {
+            let id = revision_of(&service.revisions, version);
+            let effects = &mut effects.for_service(service.name());
+            fail_revision(
+                &service.input,
+                &service.revisions,
+                &service.release,
+                &id,
+                cause,
+                effects,
+            )
+        });
+        (failure, collected.into())
+    }
+
+    fn hook() -> FailureCause {
+        FailureCause::Hook("exited".to_owned())
+    }
+
+    #[test]
+    fn a_candidate_that_cannot_start_aborts_a_rollout_or_a_recreate() {
+        for keys in [ROLLOUT, "strategy: recreate"] {
+            let host = releasing(1, keys);
+            let (failure, effects) = fail(&host, "v2", hook());
+            assert_eq!(
+                failure.unwrap().desired,
+                next_pass(&host).revisions.desired[&"v2".into()]
+            );
+            assert_eq!(effects.notices, [NoticeKind::RolloutFailed]);
+            assert_eq!(
+                effects.conditions,
+                [Condition::TakingOver {
+                    subject: "v1".to_owned()
+                }]
+            );
+        }
+    }
+
+    #[test]
+    fn a_candidate_that_cannot_start_in_a_plain_release_is_only_reported() {
+        let (failure, effects) = fail(&releasing(1, ""), "v2", hook());
+        assert_eq!(failure, None);
+        assert_eq!(effects.notices, []);
+        assert_eq!(
+            effects.conditions,
+            [Condition::HookFailed {
+                subject: "v2".to_owned(),
+                cause: "exited".to_owned()
+            }]
+        );
+    }
+
+    #[test]
+    fn a_failure_of_the_stable_revision_does_not_abort_the_rollout() {
+        assert_eq!(fail(&rolling_out(), "v1", hook()).0, None);
+    }
+
+    #[test]
+    fn an_unreachable_candidate_does_not_abort_the_rollout() {
+        let cause = FailureCause::Unreachable("503".to_owned());
+        let (failure, effects) = fail(&releasing(1, ROLLOUT), "v2", cause);
+        assert_eq!(failure, None);
+        assert_eq!(
+            effects.conditions,
+            [Condition::Verifying {
+                subject: "v2".to_owned(),
+                error: Some("503".to_owned()),
+                timed_out: true
+            }]
+        );
+    }
+
+    #[test]
+    fn a_failed_step_aborts_the_rollout() {
+        let host = rolling_out();
+        let cause = FailureCause::RolloutStep {
+            step: 1,
+            steps: 2,
+            verdict: "too slow".to_owned(),
+        };
+        let (failure, _) = fail(&host, "v2", cause);
+        assert_eq!(
+            failure.unwrap().desired.revision,
+            Some(next_pass(&host).id("v2"))
+        );
+    }
+}

@@ -367,3 +367,131 @@ fn keep_standby(
         Role::Standby,
     );
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{
+        Command,
+        service::{inventory::observe, testing::*},
+    };
+
+    /// The next pass makes `v2` the default, at the end of its rollout.
+    fn promoted() -> (TestHost, Outcome) {
+        let mut host = rolling_out();
+        let service = "web".into();
+        run_command(
+            &mut host,
+            Command::Promote {
+                service,
+                full: true,
+            },
+        );
+        let next = run_until(&mut host, |next| {
+            next.release.record.default_slot == [next.id("v2")]
+        });
+        (host, next)
+    }
+
+    #[test]
+    fn a_finished_rollout_keeps_the_previous_default_on_standby() {
+        let (host, next) = promoted();
+        let standby = Standby {
+            revision: next.id("v1"),
+            until: host.model.now + seconds(300),
+        };
+        assert_eq!(next.release.record.state, ReleaseState::Following);
+        assert_eq!(next.release.record.standby, Some(standby));
+        assert_eq!(
+            next.targets(),
+            [("v1", 1, Role::Standby), ("v2", 1, Role::Default)]
+        );
+        assert_eq!(next.effects.notices, [NoticeKind::RolloutPassed]);
+    }
+
+    #[test]
+    fn a_standby_retires_when_its_time_is_over() {
+        let (mut host, _) = promoted();
+        host.run_pass();
+        let until = host.model.now + seconds(1);
+        stored(&mut host).standby.as_mut().unwrap().until = until;
+        assert_eq!(next_pass(&host).effects.wake_at, Some(until));
+        host.advance_time(seconds(1));
+        let next = next_pass(&host);
+        assert_eq!(next.release.record.standby, None);
+        assert_eq!(next.targets(), [("v2", 1, Role::Default)]);
+    }
+
+    #[test]
+    fn an_edit_back_to_the_standby_skips_the_rollout_steps() {
+        let (mut host, _) = promoted();
+        converge(&mut host);
+        host.edit(&manifest("v1", 1, ROLLOUT));
+        let next = next_pass(&host);
+        assert_eq!(next.split(), [("v1", 100)]);
+        assert_eq!(next.targets(), [("v1", 1, Role::Default)]);
+        assert!(next.release.record.was_reverted);
+        assert_eq!(
+            next.effects.notices,
+            [NoticeKind::Changed, NoticeKind::RolledBack]
+        );
+    }
+
+    #[test]
+    fn the_history_has_the_last_five_defaults() {
+        let mut host = serving("");
+        for number in 2..=7 {
+            host.edit(&manifest(&format!("v{number}"), 1, ""));
+            converge(&mut host);
+        }
+        let next = next_pass(&host);
+        assert_eq!(
+            next.versions(&next.release.record.history),
+            ["v2", "v3", "v4", "v5", "v6"]
+        );
+    }
+
+    #[test]
+    fn a_revision_that_was_rolled_back_does_not_enter_the_history() {
+        let mut host = pinned("");
+        let next = run_until(&mut host, |next| {
+            next.release.record.default_slot == [next.id("v1")]
+        });
+        assert_eq!(next.release.record.history, []);
+        assert_eq!(next.effects.notices, [NoticeKind::RolledBack]);
+    }
+
+    #[test]
+    fn each_other_version_has_the_role_that_its_traffic_gives_it() {
+        let versions = "versions: {v1: {image: a}, v2: {image: b}, v3: {image: c}, v4: {image: d}}";
+        let host = TestHost::converged(&web_with(&format!(
+            "{versions}\ndefault: v1\ncanary: {{v2: 10}}\nmirror: {{v3: 10}}"
+        )));
+        assert_eq!(
+            next_pass(&host).targets(),
+            [
+                ("v1", 1, Role::Default),
+                ("v2", 1, Role::Canary),
+                ("v3", 1, Role::Mirror),
+                ("v4", 1, Role::Header)
+            ]
+        );
+    }
+
+    #[test]
+    fn a_crash_counts_against_the_candidate_only_while_the_stable_revision_is_up() {
+        for (is_stable_up, restarts) in [(true, 1), (false, 0)] {
+            let mut host = rolling_out();
+            if !is_stable_up {
+                let stable = host.containers_of("v1").remove(0);
+                host.fail_probe(&stable, false);
+            }
+            let (_, state, _) = run_on_stored(&host, |input, state, effects| {
+                let inventory = observe(input, state, effects);
+                let crashed = [revision_of(&state.revisions, "v2")];
+                count_restarts(input, &inventory, &crashed, &mut state.release);
+            });
+            assert_eq!(state.release.state.rollout().unwrap().restarts, restarts);
+        }
+    }
+}

@@ -102,3 +102,71 @@ fn routed_but_not_stored(
         .is_some_and(|failure| failure.desired.revision.as_ref() == Some(&routed));
     (!is_canary && !is_candidate && !has_failed).then_some(routed)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::service::{inventory::observe, revisions::adopt_running, testing::*},
+        xds::Published,
+    };
+
+    fn recover(host: &TestHost) -> Vec<RevisionId> {
+        let ((), state, _) = run_on_stored(host, |input, state, effects| {
+            adopt_running(input, &mut state.revisions, &mut state.runs);
+            let inventory = observe(input, state, effects);
+            let service = input.definition().unwrap();
+            recover_default_slot(
+                input,
+                service,
+                &state.revisions,
+                &inventory,
+                &mut state.release,
+            );
+        });
+        state.release.default_slot
+    }
+
+    #[test]
+    fn without_stored_state_the_revision_with_the_most_traffic_is_the_default() {
+        let mut host = rolling_out();
+        let stable = next_pass(&host).id("v1");
+        host.model.stored.services.clear();
+        assert_eq!(recover(&host), [stable]);
+    }
+
+    #[test]
+    fn without_routes_too_the_revision_that_has_run_longest_is_the_default() {
+        let mut host = TestHost::converged(&manifest("v2", 1, ""));
+        let oldest = next_pass(&host).id("v2");
+        host.advance_time(seconds(1));
+        host.edit(&manifest("v1", 1, ""));
+        await_container(&mut host, "v1");
+        host.model.stored.services.clear();
+        host.model.observed.published = Published::default();
+        assert_eq!(recover(&host), [oldest]);
+    }
+
+    #[test]
+    fn only_after_a_restart_does_a_routed_revision_join_an_outdated_slot() {
+        let mut host = releasing(1, "");
+        converge(&mut host);
+        let next = next_pass(&host);
+        stored(&mut host).default_slot = vec![next.id("v1")];
+        assert_eq!(recover(&host), [next.id("v1")]);
+        stored(&mut host).resolved = None;
+        assert_eq!(recover(&host), [next.id("v1"), next.id("v2")]);
+    }
+
+    #[test]
+    fn a_routed_revision_that_has_failed_does_not_join_the_slot() {
+        let mut host = releasing(1, "");
+        converge(&mut host);
+        let stable = next_pass(&host).id("v1");
+        let state = stored(&mut host);
+        state.default_slot = vec![stable.clone()];
+        state.resolved = None;
+        state.failure = stored(&mut aborted()).failure.clone();
+        assert_eq!(recover(&host), [stable]);
+    }
+}

@@ -264,3 +264,104 @@ fn divide(
     }
     split
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::service::testing::*;
+
+    /// The values that `read` gives in the course of these passes, without repetitions.
+    fn course<'a, T: PartialEq>(passes: &'a [Outcome], read: impl Fn(&'a Outcome) -> T) -> Vec<T> {
+        let mut values: Vec<_> = passes.iter().map(read).collect();
+        values.dedup();
+        values
+    }
+
+    #[test]
+    fn the_slot_stays_as_it_is_until_the_new_image_is_known() {
+        let mut host = serving("");
+        host.edit(&manifest("v2", 3, ""));
+        let next = next_pass(&host);
+        assert_eq!(next.targets(), [("v1", 1, Role::Default)]);
+        assert_eq!(next.split(), [("v1", 100)]);
+    }
+
+    #[test]
+    fn both_revisions_run_at_full_size_and_the_traffic_moves_at_once() {
+        let passes = converge(&mut releasing(2, ""));
+        assert_eq!(
+            course(&passes, Outcome::targets),
+            [
+                vec![("v1", 2, Role::Default), ("v2", 2, Role::Candidate)],
+                vec![("v2", 2, Role::Default)]
+            ]
+        );
+        assert_eq!(
+            course(&passes, Outcome::split),
+            [[("v1", 100)], [("v2", 100)]]
+        );
+    }
+
+    #[test]
+    fn max_surge_replaces_instances_one_by_one_and_the_traffic_follows() {
+        let passes = converge(&mut releasing(2, "maxSurge: 1"));
+        let both = |old, new| vec![("v1", old, Role::Default), ("v2", new, Role::Candidate)];
+        assert_eq!(
+            course(&passes, Outcome::targets),
+            [
+                both(2, 1),
+                both(1, 1),
+                both(1, 2),
+                vec![("v2", 2, Role::Default)]
+            ]
+        );
+        assert_eq!(
+            course(&passes, Outcome::split),
+            [
+                vec![("v1", 100)],
+                vec![("v1", 50), ("v2", 50)],
+                vec![("v2", 100)]
+            ]
+        );
+    }
+
+    #[test]
+    fn under_max_surge_a_candidate_has_only_the_instances_that_its_step_needs() {
+        let mut host = releasing(4, &format!("maxSurge: 1\n{ROLLOUT}"));
+        settle(&mut host);
+        let next = next_pass(&host);
+        assert_eq!(
+            next.targets(),
+            [("v1", 4, Role::Default), ("v2", 1, Role::Candidate)]
+        );
+        assert_eq!(next.split(), [("v1", 90), ("v2", 10)]);
+    }
+
+    #[test]
+    fn recreate_gives_the_outgoing_revision_no_target() {
+        let next = next_pass(&releasing(1, "strategy: recreate"));
+        assert_eq!(next.targets(), [("v2", 1, Role::Candidate)]);
+    }
+
+    #[test]
+    fn a_candidate_gets_the_weight_of_its_step_only_once_it_can_serve() {
+        assert_eq!(next_pass(&releasing(1, ROLLOUT)).split(), [("v1", 100)]);
+        assert_eq!(next_pass(&rolling_out()).split(), [("v1", 90), ("v2", 10)]);
+    }
+
+    #[test]
+    fn an_incomplete_revision_takes_over_only_if_the_outgoing_one_is_down() {
+        let mut host = releasing(2, "");
+        let unhealthy = await_container(&mut host, "v2");
+        host.fail_probe(&unhealthy, false);
+        settle(&mut host);
+        assert_eq!(next_pass(&host).split(), [("v1", 100)]);
+
+        for instance in host.containers_of("v1") {
+            host.fail_probe(&instance, false);
+        }
+        let next = next_pass(&host);
+        assert_eq!(next.release.record.default_slot, [next.id("v2")]);
+        assert_eq!(next.split(), [("v2", 100)]);
+    }
+}

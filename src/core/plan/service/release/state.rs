@@ -130,3 +130,114 @@ impl ReleaseRecord {
         self.state.pin().is_some() || input.spec.is_restored
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::{Command, Condition, NoticeKind, service::testing::*},
+        state::status::Role,
+    };
+
+    fn first_step_of(candidate: RevisionId) -> ReleaseState {
+        ReleaseState::RollingOut(Box::new(RolloutProgress::new(candidate)))
+    }
+
+    #[test]
+    fn a_first_deploy_skips_the_rollout_steps() {
+        let passes = converge(&mut TestHost::new(&manifest("v1", 1, ROLLOUT)));
+        for pass in &passes {
+            assert_eq!(pass.release.record.state, ReleaseState::Following);
+        }
+        assert_eq!(passes.last().unwrap().split(), [("v1", 100)]);
+    }
+
+    #[test]
+    fn a_new_default_begins_a_rollout_only_if_there_are_steps() {
+        let next = next_pass(&releasing(1, ROLLOUT));
+        assert_eq!(next.release.record.state, first_step_of(next.id("v2")));
+        assert_eq!(next.effects.notices, [NoticeKind::RolloutStarted]);
+        assert_eq!(
+            next_pass(&releasing(1, "")).release.record.state,
+            ReleaseState::Following
+        );
+    }
+
+    #[test]
+    fn another_default_begins_the_rollout_again() {
+        let mut host = rolling_out();
+        host.edit(&manifest("v3", 1, ROLLOUT));
+        let next = run_until(&mut host, |next| {
+            next.revisions.desired_id(&"v3".into()).is_some()
+        });
+        assert_eq!(next.release.record.state, first_step_of(next.id("v3")));
+        assert_eq!(
+            next.targets(),
+            [("v1", 1, Role::Default), ("v3", 1, Role::Candidate)]
+        );
+    }
+
+    #[test]
+    fn undoing_the_edit_ends_the_rollout() {
+        let mut host = rolling_out();
+        host.edit(&manifest("v1", 1, ROLLOUT));
+        let next = next_pass(&host);
+        assert_eq!(next.release.record.state, ReleaseState::Following);
+        assert_eq!(next.targets(), [("v1", 1, Role::Default)]);
+    }
+
+    #[test]
+    fn an_abort_holds_until_the_manifest_asks_for_another_revision() {
+        let mut host = aborted();
+        let failure = stored(&mut host).failure.clone().unwrap();
+        let next = next_pass(&host);
+        assert_eq!(next.targets(), [("v1", 1, Role::Default)]);
+        assert_eq!(
+            next.effects.conditions,
+            [Condition::Aborted(failure.message.clone())]
+        );
+        assert_eq!(next.release.record.state, ReleaseState::Aborted(failure));
+
+        host.edit(&manifest("v3", 1, ROLLOUT));
+        assert_eq!(
+            next_pass(&host).release.record.state,
+            ReleaseState::Following
+        );
+    }
+
+    #[test]
+    fn a_retry_begins_an_aborted_rollout_again() {
+        let mut host = aborted();
+        run_command(&mut host, Command::Retry("web".into()));
+        let next = next_pass(&host);
+        assert_eq!(next.release.record.state, first_step_of(next.id("v2")));
+    }
+
+    #[test]
+    fn a_pin_holds_until_the_manifest_asks_for_another_revision() {
+        let mut host = pinned("");
+        let pin = stored(&mut host).pin.clone().unwrap();
+        converge(&mut host);
+        let next = next_pass(&host);
+        assert_eq!(next.release.record.state, ReleaseState::Pinned(pin));
+        assert_eq!(next.targets(), [("v1", 1, Role::Default)]);
+
+        host.edit(&manifest("v3", 1, ""));
+        let next = next_pass(&host);
+        assert_eq!(next.release.record.state, ReleaseState::Following);
+        assert_eq!(
+            next.effects.notices,
+            [NoticeKind::Changed, NoticeKind::Unpinned]
+        );
+    }
+
+    #[test]
+    fn a_rollback_skips_the_rollout_steps() {
+        let mut host = pinned("");
+        host.edit(&manifest("v2", 1, ROLLOUT));
+        for pass in converge(&mut host) {
+            assert_eq!(pass.release.record.state.pin().unwrap().to, pass.id("v1"));
+        }
+        assert_eq!(next_pass(&host).split(), [("v1", 100)]);
+    }
+}

@@ -286,3 +286,6 @@ fn share_hooks_with_fleet(service: &Decided<'_>, effects: &mut ServiceEffects<'_
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

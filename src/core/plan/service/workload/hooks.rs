@@ -208,3 +208,100 @@ fn set_result(run: &mut Run, result: PreStart) {
     run.pre_start = result;
     run.state.starting_since = None;
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::plan::service::testing::*;
+
+    fn hook_in_state(state: ContainerState) -> (TestHost, InstanceId) {
+        let mut host = releasing(1, HOOK);
+        let hook = await_container(&mut host, "v2");
+        set_container_state(&mut host, &hook, state);
+        (host, hook)
+    }
+
+    #[test]
+    fn the_hook_starts_before_any_instance() {
+        let next = next_pass(&releasing(2, HOOK));
+        assert_eq!(next.starts(), [("v2", ContainerRole::PreStart)]);
+        assert_eq!(
+            next.effects.conditions,
+            [Condition::Hook {
+                subject: "v2".to_owned()
+            }]
+        );
+    }
+
+    #[test]
+    fn a_hook_that_succeeds_is_removed_and_lets_the_instances_start() {
+        let (host, hook) = hook_in_state(ContainerState::Exited {
+            code: 0,
+            out_of_memory: false,
+        });
+        let next = next_pass(&host);
+        assert_eq!(next.run("v2").pre_start, PreStart::Done);
+        assert_eq!(next.stopping, [hook]);
+        assert_eq!(next.starts(), [("v2", slot(0))]);
+    }
+
+    #[test]
+    fn a_hook_that_fails_is_removed_and_nothing_starts() {
+        let (mut host, hook) = hook_in_state(CRASHED);
+        host.run_pass();
+        let next = next_pass(&host);
+        assert!(matches!(next.run("v2").pre_start, PreStart::Failed(_)));
+        assert_eq!(next.stopping, [hook]);
+        assert_eq!(next.starts(), []);
+    }
+
+    #[test]
+    fn a_hook_runs_to_its_end_though_its_revision_is_no_longer_wanted() {
+        let (mut host, _) = hook_in_state(ContainerState::Running);
+        host.edit(&manifest("v1", 1, HOOK));
+        let next = next_pass(&host);
+        assert_eq!(next.stopping, []);
+        assert_eq!(next.effects.wake_at, Some(host.model.now + seconds(60)));
+    }
+
+    #[test]
+    fn an_unstarted_hook_is_started_if_it_is_still_wanted_and_else_removed() {
+        let (mut host, hook) = hook_in_state(ContainerState::Created);
+        host.advance_time(seconds(1));
+        assert_eq!(next_pass(&host).starts(), [("v2", ContainerRole::PreStart)]);
+        host.edit(&manifest("v1", 1, HOOK));
+        let next = next_pass(&host);
+        assert_eq!(next.starts(), []);
+        assert_eq!(next.stopping, [hook]);
+    }
+
+    #[test]
+    fn only_one_hook_runs_at_a_time() {
+        let versions = "versions: {v1: {image: a}, v2: {image: a}}\ndefault: v1";
+        let mut host = TestHost::new(&web_with(&format!("{versions}\n{HOOK}")));
+        let next = run_until(&mut host, |next| next.revisions.specs.len() == 2);
+        assert_eq!(next.starts(), [("v1", ContainerRole::PreStart)]);
+        let hook = await_container(&mut host, "v1");
+        set_container_state(&mut host, &hook, ContainerState::Running);
+        assert_eq!(next_pass(&host).starts(), []);
+    }
+
+    #[test]
+    fn a_fleet_hook_runs_only_on_the_host_that_has_claimed_it() {
+        let mut host = releasing(1, "hooks: {preStart: {command: [migrate], scope: fleet}}");
+        let id = next_pass(&host).id("v2");
+        for (claim, starts) in [
+            (None, vec![]),
+            (Some(HookClaim::Theirs("other".to_owned())), vec![]),
+            (Some(HookClaim::Ours), vec![("v2", ContainerRole::PreStart)]),
+            (Some(HookClaim::Ended(Ok(()))), vec![("v2", slot(0))]),
+            (Some(HookClaim::Ended(Err("exited".to_owned()))), vec![]),
+        ] {
+            let claims = claim.iter().map(|claim| (id.clone(), claim.clone()));
+            host.model.observed.hook_claims = Some(Arc::new(claims.collect()));
+            assert_eq!(next_pass(&host).starts(), starts, "{claim:?}");
+        }
+    }
+}

@@ -146,3 +146,83 @@ fn start_timeout(context: Context<'_>, id: &RevisionId) -> Duration {
         .map_or(&context.service.health, |spec| &spec.health);
     health.start_timeout
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::service::testing::*;
+
+    fn failing(keys: &str, refused: bool) -> (TestHost, InstanceId) {
+        let mut host = serving(keys);
+        let instance = host.containers_of("v1").remove(0);
+        host.fail_probe(&instance, refused);
+        (host, instance)
+    }
+
+    #[test]
+    fn scaling_down_keeps_the_ready_instance() {
+        let mut host = TestHost::converged(&manifest("v1", 2, ""));
+        let instances = host.containers_of("v1");
+        host.fail_probe(&instances[0], false);
+        host.edit(&manifest("v1", 1, ""));
+        assert_eq!(next_pass(&host).kept, instances[1..]);
+    }
+
+    #[test]
+    fn a_failing_instance_is_replaced_after_a_grace_that_is_shorter_if_it_refuses() {
+        for (refused, grace) in [(false, UNHEALTHY_GRACE), (true, REFUSED_GRACE)] {
+            let (mut host, _) = failing("", refused);
+            let next = next_pass(&host);
+            assert_eq!(next.starts(), []);
+            assert_eq!(next.effects.wake_at, Some(host.model.now + grace));
+            host.advance_time(grace);
+            assert_eq!(next_pass(&host).starts(), [("v1", slot(1))]);
+        }
+    }
+
+    #[test]
+    fn a_failing_instance_is_kept_until_its_replacement_is_ready() {
+        let (mut host, instance) = failing("", false);
+        host.advance_time(UNHEALTHY_GRACE);
+        host.run_pass();
+        assert!(next_pass(&host).kept.contains(&instance));
+        host.run_pass();
+        assert_eq!(next_pass(&host).kept, host.containers_of("v1")[1..]);
+    }
+
+    #[test]
+    fn under_recreate_a_failing_instance_gets_the_start_timeout_and_then_goes_first() {
+        let (mut host, instance) = failing("strategy: recreate", true);
+        host.advance_time(UNHEALTHY_GRACE);
+        assert_eq!(next_pass(&host).kept, [instance]);
+        host.advance_time(START_TIMEOUT - UNHEALTHY_GRACE);
+        let next = next_pass(&host);
+        assert_eq!(next.kept, []);
+        assert_eq!(next.starts(), []);
+    }
+
+    #[test]
+    fn a_replacement_that_never_passes_is_abandoned_and_counts_as_a_crash() {
+        let mut host = serving("");
+        host.model.host.containers.clear();
+        host.model.observe();
+        let replacement = await_container(&mut host, "v1");
+        never_pass_probe(&mut host, &replacement);
+        host.advance_time(START_TIMEOUT);
+        let next = next_pass(&host);
+        assert_eq!(next.kept, []);
+        assert_eq!(
+            next.run("v1").state.crash.as_ref().unwrap().instance,
+            replacement
+        );
+    }
+
+    #[test]
+    fn the_first_instance_of_a_revision_is_never_abandoned() {
+        let mut host = TestHost::new(&manifest("v1", 1, ""));
+        let instance = await_container(&mut host, "v1");
+        never_pass_probe(&mut host, &instance);
+        host.advance_time(START_TIMEOUT * 10);
+        assert_eq!(next_pass(&host).kept, [instance]);
+    }
+}

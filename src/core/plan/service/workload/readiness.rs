@@ -133,3 +133,97 @@ fn describe_problems(
         .collect();
     Some(problems.join("; ")).filter(|text| !text.is_empty())
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::plan::{Condition, service::testing::*};
+
+    /// The first instance of `v2` has failed its probes for the whole start timeout.
+    fn timed_out(replicas: u32, keys: &str) -> TestHost {
+        let mut host = releasing(replicas, keys);
+        let instance = await_container(&mut host, "v2");
+        never_pass_probe(&mut host, &instance);
+        step_without_probes(&mut host);
+        host.advance_time(START_TIMEOUT);
+        // This pass reads the log.
+        step_without_probes(&mut host);
+        host
+    }
+
+    fn starting(ready: u32, wanted: u32) -> Condition {
+        Condition::Starting {
+            subject: "v2".to_owned(),
+            ready,
+            wanted,
+            detail: Some("503".to_owned()),
+        }
+    }
+
+    #[test]
+    fn the_start_timeout_begins_with_the_first_container() {
+        let mut host = releasing(1, "");
+        assert_eq!(next_pass(&host).run("v2").state.starting_since, None);
+        let instance = await_container(&mut host, "v2");
+        never_pass_probe(&mut host, &instance);
+        let effects = next_pass(&host).effects;
+        assert_eq!(effects.conditions, [starting(0, 1)]);
+        assert_eq!(effects.wake_at, Some(host.model.now + START_TIMEOUT));
+    }
+
+    #[test]
+    fn a_revision_that_is_not_ready_within_the_start_timeout_has_failed() {
+        assert_eq!(
+            next_pass(&timed_out(1, "")).effects.conditions,
+            [Condition::NeverHealthy {
+                subject: "v2".to_owned(),
+                within: START_TIMEOUT,
+                detail: "503".to_owned()
+            }]
+        );
+    }
+
+    #[test]
+    fn a_candidate_that_is_not_ready_in_time_aborts_its_rollout() {
+        let next = next_pass(&timed_out(1, ROLLOUT));
+        let failure = next.release.record.state.failure().unwrap();
+        assert_eq!(failure.desired.revision, Some(next.id("v2")));
+    }
+
+    #[test]
+    fn the_start_timeout_begins_again_with_each_instance_that_becomes_ready() {
+        let mut host = timed_out(2, "");
+        host.run_pass();
+        let instance = host.containers_of("v2").remove(0);
+        never_pass_probe(&mut host, &instance);
+        let next = next_pass(&host);
+        assert_eq!(next.run("v2").state.starting_since, Some(host.model.now));
+        assert_eq!(next.effects.conditions, [starting(1, 2)]);
+    }
+
+    #[test]
+    fn the_start_timeout_does_not_run_while_docker_is_down() {
+        let mut host = timed_out(1, "");
+        host.model.observed.docker_error = Some("down".to_owned());
+        let next = next_pass(&host);
+        assert_eq!(next.run("v2").state.starting_since, None);
+        assert_eq!(next.effects.conditions, [starting(0, 1)]);
+    }
+
+    #[test]
+    fn a_revision_that_has_lost_an_instance_is_repaired_without_a_deadline() {
+        let mut host = TestHost::converged(&manifest("v1", 2, ""));
+        let instance = host.containers_of("v1").remove(0);
+        host.fail_probe(&instance, false);
+        let next = next_pass(&host);
+        assert_eq!(next.run("v1").state.starting_since, None);
+        assert_eq!(
+            next.effects.conditions,
+            [Condition::Repairing {
+                subject: "v1".to_owned(),
+                ready: 1,
+                wanted: 2,
+                detail: Some("503".to_owned())
+            }]
+        );
+    }
+}

@@ -280,3 +280,85 @@ fn replacement_causes(old: &RevisionSpec, new: &RevisionSpec) -> Vec<String> {
     }
     causes
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        plan::service::testing::*,
+        state::{observed::JobKey, stored::Crash},
+    };
+
+    #[test]
+    fn missing_instances_start_together_in_the_lowest_free_slots() {
+        let mut host = TestHost::converged(&manifest("v1", 2, ""));
+        let first = host.containers_of("v1").remove(0);
+        host.model.host.containers.remove(&first);
+        host.model.observe();
+        host.edit(&manifest("v1", 3, ""));
+        assert_eq!(
+            next_pass(&host).starts(),
+            [("v1", slot(0)), ("v1", slot(2))]
+        );
+    }
+
+    #[test]
+    fn a_start_that_is_under_way_counts_toward_the_target() {
+        let mut host = serving("");
+        let id = next_pass(&host).id("v1");
+        host.model
+            .observed
+            .jobs
+            .begin(JobKey::Start("web".into(), id, slot(5)));
+        host.edit(&manifest("v1", 3, ""));
+        assert_eq!(next_pass(&host).starts(), [("v1", slot(1))]);
+    }
+
+    #[test]
+    fn a_start_waits_for_the_backoff_after_repeated_crashes() {
+        let mut host = serving("");
+        let id = next_pass(&host).id("v1");
+        let crash = Crash {
+            instance: "gone".into(),
+            at: host.model.now,
+            streak: 3,
+            description: String::new(),
+        };
+        let restart_at = restart_time(&crash).unwrap();
+        stored(&mut host).revisions.get_mut(&id).unwrap().run.crash = Some(crash);
+        host.edit(&manifest("v1", 2, ""));
+        let next = next_pass(&host);
+        assert_eq!(
+            (next.starts(), next.effects.wake_at),
+            (vec![], Some(restart_at))
+        );
+        host.model.now = restart_at;
+        assert_eq!(next_pass(&host).starts(), [("v1", slot(1))]);
+    }
+
+    #[test]
+    fn a_paused_instance_is_unpaused() {
+        let mut host = serving("");
+        let instance = host.containers_of("v1").remove(0);
+        set_container_state(&mut host, &instance, ContainerState::Paused);
+        assert_eq!(next_pass(&host).effects.jobs, [JobKey::Unpause(instance)]);
+    }
+
+    #[test]
+    fn a_container_that_was_only_created_is_started_in_its_own_slot() {
+        let mut host = releasing(1, "");
+        let instance = await_container(&mut host, "v2");
+        set_container_state(&mut host, &instance, ContainerState::Created);
+        host.advance_time(seconds(1));
+        assert_eq!(next_pass(&host).starts(), [("v2", slot(0))]);
+    }
+
+    #[test]
+    fn under_recreate_nothing_starts_until_the_old_instance_has_exited() {
+        let mut host = releasing(1, "strategy: recreate");
+        assert_eq!(next_pass(&host).starts(), []);
+        let old = host.containers_of("v1").remove(0);
+        set_container_state(&mut host, &old, CRASHED);
+        assert_eq!(next_pass(&host).starts(), [("v2", slot(0))]);
+    }
+}
