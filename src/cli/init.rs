@@ -72,7 +72,7 @@ pub async fn init(layout: Option<Layout>, args: &Init) -> anyhow::Result<()> {
         );
     }
     if !notes.is_empty() {
-        output::note("Not carried over as it was:");
+        output::note("Changed or left out:");
         for note in &notes {
             output::note(&printable(&format!("  {}: {}", note.key, note.message)));
         }

@@ -55,7 +55,7 @@ pub fn drift_step(file: FileId) -> Step {
     Step {
         service: None,
         action: Action::Configure,
-        text: format!("write {file} again, as it is not what the templates give"),
+        text: format!("rewrite {file}, because it differs from the templates' output"),
         file: None,
     }
 }

@@ -82,8 +82,13 @@ const QUOTE_MARKER_IN_YAML: &str = r#" "\0"#;
 /// no option to choose a style, but it always puts a string with a NUL in double quotes. So such
 /// text gets a NUL in front, which [`Output::to_yaml`] removes from the result. Text that could be
 /// mistaken for that marker is marked too.
+///
+/// `=` and times such as `12:30` are quoted for the sake of YAML 1.1 readers such as Ansible, which
+/// would not take them for text.
 fn with_quote_marker(text: &str) -> String {
-    let needs_quotes = text == "<<"
+    let is_time = text.contains(':') && text.chars().all(|c| c.is_ascii_digit() || c == ':');
+    let needs_quotes = ["<<", "="].contains(&text)
+        || is_time
         || text.contains(r"\0")
         || text.contains(|c| is_unprintable(c) || is_odd_space(c));
     if needs_quotes {
@@ -153,6 +158,15 @@ mod tests {
             assert!(diagnostics.findings.is_empty(), "{yaml}");
             assert_eq!(found.as_deref(), Some(text), "{yaml}");
         }
+    }
+
+    #[test]
+    fn text_that_yaml_1_1_would_not_read_as_text_is_quoted() {
+        let env = Output::map([
+            ("AT", Output::scalar("12:30:45")),
+            ("SIGN", Output::scalar("=")),
+        ]);
+        assert_eq!(env.to_yaml(&[]), "AT: \"12:30:45\"\nSIGN: \"=\"\n");
     }
 
     #[test]
