@@ -455,20 +455,6 @@ mod tests {
 
     const ROLLOUT: &str = "rollout: {steps: [{weight: 10, hold: 1m}, {weight: 30, hold: 1m}, {weight: 50, hold: 1m}]}";
 
-    /// Stores the command's updates, and returns the kinds of its notices.
-    fn run(host: &mut TestHost, command: &Command) -> Result<Vec<NoticeKind>, Refusal> {
-        let outcome = apply_command(
-            command,
-            &host.model.stored,
-            &host.desired.services,
-            host.model.now,
-        )?;
-        for update in outcome.updates {
-            host.model.stored.apply(update);
-        }
-        Ok(outcome.notices.iter().map(|notice| notice.kind).collect())
-    }
-
     fn progress(host: &TestHost) -> &RolloutProgress {
         host.web_state().rollout.as_ref().unwrap()
     }
@@ -477,13 +463,10 @@ mod tests {
     fn promote_passes_one_step_or_with_full_all_of_them() {
         for (full, step) in [(false, 1), (true, 3)] {
             let mut host = TestHost::holding(ROLLOUT);
-            run(
-                &mut host,
-                &Command::Promote {
-                    service: "web".into(),
-                    full,
-                },
-            )
+            host.run_command(&Command::Promote {
+                service: "web".into(),
+                full,
+            })
             .unwrap();
             assert_eq!((progress(&host).step, &progress(&host).hold), (step, &None));
         }
@@ -495,9 +478,9 @@ mod tests {
         let began = host.model.now;
         let pause = Duration::from_secs(30);
         host.advance_time(Duration::from_secs(5));
-        run(&mut host, &Command::Pause("web".into())).unwrap();
+        host.run_command(&Command::Pause("web".into())).unwrap();
         host.advance_time(pause);
-        run(&mut host, &Command::Resume("web".into())).unwrap();
+        host.run_command(&Command::Resume("web".into())).unwrap();
         assert_eq!(progress(&host).paused_at, None);
         assert_eq!(progress(&host).hold.as_ref().unwrap().since, began + pause);
     }
@@ -506,12 +489,15 @@ mod tests {
     fn abort_fails_the_candidate_once_and_retry_clears_the_failure() {
         let mut host = TestHost::holding(ROLLOUT);
         let abort = Command::Abort("web".into());
-        assert_eq!(run(&mut host, &abort), Ok(vec![NoticeKind::RolloutFailed]));
+        assert_eq!(
+            host.run_command(&abort),
+            Ok(vec![NoticeKind::RolloutFailed])
+        );
         let failure = host.web_state().failure.as_ref().unwrap();
         assert_eq!(failure.desired.revision, Some(host.revision_of("v2")));
-        assert_eq!(run(&mut host, &abort), Ok(Vec::new()));
+        assert_eq!(host.run_command(&abort), Ok(Vec::new()));
 
-        run(&mut host, &Command::Retry("web".into())).unwrap();
+        host.run_command(&Command::Retry("web".into())).unwrap();
         assert_eq!(
             ReleaseState::load(host.web_state()),
             ReleaseState::Following
@@ -522,13 +508,10 @@ mod tests {
     fn rollback_pins_the_previous_revision() {
         let mut host = TestHost::converged(&web(&[V1]));
         host.converge_on(&web(&[V2]));
-        run(
-            &mut host,
-            &Command::Rollback {
-                service: "web".into(),
-                to: None,
-            },
-        )
+        host.run_command(&Command::Rollback {
+            service: "web".into(),
+            to: None,
+        })
         .unwrap();
         let pin = host.web_state().pin.as_ref().unwrap();
         assert_eq!(pin.to, host.revision_of("v1"));
@@ -541,7 +524,7 @@ mod tests {
         let restored = host.web_state().definition.clone();
         host.converge_on(&web(&[V2]));
         let rolled_back = host.web_state().definition.clone();
-        run(&mut host, &Command::RollbackAll).unwrap();
+        host.run_command(&Command::RollbackAll).unwrap();
         assert_eq!(
             host.model.stored.host.overrides,
             [(
@@ -571,7 +554,7 @@ mod tests {
             },
             Command::Retry("unknown".into()),
         ] {
-            assert!(run(&mut host, &command).is_err(), "{command:?}");
+            assert!(host.run_command(&command).is_err(), "{command:?}");
         }
     }
 }

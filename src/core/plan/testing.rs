@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use super::{
-    Action, Condition, Desired, Job, Plan,
+    Action, Command, Condition, Desired, Job, NoticeKind, Plan, apply_command,
     effects::{Collected, Effects, ServiceEffects},
     input::Input,
     listeners::assign_listeners,
@@ -189,6 +189,16 @@ impl TestHost {
         assert!(preview.is_converged, "{:#?}", preview.services);
     }
 
+    /// Stores the command's updates, and returns the kinds of its notices.
+    pub fn run_command(&mut self, command: &Command) -> Result<Vec<NoticeKind>, String> {
+        let model = &mut self.model;
+        let outcome = apply_command(command, &model.stored, &self.desired.services, model.now)?;
+        for update in outcome.updates {
+            model.stored.apply(update);
+        }
+        Ok(outcome.notices.iter().map(|notice| notice.kind).collect())
+    }
+
     pub fn web_state(&self) -> &ServiceState {
         &self.model.stored.services[&ServiceName::from("web")]
     }
@@ -284,6 +294,10 @@ impl Plan {
 impl Collected {
     pub fn job_keys(&self) -> Vec<JobKey> {
         self.plan.jobs.iter().map(Job::key).collect()
+    }
+
+    pub fn notice_kinds(&self) -> Vec<NoticeKind> {
+        self.plan.notices.iter().map(|notice| notice.kind).collect()
     }
 
     pub fn step_actions(&self) -> Vec<Action> {

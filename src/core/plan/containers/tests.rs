@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     base::Timestamp,
     manifest::{Container, Health, Protocol, Version},
-    plan::{Action, Job, Step, testing::TestHost},
+    plan::{Action, Step, testing::TestHost},
     state::{
         observed::{
             ContainerState, DockerHealth, JobErrorKind, JobKey, JobOutput, ObservedContainer,
@@ -158,7 +158,7 @@ mod images {
             let step = Step::new(Action::Pull, String::new());
             fetch_image(input, &settings(host), input.now, step, effects)
         });
-        (image, effects.plan.jobs.iter().map(Job::key).collect())
+        (image, effects.job_keys())
     }
 
     #[test]
@@ -211,12 +211,8 @@ mod images {
     #[test]
     fn an_image_that_is_loaded_by_hand_after_a_failed_pull_is_found() {
         let mut host = TestHost::new(&manifest("missing"));
-        let now = host.model.now;
         let error = JobErrorKind::DockerRejected.error("denied");
-        host.model
-            .observed
-            .jobs
-            .end(pull(), Err(error), (now, now), 0);
+        host.end_job(pull(), Err(error));
         assert_eq!(
             fetch(&host),
             (Image::Failed("denied".to_owned()), vec![inspect()])
@@ -232,7 +228,7 @@ mod lifecycle {
     fn complete(host: &TestHost, container: &ObservedContainer) -> (Completion, Vec<JobKey>) {
         let (completion, effects) =
             host.run_stage(|_, effects| await_completion(container, None, 60 * SECOND, effects));
-        (completion, effects.plan.jobs.iter().map(Job::key).collect())
+        (completion, effects.job_keys())
     }
 
     /// A crash of a container whose id gives the least jitter, so that its backoff is 75%.

@@ -73,7 +73,7 @@ mod tests {
 
     fn crashed() -> (TestHost, InstanceId) {
         let mut host = serving("");
-        let instance = host.containers_of("v1").remove(0);
+        let instance = host.instance_of("v1");
         set_container_state(&mut host, &instance, CRASHED);
         (host, instance)
     }

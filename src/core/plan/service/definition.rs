@@ -102,8 +102,7 @@ fn retry_failed_hooks(release: &mut ReleaseRecord, runs: &mut Runs) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::service::state::StateParts;
-    use crate::plan::service::testing::*;
+    use crate::plan::service::{state::StateParts, testing::*};
 
     fn apply(host: &TestHost) -> (StateParts, Emitted) {
         let ((), state, effects) = run_on_stored(host, |input, state, effects| {

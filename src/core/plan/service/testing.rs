@@ -20,7 +20,7 @@ use crate::{
     base::{InstanceId, RevisionId, Timestamp},
     manifest::Discover,
     plan::{
-        Action, Command, Condition, Job, NoticeKind, apply_command,
+        Action, Command, Condition, NoticeKind,
         effects::{Collected, Effects, ServiceEffects},
         input::Input,
         specs::{self, ServiceSpec},
@@ -78,7 +78,7 @@ pub fn rolling_out() -> TestHost {
 /// The rollout of `v2` has just been aborted.
 pub fn aborted() -> TestHost {
     let mut host = rolling_out();
-    run_command(&mut host, Command::Abort("web".into()));
+    host.run_command(&Command::Abort("web".into())).unwrap();
     host
 }
 
@@ -87,16 +87,9 @@ pub fn pinned(keys: &str) -> TestHost {
     let mut host = releasing(1, keys);
     converge(&mut host);
     let service = "web".into();
-    run_command(&mut host, Command::Rollback { service, to: None });
+    host.run_command(&Command::Rollback { service, to: None })
+        .unwrap();
     host
-}
-
-pub fn run_command(host: &mut TestHost, command: Command) {
-    let model = &mut host.model;
-    let outcome = apply_command(&command, &model.stored, &host.desired.services, model.now);
-    for update in outcome.unwrap().updates {
-        model.stored.apply(update);
-    }
 }
 
 pub fn stored(host: &mut TestHost) -> &mut ServiceState {
@@ -109,7 +102,7 @@ pub fn await_container(host: &mut TestHost, version: &str) -> InstanceId {
     while host.containers_of(version).is_empty() {
         assert!(host.run_pass(), "no container of {version} was started");
     }
-    host.containers_of(version).remove(0)
+    host.instance_of(version)
 }
 
 pub fn set_container_state(host: &mut TestHost, id: &InstanceId, state: ContainerState) {
@@ -189,18 +182,17 @@ pub struct Emitted {
 
 impl From<Collected> for Emitted {
     fn from(collected: Collected) -> Self {
-        let plan = collected.plan;
         Self {
+            jobs: collected.job_keys(),
+            notices: collected.notice_kinds(),
+            actions: collected.step_actions(),
             conditions: collected
                 .service_conditions
                 .into_values()
                 .flatten()
                 .collect(),
-            jobs: plan.jobs.iter().map(Job::key).collect(),
-            notices: plan.notices.iter().map(|notice| notice.kind).collect(),
-            actions: plan.steps.iter().map(|step| step.action).collect(),
-            lookups: plan.lookups,
-            wake_at: plan.wake_at,
+            lookups: collected.plan.lookups,
+            wake_at: collected.plan.wake_at,
         }
     }
 }

@@ -380,15 +380,6 @@ mod tests {
         judgement.next_state.as_ref().unwrap().rollout().unwrap()
     }
 
-    fn notices(effects: &Collected) -> Vec<NoticeKind> {
-        effects
-            .plan
-            .notices
-            .iter()
-            .map(|notice| notice.kind)
-            .collect()
-    }
-
     /// Makes Envoy's statistics show these numbers of requests and errors for each version.
     fn set_counts(host: &mut TestHost, versions: &[(&str, u64, u64)]) {
         let mut readings = Readings::new();
@@ -429,7 +420,7 @@ mod tests {
         host.advance_time(HOLD);
         let (judgement, effects) = run(&host, true);
         assert_eq!(progress(&judgement).step, 1);
-        assert_eq!(notices(&effects), [NoticeKind::StepPassed]);
+        assert_eq!(effects.notice_kinds(), [NoticeKind::StepPassed]);
     }
 
     #[test]
@@ -451,7 +442,10 @@ mod tests {
             "rollout: {steps: [{weight: 10, hold: 1m, approve: true}], analysis: false}",
         );
         host.advance_time(HOLD);
-        assert_eq!(notices(&run(&host, true).1), [NoticeKind::ApprovalAwaited]);
+        assert_eq!(
+            run(&host, true).1.notice_kinds(),
+            [NoticeKind::ApprovalAwaited]
+        );
 
         host.run_pass();
         let (judgement, effects) = run(&host, true);
@@ -459,7 +453,7 @@ mod tests {
             judgement.status.unwrap().state,
             RolloutState::AwaitingApproval
         );
-        assert_eq!(notices(&effects), []);
+        assert_eq!(effects.notice_kinds(), []);
     }
 
     #[test]

@@ -380,13 +380,11 @@ mod tests {
     fn promoted() -> (TestHost, Outcome) {
         let mut host = rolling_out();
         let service = "web".into();
-        run_command(
-            &mut host,
-            Command::Promote {
-                service,
-                full: true,
-            },
-        );
+        host.run_command(&Command::Promote {
+            service,
+            full: true,
+        })
+        .unwrap();
         let next = run_until(&mut host, |next| {
             next.release.record.default_slot == [next.id("v2")]
         });
@@ -483,7 +481,7 @@ mod tests {
         for (is_stable_up, restarts) in [(true, 1), (false, 0)] {
             let mut host = rolling_out();
             if !is_stable_up {
-                let stable = host.containers_of("v1").remove(0);
+                let stable = host.instance_of("v1");
                 host.fail_probe(&stable, false);
             }
             let (_, state, _) = run_on_stored(&host, |input, state, effects| {

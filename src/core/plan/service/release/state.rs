@@ -208,7 +208,7 @@ mod tests {
     #[test]
     fn a_retry_begins_an_aborted_rollout_again() {
         let mut host = aborted();
-        run_command(&mut host, Command::Retry("web".into()));
+        host.run_command(&Command::Retry("web".into())).unwrap();
         let next = next_pass(&host);
         assert_eq!(next.release.record.state, first_step_of(next.id("v2")));
     }

@@ -154,7 +154,7 @@ mod tests {
 
     fn failing(keys: &str, refused: bool) -> (TestHost, InstanceId) {
         let mut host = serving(keys);
-        let instance = host.containers_of("v1").remove(0);
+        let instance = host.instance_of("v1");
         host.fail_probe(&instance, refused);
         (host, instance)
     }

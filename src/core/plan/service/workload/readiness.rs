@@ -193,7 +193,7 @@ mod tests {
     fn the_start_timeout_begins_again_with_each_instance_that_becomes_ready() {
         let mut host = timed_out(2, "");
         host.run_pass();
-        let instance = host.containers_of("v2").remove(0);
+        let instance = host.instance_of("v2");
         never_pass_probe(&mut host, &instance);
         let next = next_pass(&host);
         assert_eq!(next.run("v2").state.starting_since, Some(host.model.now));
@@ -212,7 +212,7 @@ mod tests {
     #[test]
     fn a_revision_that_has_lost_an_instance_is_repaired_without_a_deadline() {
         let mut host = TestHost::converged(&manifest("v1", 2, ""));
-        let instance = host.containers_of("v1").remove(0);
+        let instance = host.instance_of("v1");
         host.fail_probe(&instance, false);
         let next = next_pass(&host);
         assert_eq!(next.run("v1").state.starting_since, None);

@@ -292,7 +292,7 @@ mod tests {
     #[test]
     fn missing_instances_start_together_in_the_lowest_free_slots() {
         let mut host = TestHost::converged(&manifest("v1", 2, ""));
-        let first = host.containers_of("v1").remove(0);
+        let first = host.instance_of("v1");
         host.model.host.containers.remove(&first);
         host.model.observe();
         host.edit(&manifest("v1", 3, ""));
@@ -339,7 +339,7 @@ mod tests {
     #[test]
     fn a_paused_instance_is_unpaused() {
         let mut host = serving("");
-        let instance = host.containers_of("v1").remove(0);
+        let instance = host.instance_of("v1");
         set_container_state(&mut host, &instance, ContainerState::Paused);
         assert_eq!(next_pass(&host).effects.jobs, [JobKey::Unpause(instance)]);
     }
@@ -357,7 +357,7 @@ mod tests {
     fn under_recreate_nothing_starts_until_the_old_instance_has_exited() {
         let mut host = releasing(1, "strategy: recreate");
         assert_eq!(next_pass(&host).starts(), []);
-        let old = host.containers_of("v1").remove(0);
+        let old = host.instance_of("v1");
         set_container_state(&mut host, &old, CRASHED);
         assert_eq!(next_pass(&host).starts(), [("v2", slot(0))]);
     }
